@@ -1,0 +1,1 @@
+"""A fair, OpenAI-compatible endpoint in front of vLLM."""
