@@ -1,0 +1,62 @@
+# llm-server's config. A saved change applies within seconds; a bad one is refused, and logged.
+# Check it with `llm-server config check`. Every setting is described in docs/config.md.
+
+# These four need a restart.
+listen: 127.0.0.1:5000
+processes: 2
+data_dir: ./data
+# redis: redis://127.0.0.1:6379/0
+
+# public_url: https://llm.example.org
+trusted_proxies: [127.0.0.1]  # nginx on this host
+
+site:
+  name: Our GPU
+  notice: Ask the operator for an invite.
+
+engines:
+  main:
+    # Either the `url` of a running engine, or `launch:` with `model` and `args` for vLLM.
+    url: http://127.0.0.1:8000
+    slots: 32  # sequences at a time; at most the engine's --max-num-seqs
+
+# The engines' models are discovered. This section only adds to them.
+# models:
+#   Qwen/Qwen2.5-1.5B-Instruct:
+#     aliases: [gpt-3.5-turbo]
+#     defaults: {temperature: 0.7}
+
+# A limit that is left out is no limit.
+default_tier: chat
+tiers:
+  chat:  # people at a keyboard
+    requests_per_minute: 60
+    tokens_per_minute: 200k
+    tokens_per_day: 5M
+    concurrent: 4  # more than this wait; they are not refused
+    queued: 16
+    max_output_tokens: 8192
+    weight: 2  # the share of a busy engine
+
+  agent:  # coding agents: long prompts, long outputs
+    requests_per_minute: 120
+    tokens_per_minute: 2M
+    tokens_per_day: 50M
+    concurrent: 8
+    queued: 32
+    max_output_tokens: 32768
+    weight: 2
+
+  batch:  # scripts; past their quota they go on, on slots that nobody else wants
+    requests_per_minute: 1200
+    tokens_per_day: 10M
+    over_quota: idle
+    concurrent: 16
+    queued: 256
+    max_output_tokens: 4096
+    weight: 1
+
+queue:
+  max_wait_seconds: 120
+
+usage_retention_days: 400

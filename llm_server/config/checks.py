@@ -1,0 +1,166 @@
+"""What the schema cannot say: addresses, files, and names that refer to each other.
+
+The checks also put values into their one form: absolute paths, bare URLs, template text.
+"""
+
+import re
+from ipaddress import ip_network
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from jinja2 import TemplateSyntaxError
+
+from llm_server.config.problems import Place, Problems, nearest
+from llm_server.config.settings import Document, EngineSettings
+from llm_server.config.templates import compile_template
+
+_REDIS_SCHEMES = ("redis", "rediss", "unix", "redis+sentinel", "rediss+sentinel")
+_OWN_FORMAT = frozenset({"opening", "closing", "system", "user", "assistant", "tool"})
+
+
+class Checker:
+    def __init__(self, folder: Path, problems: Problems) -> None:
+        self._folder = folder
+        self._fail = problems.add
+        self.files: list[Path] = []
+
+    def check(self, document: Document) -> None:
+        document["data_dir"] = str(self._path(document.get("data_dir", "data")))
+        self._addresses(document)
+        urls: dict[str, str] = {}
+        for name, engine in document.get("engines", {}).items():
+            self._engine(name, engine)
+            if "url" in engine and urls.setdefault(engine["url"], name) != name:
+                self._fail(("engines", name, "url"), f"'{urls[engine['url']]}' has this URL too")
+        self._models(document.get("models", {}))
+        self._tier_names(document)
+
+    def _path(self, text: str) -> Path:
+        return (self._folder / Path(text).expanduser()).resolve()
+
+    def _addresses(self, document: Document) -> None:
+        if "listen" in document:
+            found = re.fullmatch(r"(?:(\[[\da-fA-F:.]+\]|[\w.-]*):)?(\d{1,5})", document["listen"])
+            if found and 0 < int(found[2]) < 65536:
+                document["listen"] = f"{found[1] or '127.0.0.1'}:{found[2]}"
+            else:
+                self._fail(("listen",), "expected HOST:PORT, such as 127.0.0.1:5000")
+        if "redis" in document:
+            self._redis(document["redis"])
+        if "public_url" in document:
+            document["public_url"] = self._url(document["public_url"], ("public_url",))
+        for index, network in enumerate(document.get("trusted_proxies", [])):
+            try:
+                ip_network(network, strict=False)
+            except ValueError:
+                self._fail(("trusted_proxies", index), f"'{network}' is no IP address or network")
+
+    def _redis(self, url: str) -> None:
+        scheme = url.partition("://")[0]
+        hosts = r"(?:[^/]*@)?(?:(?:\[[\da-fA-F:]+\]|[\w.-]+)(?::\d{1,5})?,?)"
+        if scheme not in _REDIS_SCHEMES:
+            self._fail(("redis",), "expected a URL such as redis://127.0.0.1:6379/0")
+        elif "sentinel" in scheme:
+            if not re.fullmatch(rf"[^/]+//{hosts}++/[\w.-]+(/\d+)?(\?.*)?", url):
+                self._fail(("redis",), f"expected {scheme}://HOST:PORT,HOST:PORT/SERVICE")
+        elif scheme != "unix" and not re.fullmatch(rf"[^/]+//{hosts}(/\d*)?(\?.*)?", url):
+            self._fail(("redis",), f"expected {scheme}://[:PASSWORD@]HOST[:PORT][/NUMBER]")
+
+    def _url(self, text: str, place: Place) -> str:
+        text = text.strip()
+        url = re.sub(r"(/+(api/)?v1(/chat/completions|/completions|/models)?)?/*$", "", text)
+        url = url if "://" in url else f"http://{url}"
+        try:
+            parts = urlsplit(url)
+            valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+        except ValueError:
+            valid = False
+        if not valid or not re.fullmatch(r"[!-~]+", url) or re.search(r"[?#@]", url):
+            self._fail(place, "expected a URL such as http://127.0.0.1:8000")
+        return url
+
+    def _engine(self, name: str, engine: Document) -> None:
+        place = ("engines", name)
+        if ("url" in engine) == ("launch" in engine):
+            self._fail(place, "give either `url` or `launch`")
+        if "url" in engine:
+            engine["url"] = self._url(engine["url"], (*place, "url"))
+        if not re.fullmatch(r"[ -~]*", engine.get("api_key", "")):
+            self._fail((*place, "api_key"), "must be one line of ASCII")
+        launch = engine.get("launch", {})
+        if launch.get("model", "").startswith((".", "~")):
+            launch["model"] = str(self._path(launch["model"]))
+        if "/" in launch.get("python", ""):
+            # Not resolved: a venv's interpreter is a link, and the link's place matters.
+            launch["python"] = str(self._folder / Path(launch["python"]).expanduser())
+        for index, argument in enumerate(launch.get("args", [])):
+            if argument.partition("=")[0] in ("--host", "--port", "--api-key", "--uds"):
+                self._fail((*place, "launch", "args", index), f"llm-server sets {argument} itself")
+        if engine.get("reserved_slots", 0) >= engine.get("slots", EngineSettings.slots):
+            self._fail((*place, "reserved_slots"), "must be less than `slots`")
+        if engine.get("kind") == "petals":
+            if "models" not in engine:
+                self._fail(place, "Petals does not list its models; name them in `models`")
+
+    def _models(self, models: Document) -> None:
+        owners = {name: name for name in models}
+        for name, model in models.items():
+            place = ("models", name)
+            for index, alias in enumerate(model.get("aliases", [])):
+                if owners.setdefault(alias, name) != name:
+                    self._fail((*place, "aliases", index), f"'{alias}' means '{owners[alias]}'")
+            if isinstance(model.get("prompt_format"), str):
+                model["prompt_format"] = {"name": model["prompt_format"]}
+            if "prompt_format" in model:
+                self._prompt_format(model["prompt_format"], (*place, "prompt_format"))
+            if "adapter" in model:
+                self._adapter(model["adapter"], models, (*place, "adapter"))
+            if "tokenizer" in model:
+                path = self._path(model["tokenizer"])
+                if path.exists():
+                    model["tokenizer"] = str(path / "tokenizer.json" if path.is_dir() else path)
+                elif not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?(?<!\.json)", model["tokenizer"]):
+                    self._fail((*place, "tokenizer"), f"{path} does not exist")
+
+    def _prompt_format(self, spec: Document, place: Place) -> None:
+        if ("name" in spec) + ("template" in spec) + bool(_OWN_FORMAT & spec.keys()) != 1:
+            self._fail(place, "give one of: `name`, `template`, or the text around each role")
+        if "stop_at_any_hashes" in spec and spec.get("name") != "hashes":
+            self._fail((*place, "stop_at_any_hashes"), "goes with `name: hashes`")
+        if "template" in spec:
+            path = self._path(spec["template"])
+            self.files.append(path)
+            try:
+                spec["template"] = path.read_text(encoding="utf-8-sig")
+                compile_template(spec["template"])
+            except (OSError, UnicodeDecodeError) as error:
+                self._fail((*place, "template"), f"cannot read {path}: {error}")
+            except TemplateSyntaxError as error:
+                self._fail((*place, "template"), f"{path}:{error.lineno}: {error.message}")
+
+    def _adapter(self, adapter: Document, models: Document, place: Place) -> None:
+        if ("path" in adapter) == ("hub" in adapter):
+            self._fail(place, "give either `path` or `hub`")
+        if "adapter" in models.get(adapter.get("base", ""), {}):
+            self._fail((*place, "base"), "is an adapter itself")
+        if "path" in adapter:
+            adapter["path"] = str(folder := self._path(adapter["path"]))
+            if not (folder / "adapter_config.json").is_file():
+                self._fail((*place, "path"), f"there is no adapter_config.json in {folder}")
+
+    def _tier_names(self, document: Document) -> None:
+        tiers = list(document.get("tiers") or ["default"])
+        named: dict[Place, str | None] = {
+            ("default_tier",): document.get("default_tier"),
+            ("anonymous", "tier"): document.get("anonymous", {}).get("tier"),
+        }
+        hashes: set[str] = set()
+        for index, key in enumerate(document.get("keys", [])):
+            named["keys", index, "tier"] = key.get("tier")
+            key["sha256"] = key["sha256"].lower()
+            if key["sha256"] in hashes:
+                self._fail(("keys", index, "sha256"), "this key is declared twice")
+            hashes.add(key["sha256"])
+        for place, tier in named.items():
+            if tier is not None and tier not in tiers:
+                self._fail(place, f"unknown tier '{tier}'; {nearest(tier, tiers)}")

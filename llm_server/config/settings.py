@@ -1,0 +1,201 @@
+"""The settings and their defaults. schemas/config.json describes each one."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from functools import cached_property
+from ipaddress import IPv4Network, IPv6Network, ip_network
+from typing import Any
+
+Document = dict[str, Any]
+
+MIB = 1024 * 1024
+
+
+@dataclass(frozen=True)
+class Launch:
+    model: str
+    args: Sequence[str] = ()
+    env: Mapping[str, str] = field(default_factory=dict)
+    python: str | None = None
+    command: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class EngineSettings:
+    name: str
+    url: str = ""
+    launch: Launch | None = None
+    kind: str = "vllm"
+    api_key: str | None = field(default=None, repr=False)
+    slots: int = 32
+    reserved_slots: int | None = None
+    models: Sequence[str] = ()
+    max_adapters: int = 8
+    first_token_timeout_seconds: float = 120
+    between_tokens_timeout_seconds: float = 60
+    restart_after_seconds: float = 30
+
+    @property
+    def reserved(self) -> int:
+        if self.reserved_slots is not None:
+            return self.reserved_slots
+        return max(self.slots // 16, 1 if self.slots >= 8 else 0)
+
+
+@dataclass(frozen=True)
+class Adapter:
+    base: str | None = None
+    path: str | None = None
+    hub: str | None = None
+
+
+@dataclass(frozen=True)
+class ModelSettings:
+    aliases: Sequence[str] = ()
+    defaults: Mapping[str, Any] = field(default_factory=dict)
+    forced: Mapping[str, Any] = field(default_factory=dict)
+    stop: Sequence[str] = ()
+    stop_sets: Sequence[str] = ()
+    prompt_format: Document | None = None  # its `template` holds the file's text
+    system_prompt: str | None = None
+    hidden: bool = False
+    context_length: int | None = None
+    task: str | None = None
+    tokenizer: str | None = None
+    reasoning_field: str | None = None
+    adapter: Adapter | None = None
+
+
+@dataclass(frozen=True)
+class Limits:
+    """What a tier sets for a user, and what a key may tighten. None is no limit."""
+
+    requests_per_minute: int | None = None
+    tokens_per_minute: int | None = None
+    tokens_per_day: int | None = None
+    concurrent: int | None = None
+    queued: int | None = None
+    max_output_tokens: int | None = None
+    max_prompt_tokens: int | None = None
+    networks_per_day: int | None = None
+    models: Sequence[str] | None = None
+
+    def allows(self, names: Sequence[str]) -> bool:
+        return self.models is None or any(
+            fnmatchcase(name, pattern) for pattern in self.models for name in names
+        )
+
+    @cached_property
+    def numbers(self) -> dict[str, int]:
+        """The numeric limits that are set."""
+        values = {name: getattr(self, name) for name in NUMERIC_LIMITS}
+        return {name: value for name, value in values.items() if value is not None}
+
+
+NUMERIC_LIMITS = tuple(name for name in Limits.__dataclass_fields__ if name != "models")
+
+
+@dataclass(frozen=True)
+class Tier(Limits):
+    weight: float = 1
+    over_quota: str = "reject"
+
+
+DEFAULT_TIER = Tier(
+    requests_per_minute=60,
+    tokens_per_minute=200_000,
+    tokens_per_day=5_000_000,
+    concurrent=4,
+    queued=16,
+    max_output_tokens=8192,
+)
+
+
+@dataclass(frozen=True)
+class QueueSettings:
+    max_wait_seconds: float = 120
+    max_plain_wait_seconds: float = 80  # a CDN cuts a silent request at 100 s
+    max_size: int = 10_000
+    cached_token_weight: float = 0.1
+
+
+@dataclass(frozen=True)
+class HttpSettings:
+    max_body_bytes: int = 20 * MIB
+    user_body_bytes: int = 128 * MIB
+    process_body_bytes: int = 1024 * MIB
+    read_timeout_seconds: float = 60
+    write_timeout_seconds: float = 30
+    failed_sign_ins_per_minute: int = 20
+    invite_tries_per_hour: int = 30
+
+
+@dataclass(frozen=True)
+class Site:
+    name: str = "llm-server"
+    notice: str = ""
+
+
+@dataclass(frozen=True)
+class DeclaredKey:
+    user: str
+    sha256: str
+    tier: str | None = None
+    admin: bool = False
+
+
+@dataclass(frozen=True)
+class Config:
+    document: Document = field(repr=False)
+    data_dir: str
+    listen: str = "127.0.0.1:5000"
+    processes: int = 2
+    redis: str | None = field(default=None, repr=False)
+    redis_prefix: str = "llm:"
+    trusted_proxies: Sequence[str] = ()
+    public_url: str | None = None
+    site: Site = Site()
+    engines: Mapping[str, EngineSettings] = field(default_factory=dict)
+    models: Mapping[str, ModelSettings] = field(default_factory=dict)
+    default_model: str | None = None
+    catch_all_model: str | None = None
+    reasoning_field: str = "reasoning"
+    tiers: Mapping[str, Tier] = field(default_factory=dict)
+    default_tier: str = "default"
+    anonymous_tier: str | None = None
+    keys: Mapping[str, DeclaredKey] = field(default_factory=dict)  # by hash
+    queue: QueueSettings = QueueSettings()
+    http: HttpSettings = HttpSettings()
+    out_of_range: Mapping[str, str] = field(default_factory=dict)
+    shutdown_grace_seconds: float = 30
+    usage_retention_days: int = 400
+
+    @cached_property
+    def trusted_networks(self) -> tuple[IPv4Network | IPv6Network, ...]:
+        return tuple(ip_network(text, strict=False) for text in self.trusted_proxies)
+
+
+def from_document(document: Document) -> Config:
+    """Build the settings from a document that the loader has checked."""
+    values = dict(document)
+    for name, section in (("site", Site), ("queue", QueueSettings), ("http", HttpSettings)):
+        values[name] = section(**values.get(name, {}))
+    values["engines"] = {
+        name: EngineSettings(name, **_nested(engine, "launch", Launch))
+        for name, engine in values.get("engines", {}).items()
+    }
+    values["models"] = {
+        name: ModelSettings(**_nested(model, "adapter", Adapter))
+        for name, model in values.get("models", {}).items()
+    }
+    tiers = {name: Tier(**tier) for name, tier in values.get("tiers", {}).items()}
+    values["tiers"] = tiers = tiers or {"default": DEFAULT_TIER}
+    values.setdefault("default_tier", "default" if "default" in tiers else next(iter(tiers)))
+    values["anonymous_tier"] = values.pop("anonymous", {}).get("tier")
+    values["keys"] = {key["sha256"]: DeclaredKey(**key) for key in values.get("keys", [])}
+    return Config(document, **values)
+
+
+def _nested(values: Document, name: str, section: type) -> Document:
+    return {**values, name: section(**values[name])} if name in values else values
