@@ -1,0 +1,1 @@
+"""Wire shapes, errors, SSE and stop matching. No I/O."""

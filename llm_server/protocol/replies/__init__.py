@@ -1,0 +1,1 @@
+"""Writes a job's events in the shape of each API."""

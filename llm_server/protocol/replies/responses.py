@@ -1,0 +1,157 @@
+"""OpenAI's Responses API."""
+
+from typing import Any
+
+from llm_server.protocol.errors import ApiError
+from llm_server.protocol.events import Delta, Json
+from llm_server.protocol.json_body import object_or_none
+from llm_server.protocol.replies.blocks import Block, BlockReply
+from llm_server.protocol.sse import comment, named_event
+
+_ID_PREFIXES = {"text": "msg", "reasoning": "rs", "call": "fc"}
+_TEXT_EVENTS = {"text": "output_text", "reasoning": "reasoning_text"}
+_REQUEST_DEFAULTS: Json = {
+    "instructions": None,
+    "tools": (),
+    "tool_choice": "auto",
+    "parallel_tool_calls": True,
+    "temperature": None,
+    "top_p": None,
+    "metadata": None,
+}
+
+
+class ResponsesReply(BlockReply):
+    _sequence = 0
+
+    def whole(self, choices: list[Delta]) -> Json:
+        self.whole_blocks(choices[0])
+        return self._finished()
+
+    def begin(self) -> bytes:
+        if self._sequence:
+            return b""
+        return self._event("created", response=self._response("in_progress")) + self._progress()
+
+    def open_block(self, block: Block) -> bytes:
+        item = self._item(block, "in_progress")
+        if block.kind != "call":
+            item["content"] = []
+        out = self._event("output_item.added", output_index=block.position, item=item)
+        if block.kind != "call":
+            out += self._part_event("content_part.added", block, part=_part(block))
+        return out
+
+    def extend_block(self, block: Block, text: str) -> bytes:
+        if block.kind != "call":
+            return self._text_event("delta", block, delta=text)
+        if self._is_custom(block):
+            return b""  # its input can be read only from the whole arguments
+        return self._item_event("function_call_arguments.delta", block, delta=text)
+
+    def close_block(self, block: Block) -> bytes:
+        item = self._item(block, self._block_status(block))
+        if block.kind != "call":
+            out = self._text_event("done", block, text=block.text)
+            out += self._part_event("content_part.done", block, part=_part(block))
+        elif self._is_custom(block):
+            out = self._item_event("custom_tool_call_input.delta", block, delta=item["input"])
+            out += self._item_event("custom_tool_call_input.done", block, input=item["input"])
+        else:
+            done = {"name": item["name"], "arguments": item["arguments"]}
+            out = self._item_event("function_call_arguments.done", block, **done)
+        return out + self._event("output_item.done", output_index=block.position, item=item)
+
+    def end(self) -> bytes:
+        out = self.close_blocks()
+        response = self._finished()
+        return out + self._event(response["status"], response=response)
+
+    def failure(self, error: ApiError) -> bytes:
+        code = "server_error" if error.status >= 500 else "invalid_prompt"
+        if error.code == "context_length_exceeded":
+            code = error.code  # outside the spec's list, but Codex acts on it
+        response = {**self._response("failed"), "error": {"code": code, "message": error.message}}
+        return self.begin() + self._event("failed", response=response)
+
+    def keep_alive(self, status: str) -> bytes:
+        # Codex's idle timer counts events, not comments.
+        return comment(status) + (self.begin() or self._progress())
+
+    def _progress(self) -> bytes:
+        return self._event("in_progress", response=self._response("in_progress"))
+
+    def _event(self, kind: str, **fields: Any) -> bytes:
+        number, self._sequence = self._sequence, self._sequence + 1
+        return named_event({"type": f"response.{kind}", "sequence_number": number, **fields})
+
+    def _item_event(self, kind: str, block: Block, **fields: Any) -> bytes:
+        return self._event(kind, item_id=self._id(block), output_index=block.position, **fields)
+
+    def _part_event(self, kind: str, block: Block, **fields: Any) -> bytes:
+        return self._item_event(kind, block, content_index=0, **fields)
+
+    def _text_event(self, step: str, block: Block, **fields: Any) -> bytes:
+        if block.kind == "text":
+            fields["logprobs"] = []
+        return self._part_event(f"{_TEXT_EVENTS[block.kind]}.{step}", block, **fields)
+
+    def _response(self, status: str) -> Json:
+        return {
+            "id": f"resp_{self.request_id}",
+            "object": "response",
+            "created_at": self.created,
+            "model": self.options.model,
+            "status": status,
+            "error": None,
+            "incomplete_details": None,
+            "output": [],
+            "store": False,
+            **_REQUEST_DEFAULTS,
+            **self.options.echo,
+        }
+
+    def _finished(self) -> Json:
+        usage, cut = self.usage, self.last.finish == "length"
+        return {
+            **self._response("incomplete" if cut else "completed"),
+            "incomplete_details": {"reason": "max_output_tokens"} if cut else None,
+            "output": [self._item(block, self._block_status(block)) for block in self.blocks],
+            "usage": {
+                "input_tokens": usage.prompt,
+                "input_tokens_details": {"cached_tokens": usage.cached, "cache_write_tokens": 0},
+                "output_tokens": usage.completion,
+                "output_tokens_details": {"reasoning_tokens": usage.reasoning},
+                "total_tokens": usage.prompt + usage.completion,
+            },
+        }
+
+    def _block_status(self, block: Block) -> str:
+        cut = self.last.finish == "length" and block is self.blocks[-1]
+        return "incomplete" if cut else "completed"
+
+    def _id(self, block: Block) -> str:
+        return f"{_ID_PREFIXES[block.kind]}_{self.request_id}{block.position:02x}"
+
+    def _is_custom(self, block: Block) -> bool:
+        return self.options.tools.get(block.call["name"], {}).get("type") == "custom_tool_call"
+
+    def _item(self, block: Block, status: str) -> Json:
+        item: Json = {"id": self._id(block), "status": status}
+        if block.kind == "text":
+            return {**item, "type": "message", "role": "assistant", "content": [_part(block)]}
+        if block.kind == "reasoning":
+            return {**item, "type": "reasoning", "summary": [], "content": [_part(block)]}
+        name = block.call["name"]
+        item.update(type="function_call", call_id=block.call["id"], name=name)
+        item.update(self.options.tools.get(name, {}))
+        if not self._is_custom(block):
+            return {**item, "arguments": block.text}
+        text = (object_or_none(block.text) or {}).get("input")
+        return {**item, "input": text if isinstance(text, str) else block.text}
+
+
+def _part(block: Block) -> Json:
+    if block.kind == "reasoning":
+        return {"type": "reasoning_text", "text": block.text}
+    return {"type": "output_text", "text": block.text, "annotations": [], "logprobs": []}
