@@ -1,0 +1,1 @@
+"""Validation and normalization of requests. No I/O."""

@@ -1,0 +1,185 @@
+"""The models on offer: what the engines report, plus what the config adds."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from llm_server.config.settings import Config, Limits, ModelSettings
+from llm_server.protocol.errors import ApiError, engine_unavailable, shorten
+
+
+@dataclass(frozen=True)
+class Abilities:
+    """The limits of one kind of engine."""
+
+    fields: frozenset[str] | None = None  # the optional request fields it takes; None is all
+    max_stops: int = 4
+    streams: bool = True
+    chat: bool = True
+    embeddings: bool = True
+    counts: bool = True
+    adapters: bool = True
+    batches: bool = True  # n, lists of prompts and token ids
+
+
+@dataclass(frozen=True)
+class EngineCard:
+    """What a worker has published about an engine."""
+
+    id: str
+    name: str
+    kind: str
+    slots: int
+    reserved: int
+    pool: str = ""  # its first model; empty until it has answered
+    models: Mapping[str, int | None] = field(default_factory=dict)  # id -> context length
+    task: str | None = None
+    up: bool = False
+    stalled: bool = False  # it answers health checks, but made no token when asked
+    workers: Sequence[str] = ()
+    hold: str | None = None  # pause or drain
+    message: str = ""
+
+    @property
+    def serving(self) -> bool:
+        return self.up and bool(self.workers) and not self.hold
+
+
+@dataclass(frozen=True)
+class Model:
+    id: str
+    pool: str
+    context: int | None
+    task: str | None
+    abilities: Abilities
+    settings: ModelSettings
+    engines: Sequence[EngineCard]
+    only: Sequence[str] | None  # engine ids, where not all of the pool's engines serve it
+
+    @property
+    def names(self) -> list[str]:
+        return [self.id, *self.settings.aliases]
+
+    @property
+    def widest(self) -> int:
+        """The most slots that one request may take."""
+        return min(engine.slots - engine.reserved for engine in self.engines)
+
+    @property
+    def serving(self) -> bool:
+        return any(engine.serving for engine in self.engines)
+
+    @property
+    def operations(self) -> list[str]:
+        operations = ["chat", "completions"] if self.task != "embed" else []
+        if self.task != "generate" and self.abilities.embeddings:
+            operations.append("embeddings")
+        if self.abilities.counts or self.settings.tokenizer:
+            operations.append("count")
+        return operations
+
+
+class Catalog:
+    def __init__(
+        self, config: Config, cards: Sequence[EngineCard], kinds: Mapping[str, Abilities]
+    ) -> None:
+        self._config = config
+        self._kinds = kinds
+        order = {name: position for position, name in enumerate(config.engines)}
+        self.cards = sorted(
+            cards, key=lambda card: (not card.workers, order.get(card.name, len(order)), card.name)
+        )
+        self._models: dict[str, Model] = {}
+        for card in self.cards:
+            for name in card.models:
+                if name not in self._models:
+                    self._models[name] = self._served(name)
+        self._add_adapters()
+        self._by_name = {
+            **self._models,
+            **{alias: model for model in self._models.values() for alias in model.settings.aliases},
+        }
+
+    def resolve(self, name: str, operation: str, limits: Sequence[Limits]) -> Model:
+        model = self._by_name.get(name) if name else self._default(operation, limits)
+        starting = not self._models or any(card.workers and not card.pool for card in self.cards)
+        if model is None and starting:
+            raise engine_unavailable()
+        if model is None and self._config.catch_all_model:
+            model = self._by_name.get(self._config.catch_all_model)
+            if model and operation not in model.operations:
+                model = None
+        if model is None or not _allowed(model, limits):
+            raise not_found(name)
+        return model
+
+    def find(self, name: str, limits: Sequence[Limits]) -> Model | None:
+        model = self._by_name.get(name)
+        return model if model and _allowed(model, limits) else None
+
+    def listed(self, limits: Sequence[Limits] = ()) -> list[Model]:
+        """The default model comes first: some clients preselect the first."""
+        default = self._default("chat", limits)
+        return sorted(
+            (
+                model
+                for model in self._models.values()
+                if not model.settings.hidden
+                and _allowed(model, limits)
+                and any(engine.workers for engine in model.engines)
+            ),
+            key=lambda model: model is not default,
+        )
+
+    def _default(self, operation: str, limits: Sequence[Limits]) -> Model | None:
+        chosen = self._by_name.get(self._config.default_model or "")
+        if chosen and operation in chosen.operations and _allowed(chosen, limits):
+            return chosen
+        return min(
+            (model for model in self._models.values() if _allowed(model, limits)),
+            key=lambda model: (operation not in model.operations, model.settings.hidden),
+            default=None,
+        )
+
+    def _served(self, name: str) -> Model:
+        having = [card for card in self.cards if name in card.models]
+        pool = name if any(card.pool == name for card in having) else having[0].pool
+        engines = [card for card in having if card.pool == pool]
+        present = [card for card in engines if card.workers] or engines
+        settings = self._config.models.get(name, ModelSettings())
+        contexts = [settings.context_length, *(card.models[name] for card in present)]
+        whole_pool = len(engines) == sum(card.pool == pool for card in self.cards)
+        kinds = {card.kind for card in present}
+        # `kinds` runs from the most able to the least; a mixed pool offers what all of it can do.
+        abilities = [able for kind, able in self._kinds.items() if kind in kinds][-1]
+        return Model(
+            name,
+            pool,
+            min(filter(None, contexts), default=None),
+            settings.task or present[0].task,
+            abilities,
+            settings,
+            present,
+            None if whole_pool else [card.id for card in engines],
+        )
+
+    def _add_adapters(self) -> None:
+        served = dict(self._models)
+        for model in self._models.values():
+            served.update(dict.fromkeys(model.settings.aliases, model))
+        fallback = served.get(self._config.default_model or "") or next(
+            (model for model in served.values() if model.task != "embed"), None
+        )
+        for name, settings in self._config.models.items():
+            if adapter := settings.adapter:
+                base = served.get(adapter.base) if adapter.base else fallback
+                if base and base.abilities.adapters:
+                    self._models[name] = replace(base, id=name, settings=settings)
+
+
+def _allowed(model: Model, limits: Sequence[Limits]) -> bool:
+    return all(limit.models is None or limit.allows(model.names) for limit in limits)
+
+
+def not_found(name: str) -> ApiError:
+    message = f"The model `{shorten(name, 200)}` does not exist" if name else "No model is on offer"
+    return ApiError(404, "model_not_found", message, "model")

@@ -1,0 +1,37 @@
+"""The record of what policy did to a request."""
+
+from collections.abc import Mapping
+from urllib.parse import quote
+
+from llm_server.protocol.errors import ApiError, invalid, shorten
+
+MAX_LISTED = 64
+
+
+class Changes:
+    def __init__(self, strict: bool = False, names: Mapping[str, str] | None = None) -> None:
+        self.strict = strict
+        self.names = names or {}  # our name for a field -> the client's
+        self.fields: dict[str, str] = {}
+
+    def change(self, field: str, what: str) -> None:
+        """Something that may alter the answer. A strict client gets a refusal in its place."""
+        if self.strict:
+            raise self.refusal(field, what)
+        self.note(field, what)
+
+    def note(self, field: str, what: str) -> None:
+        """Something that cannot alter the answer."""
+        if len(self.fields) < MAX_LISTED:
+            self.fields[self._shown(field)] = what
+
+    def refusal(self, field: str, what: str) -> ApiError:
+        return invalid(self._shown(field), f"X-Strict is set, and this field would be {what}")
+
+    def header(self) -> str:
+        # Bounded, since nginx fails a reply whose headers pass its 4 KB buffer.
+        listed = ", ".join(quote(field, safe="[]") for field in self.fields)
+        return listed if len(listed) <= 1500 else listed[:1500].rpartition(", ")[0] + ", ..."
+
+    def _shown(self, field: str) -> str:
+        return shorten(self.names.get(field, field), 60)

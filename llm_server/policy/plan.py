@@ -1,0 +1,243 @@
+"""The policy's entry point: a request's body to the engine's job, or a refusal."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from hashlib import blake2b
+
+import orjson
+
+from llm_server.config.settings import Config, Limits
+from llm_server.policy import sampling, tools
+from llm_server.policy.catalog import Catalog, Model
+from llm_server.policy.changes import Changes
+from llm_server.policy.dialects import DIALECTS
+from llm_server.policy.dialects.base import Dialect
+from llm_server.policy.formats import PLAIN, as_completion
+from llm_server.policy.messages import Conversation
+from llm_server.policy.validation import note_dropped, pick, request_schema
+from llm_server.protocol.errors import ApiError, invalid
+from llm_server.protocol.events import Job, Json
+from llm_server.protocol.replies.base import ReplyOptions
+
+BYTES_PER_TOKEN = 4
+IMAGE_TOKENS = 1000
+MAX_PROMPTS = 1024
+
+_TEMPLATE_SWITCHES = frozenset({"enable_thinking", "thinking"})
+# Leaving one of these out would answer another question than the one asked.
+_ESSENTIAL = frozenset({"tools", "response_format", "structured_outputs", "echo", "suffix"})
+_ALWAYS_SENT = frozenset({"messages", "prompt", "input"})
+
+
+@dataclass(slots=True)
+class Plan:
+    job: Job
+    model: Model
+    reply: ReplyOptions
+    slots: int
+    idle_lane: bool
+    limit_field: str | None  # the field that set the output limit, if the client did
+    affinity: str | None  # the same for each turn of a conversation
+
+
+def plan_request(
+    dialect: Dialect,
+    body: Json,
+    limits: Sequence[Limits],
+    salt: str,
+    catalog: Catalog,
+    config: Config,
+    changes: Changes,
+) -> Plan:
+    body = request_schema(dialect.schema).accept(body, config.out_of_range, changes)
+    model = catalog.resolve(body.get("model", ""), dialect.operation, limits)
+    if dialect.operation not in model.operations:
+        routes = ", ".join(known.path for known in DIALECTS if known.operation in model.operations)
+        raise invalid("model", f"`{model.id}` does not serve {dialect.path}; it serves {routes}")
+    if body.get("model") and body["model"] not in model.names:
+        changes.change("model", "replaced by the catch-all model")
+    reply = ReplyOptions(
+        model.id,
+        reasoning_field=model.settings.reasoning_field or config.reasoning_field,
+        context_length=model.context,
+    )
+    planner = _Planner(dialect.operation, model, limits, config, changes)
+    try:
+        return planner.plan(dialect.translate(body, reply, changes), salt, reply)
+    except ApiError as error:
+        raise dialect.in_own_words(error) from None
+
+
+class _Planner:
+    def __init__(
+        self,
+        operation: str,
+        model: Model,
+        limits: Sequence[Limits],
+        config: Config,
+        changes: Changes,
+    ) -> None:
+        self._model = model
+        self._limits = limits
+        self._config = config
+        self._changes = changes
+        self._job = Job(operation, model.id, b"", tokenizer=model.settings.tokenizer)
+        self._prompt_sizes: list[int] = []
+
+    def plan(self, body: Json, salt: str, reply: ReplyOptions) -> Plan:
+        job, model = self._job, self._model
+        generates = job.operation in ("chat", "completions")
+        if generates:
+            body = sampling.with_model_values(body, model.settings, self._changes)
+        fields = self._input_fields(body)
+        limit_field, slots = None, 1
+        if generates:
+            fields |= sampling.sampler_fields(body, self._changes)
+            fields |= tools.format_fields(body, self._changes)
+            limit_field = self._set_output(body, reply)
+            slots = self._set_batches(body)
+        fields = self._within_abilities(fields)
+        if model.abilities.fields is None and job.operation != "count":
+            fields["cache_salt"] = salt
+        if adapter := model.settings.adapter:
+            job.adapter = adapter.path or adapter.hub
+        job.keep_stop = bool(fields.get("include_stop_str_in_output"))
+        job.body = orjson.dumps({"model": model.id, **fields})
+        if "messages" in fields:
+            # Where we count for the engine, we cannot see its template.
+            own_count = job.operation == "count" and not model.abilities.counts
+            spec = model.settings.prompt_format
+            if spec or own_count or not model.abilities.chat:
+                job = as_completion(job, spec or PLAIN)
+        affinity = _affinity(fields, salt) if len(model.engines) > 1 else None
+        idle_lane = body.get("service_tier") == "flex"
+        job.prompt_estimate = self._estimate()
+        return Plan(job, model, reply, slots, idle_lane, limit_field, affinity)
+
+    def _tightest(self, name: str, *others: int | None) -> int | None:
+        return min(
+            filter(None, [*(getattr(own, name) for own in self._limits), *others]), default=None
+        )
+
+    def _input_fields(self, body: Json) -> Json:
+        operation = self._job.operation
+        if operation == "count" and ("messages" in body) == ("prompt" in body):
+            raise invalid("messages", "give either messages or a prompt")
+        if "messages" in body:
+            return self._conversation_fields(body)
+        name = "input" if operation == "embeddings" else "prompt"
+        prompts = _prompts(name, body[name])
+        if not self._model.abilities.batches and not isinstance(prompts[0], str):
+            raise invalid(name, "this model's engine takes text, not token ids")
+        self._job.prompts = len(prompts)
+        self._prompt_sizes = [
+            _tokens(len(prompt.encode())) if isinstance(prompt, str) else len(prompt)
+            for prompt in prompts
+        ]
+        self._prompt_sizes[0] += _tokens(len(body.get("suffix", "").encode()))
+        if body.get("echo"):
+            self._job.echoed = [
+                len(prompt) if isinstance(prompt, str) else -1 for prompt in prompts
+            ]
+        return pick(body, name, "encoding_format", "dimensions", "add_special_tokens")
+
+    def _conversation_fields(self, body: Json) -> Json:
+        conversation = Conversation(body["messages"], self._changes)
+        if self._model.settings.system_prompt:
+            conversation.add_system_prompt(self._model.settings.system_prompt)
+        fields = {
+            "messages": conversation.messages,
+            **tools.tool_fields(body, self._changes),
+            **pick(body, "documents", "add_generation_prompt", "continue_final_message"),
+        }
+        if fields.get("continue_final_message"):
+            fields.setdefault("add_generation_prompt", False)
+        if switches := body.get("chat_template_kwargs"):
+            note_dropped(switches, _TEMPLATE_SWITCHES, "chat_template_kwargs", self._changes)
+            if allowed := pick(switches, *_TEMPLATE_SWITCHES):
+                fields["chat_template_kwargs"] = allowed
+        text_bytes = len(orjson.dumps(fields)) - conversation.image_bytes
+        self._prompt_sizes = [_tokens(text_bytes) + conversation.images * IMAGE_TOKENS]
+        return fields
+
+    def _set_output(self, body: Json, reply: ReplyOptions) -> str | None:
+        job, changes = self._job, self._changes
+        cap = self._tightest("max_output_tokens", self._model.context)
+        job.max_tokens, field = sampling.output_limit(
+            body, cap, job.operation == "chat", self._config.out_of_range, changes
+        )
+        job.min_tokens = min(body.get("min_tokens", 0), job.max_tokens)
+        if job.min_tokens < body.get("min_tokens", 0):
+            changes.change("min_tokens", f"capped at {job.max_tokens}")
+        if job.min_tokens and self._model.abilities.fields is not None:
+            changes.change("min_tokens", "dropped: this model's engine does not take it")
+            job.min_tokens = 0
+        if changes.strict and field:
+            job.exact_within = self._model.context or 2**31
+        job.stops = sampling.stops(body, self._model.settings, changes)
+        job.stream = body.get("stream", False)
+        if "stream_options" in body and not job.stream:
+            changes.note("stream_options", "dropped: this is not a stream")
+        reply.include_usage = bool(body.get("stream_options", {}).get("include_usage"))
+        reply.legacy_functions = tools.uses_legacy_functions(body)
+        return field
+
+    def _set_batches(self, body: Json) -> int:
+        job = self._job
+        job.n = body.get("n", 1)
+        most = self._tightest("concurrent", self._model.widest) or 1
+        if body.get("service_tier") == "flex":
+            most = min(most, max(1, min(engine.slots for engine in self._model.engines) // 2))
+        if not self._model.abilities.batches:
+            most = 1
+        if job.n > most:
+            raise invalid("n", f"{job.n} is greater than the maximum of {most}")
+        job.prompts_at_once = min(job.prompts, most // job.n)
+        return int(job.prompts_at_once * job.n)
+
+    def _within_abilities(self, fields: Json) -> Json:
+        taken = self._model.abilities.fields
+        if taken is None:
+            return fields
+        for name in sorted(fields.keys() - taken - _ALWAYS_SENT):
+            value = fields.pop(name)
+            if name in _ESSENTIAL and value:
+                raise invalid(name, "this model's engine does not support this")
+            if name != "n":
+                self._changes.change(name, "dropped: this model's engine does not take it")
+        return fields
+
+    def _estimate(self) -> int:
+        if self._job.operation == "count":
+            return 0
+        most, largest = self._tightest("max_prompt_tokens"), max(self._prompt_sizes)
+        if most and largest > most:
+            message = f"The prompt is about {largest} tokens; your limit is {most}."
+            raise ApiError(400, "context_length_exceeded", message, self._job.input_field)
+        # Whether a prompt fits is the engine's decision, but it never reads more than its context.
+        return sum(min(size, self._model.context or size) for size in self._prompt_sizes)
+
+
+def _tokens(size: int) -> int:
+    return -(-size // BYTES_PER_TOKEN)
+
+
+def _prompts(name: str, value: str | list[object]) -> list[str] | list[list[int]]:
+    kinds = {str} if isinstance(value, str) else set(map(type, value))
+    if kinds not in ({str}, {int}, {list}):
+        raise invalid(name, "a list must hold only texts, only token ids, or only lists of ids")
+    prompts = [value] if isinstance(value, str) or kinds == {int} else value
+    if len(prompts) > MAX_PROMPTS:
+        raise invalid(name, f"{len(prompts)} prompts is greater than the maximum of {MAX_PROMPTS}")
+    return prompts  # type: ignore[return-value]
+
+
+def _affinity(fields: Json, salt: str) -> str | None:
+    if "messages" in fields:
+        roles = [message["role"] for message in fields["messages"]]
+        start = fields["messages"][: roles.index("user") + 1 if "user" in roles else 1]
+    elif isinstance(fields.get("prompt"), str):
+        start = fields["prompt"][:256]
+    else:
+        return None
+    return blake2b(orjson.dumps(start), digest_size=12, key=salt.encode()).hexdigest()

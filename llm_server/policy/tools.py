@@ -1,0 +1,78 @@
+"""Tools and output formats: the fields that the engine compiles into a grammar."""
+
+import re
+
+import orjson
+
+from llm_server.policy.changes import Changes
+from llm_server.policy.validation import note_dropped, pick
+from llm_server.protocol.errors import invalid, shorten
+from llm_server.protocol.events import Json
+
+MAX_FORMAT_BYTES = 128 * 1024
+MAX_TOOLS_BYTES = 1024 * 1024
+
+_OUTSIDE_REFERENCE = re.compile(rb'"\$(?:ref|dynamicRef|recursiveRef)":"(?!#)')
+_CONSTRAINTS = ("json", "regex", "choice", "json_object")
+
+
+def tool_fields(body: Json, changes: Changes) -> Json:
+    functions = [tool["function"] for tool in body.get("tools", ())]
+    choice, choice_field = body.get("tool_choice"), "tool_choice"
+    fields = pick(body, "parallel_tool_calls")
+    if uses_legacy_functions(body):
+        functions = body["functions"]
+        choice, choice_field = body.get("function_call"), "function_call"
+        choice = {"function": choice} if isinstance(choice, dict) else choice
+        fields["parallel_tool_calls"] = False
+    if not functions:
+        if choice not in (None, "auto", "none"):
+            raise invalid(choice_field, "a tool call is required, but no tools were given")
+        for name in pick(body, "tools", "tool_choice", "parallel_tool_calls"):
+            changes.note(name, "dropped: there are no tools")
+        return {}
+    fields["tools"] = [
+        {"type": "function", "function": pick(tool, "name", "description", "parameters", "strict")}
+        for tool in functions
+    ]
+    _check_schemas("tools", fields["tools"], MAX_TOOLS_BYTES)
+    if isinstance(choice, dict):
+        name = choice["function"]["name"]
+        if all(function["name"] != name for function in functions):
+            raise invalid(choice_field, f"there is no tool named '{shorten(name)}'")
+        choice = {"type": "function", "function": {"name": name}}
+    if choice:
+        fields["tool_choice"] = choice
+    return fields
+
+
+def uses_legacy_functions(body: Json) -> bool:
+    return bool(body.get("functions")) and not body.get("tools")
+
+
+def format_fields(body: Json, changes: Changes) -> Json:
+    fields: Json = {}
+    wanted = body.get("response_format")
+    if wanted and wanted["type"] != "text":
+        fields["response_format"] = {"type": wanted["type"]}
+        if wanted["type"] == "json_schema":
+            described = pick(wanted["json_schema"], "name", "description", "schema", "strict")
+            fields["response_format"]["json_schema"] = {"name": "response", **described}
+    if given := body.get("structured_outputs"):
+        note_dropped(given, frozenset(_CONSTRAINTS), "structured_outputs", changes)
+        constraints = {name: value for name, value in pick(given, *_CONSTRAINTS).items() if value}
+        if len(constraints) + len(fields) > 1:
+            raise invalid("structured_outputs", "only one output format can apply")
+        if constraints:
+            fields["structured_outputs"] = constraints
+    for name, value in fields.items():
+        _check_schemas(name, value, MAX_FORMAT_BYTES)
+    return fields
+
+
+def _check_schemas(field: str, value: object, max_bytes: int) -> None:
+    text = orjson.dumps(value)
+    if len(text) > max_bytes:
+        raise invalid(field, f"{len(text)} bytes is greater than the maximum of {max_bytes}")
+    if _OUTSIDE_REFERENCE.search(text):
+        raise invalid(field, "a $ref may only point into its own schema (#...)")
