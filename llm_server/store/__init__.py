@@ -1,0 +1,1 @@
+"""All access to Redis. lua/ has one file for each state change."""

@@ -1,0 +1,164 @@
+"""Connections to Redis: one pipelined for all of a process's commands, one for its messages."""
+
+import logging
+from collections.abc import Callable, Sequence
+from typing import Any
+from urllib.parse import unquote, urlsplit
+
+import gevent
+import redis
+from gevent.event import AsyncResult
+from redis.backoff import NoBackoff
+from redis.connection import AbstractConnection, parse_url
+from redis.retry import Retry
+from redis.sentinel import Sentinel
+
+from llm_server.protocol.errors import ApiError
+
+TIMEOUT_SECONDS = 2.0
+RECONNECT_SECONDS = 0.1
+
+Command = Sequence[str | bytes | int | float]
+_log = logging.getLogger(__name__)
+
+
+class StoreUnavailableError(ApiError):
+    def __init__(self, cause: object) -> None:
+        message = "The server's store is not available right now."
+        super().__init__(503, "store_unavailable", message, retry_after=1)
+        self.cause = str(cause)  # for the operator only
+
+
+def client_for(url: str, timeout: float = TIMEOUT_SECONDS) -> redis.Redis:
+    # A retry could run a script twice, so callers decide what to send again.
+    options: dict[str, Any] = {
+        "socket_timeout": timeout,
+        "socket_connect_timeout": TIMEOUT_SECONDS,
+        "retry": Retry(NoBackoff(), 0),
+        "protocol": 2,
+    }
+    if "+sentinel://" not in url:
+        return redis.Redis.from_url(url, **options)
+    parts = urlsplit(url)
+    login, _, hosts = parts.netloc.rpartition("@")
+    service, _, database = parts.path.strip("/").partition("/")
+    master = parse_url(f"redis://{login}@master/{database}?{parts.query}")  # type: ignore[no-untyped-call]
+    del master["host"]
+    sentinel_password = master.pop("sentinel_password", None)
+    if parts.scheme.startswith("rediss"):
+        options |= {"ssl": True, **{k: v for k, v in master.items() if k.startswith("ssl_")}}
+    addresses = [urlsplit(f"//{host}") for host in hosts.split(",")]
+    sentinels = Sentinel(
+        [(address.hostname or "", address.port or 26379) for address in addresses],
+        sentinel_kwargs={**options, "password": sentinel_password},
+    )
+    client: redis.Redis = sentinels.master_for(unquote(service), **{**master, **options})
+    return client
+
+
+def _connect(url: str) -> Any:
+    connection: AbstractConnection = client_for(url).connection_pool.get_connection()
+    return connection
+
+
+class Pipeline:
+    """Sends all commands of one event-loop turn in one write, in the order they were given.
+
+    While Redis is away, commands fail at once, and a greenlet looks for it.
+    """
+
+    def __init__(self, url: str, on_connect: Sequence[Command]) -> None:
+        self._url = url
+        self._on_connect = on_connect
+        self._connection: Any = None
+        self._pending: list[tuple[Command, AsyncResult[Any]]] = []
+        self._sender: gevent.Greenlet[..., None] | None = None
+        self._outage: Exception | None = None
+
+    def send(self, command: Command) -> "AsyncResult[Any]":
+        """Queues the command without yielding to another greenlet."""
+        result: AsyncResult[Any] = AsyncResult()
+        if self._outage:
+            result.set_exception(StoreUnavailableError(self._outage))
+            return result
+        self._pending.append((command, result))
+        if self._sender is None:
+            self._sender = gevent.spawn(self._send_pending)
+        return result
+
+    def close(self) -> None:
+        if self._sender:
+            self._sender.kill()
+        self._disconnect()
+
+    def _send_pending(self) -> None:
+        while self._pending:
+            batch, self._pending = self._pending, []
+            try:
+                self._exchange(batch)
+            except (redis.RedisError, OSError) as error:
+                self._outage = error
+                for _, result in batch + self._pending:
+                    if not result.ready():
+                        result.set_exception(StoreUnavailableError(error))
+                self._pending = []
+                self._await_redis()
+        self._sender = None
+
+    def _exchange(self, batch: list[tuple[Command, "AsyncResult[Any]"]]) -> None:
+        connection = self._connection or self._open()
+        connection.send_packed_command(connection.pack_commands([command for command, _ in batch]))
+        for _, result in batch:
+            try:
+                result.set(connection.read_response())
+            except redis.ResponseError as error:
+                if isinstance(error, redis.exceptions.NoScriptError) or "read only" in str(error):
+                    raise  # a new connection finds the master, and loads the scripts
+                _log.error("Redis refused a command: %s", error)
+                result.set_exception(StoreUnavailableError(error))
+
+    def _open(self) -> Any:
+        connection = self._connection = _connect(self._url)
+        connection.send_packed_command(connection.pack_commands(self._on_connect))
+        for _ in self._on_connect:
+            connection.read_response()
+        return connection
+
+    def _await_redis(self) -> None:
+        _log.warning("Redis is away: %s", self._outage)
+        while self._outage:
+            self._disconnect()
+            gevent.sleep(RECONNECT_SECONDS)
+            try:
+                self._open()
+                self._outage = None
+            except (redis.RedisError, OSError) as error:
+                self._outage = error
+        _log.info("Redis is back")
+
+    def _disconnect(self) -> None:
+        if self._connection:
+            self._connection.disconnect()
+            self._connection = None
+
+
+def listen(url: str, channels: Sequence[str], receive: Callable[[bytes], None]) -> None:
+    """Runs for ever. What is sent while Redis is away is lost; b"subscribed" marks its return."""
+    while True:
+        connection = None
+        try:
+            connection = _connect(url)
+            connection.send_command("SUBSCRIBE", *channels)
+            while True:
+                if not connection.can_read(timeout=TIMEOUT_SECONDS):
+                    connection.send_command("PING")
+                reply = connection.read_response()
+                if reply[0] == b"message":
+                    receive(reply[2])
+                elif reply[0] == b"subscribe" and reply[2] == len(channels):
+                    receive(b"subscribed")
+        except (redis.RedisError, OSError):
+            gevent.sleep(RECONNECT_SECONDS)
+        finally:
+            if connection:
+                connection.disconnect()

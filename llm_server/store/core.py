@@ -1,0 +1,140 @@
+"""One process's access to the store: its commands, its scripts and the store's format."""
+
+import hashlib
+import hmac
+import re
+import secrets
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import orjson
+import redis
+from gevent.event import AsyncResult
+
+from llm_server.protocol.events import Json
+from llm_server.store.connection import (
+    Command,
+    Pipeline,
+    StoreUnavailableError,
+    client_for,
+    listen,
+)
+
+FORMAT_VERSION = 1
+DAY_SECONDS = 86400
+
+_LUA = Path(__file__).parent / "lua"
+_BATCH = 1000
+
+
+class StoreFormatError(Exception):
+    pass
+
+
+def read_scripts() -> dict[str, str]:
+    def include(found: re.Match[str]) -> str:
+        return "".join((_LUA / "shared" / f"{name}.lua").read_text() for name in found[1].split())
+
+    return {
+        path.stem: re.sub(r"(?m)^--#include (.*)$", include, path.read_text())
+        for path in _LUA.glob("*.lua")
+    }
+
+
+class Store:
+    def __init__(self, url: str, prefix: str, scripts: Mapping[str, str] | None = None) -> None:
+        scripts = scripts or read_scripts()
+        self.prefix = prefix
+        self.process = secrets.token_hex(8)
+        self._url = url
+        self._digests = {
+            name: hashlib.sha1(text.encode()).hexdigest() for name, text in scripts.items()
+        }
+        self._secret = b""
+        self._pipeline = Pipeline(
+            url,
+            [
+                *(("SCRIPT", "LOAD", text) for text in scripts.values()),
+                ("SETNX", f"{prefix}format", FORMAT_VERSION),
+                ("SETNX", f"{prefix}secret", secrets.token_hex(32)),
+            ],
+        )
+
+    def check_format(self) -> None:
+        found, secret = self.call("MGET", f"{self.prefix}format", f"{self.prefix}secret")
+        if int(found) != FORMAT_VERSION:
+            raise StoreFormatError(
+                f"The store has format {int(found)}, and this release reads format "
+                f"{FORMAT_VERSION}. Upgrade llm-server."
+            )
+        self._secret = secret
+
+    def disguise(self, text: str) -> str:
+        """A stable hex name for `text` that nobody can compute without the store's secret."""
+        if not self._secret:
+            self.check_format()
+        return hmac.digest(self._secret, text.encode(), "sha256").hex()[:32]
+
+    def send(self, *command: str | bytes | int | float) -> "AsyncResult[Any]":
+        """Does not wait for the reply."""
+        return self._pipeline.send(command)
+
+    def call(self, *command: str | bytes | int | float) -> Any:
+        return self._pipeline.send(command).get()
+
+    def call_all(self, commands: Iterable[Command]) -> Iterator[Any]:
+        """The replies, in order. Sent in batches, so that requests get their turn in between."""
+        batch = []
+        for command in commands:
+            batch.append(self._pipeline.send(command))
+            if len(batch) == _BATCH:
+                yield from [result.get() for result in batch]
+                batch = []
+        yield from [result.get() for result in batch]
+
+    def run(self, script: str, arguments: object, *more: bytes) -> Json:
+        header = ("EVALSHA", self._digests[script], b"0", self.prefix, self.process)
+        result: Json = orjson.loads(self.call(*header, orjson.dumps(arguments), *more))
+        return result
+
+    def transact(self, commands: Iterable[Command]) -> None:
+        """One transaction of any size, on a connection of its own."""
+        try:
+            with client_for(self._url, timeout=300) as client, client.pipeline() as transaction:
+                for command in commands:
+                    transaction.execute_command(*command)
+                transaction.execute()
+        except redis.RedisError as error:
+            raise StoreUnavailableError(error) from None
+
+    def scan_hash(self, name: str) -> dict[str, bytes]:
+        entries, cursor = {}, b"0"
+        while True:
+            cursor, flat = self.call("HSCAN", self.prefix + name, cursor, "COUNT", _BATCH)
+            entries.update(as_dict(flat))
+            if cursor == b"0":
+                return entries
+
+    def today(self) -> int:
+        """Days since 1970, in UTC, by Redis's clock."""
+        return int(self.call("TIME")[0]) // DAY_SECONDS
+
+    def tell(self, process: str, message: bytes) -> "AsyncResult[Any]":
+        """The result is the number of listeners."""
+        return self.send("PUBLISH", f"{self.prefix}inbox:{process}", message)
+
+    def listen(self, receive: Callable[[bytes], None]) -> None:
+        listen(self._url, [f"{self.prefix}inbox:{self.process}", f"{self.prefix}all"], receive)
+
+    def close(self) -> None:
+        self._pipeline.close()
+
+
+def as_dict(flat: list[bytes]) -> dict[str, bytes]:
+    return {name.decode(): value for name, value in zip(flat[::2], flat[1::2], strict=True)}
+
+
+def without_none(values: Json) -> Json:
+    """Lua reads JSON's null as a value that is true."""
+    return {name: value for name, value in values.items() if value is not None}

@@ -1,0 +1,95 @@
+"""What has happened: usage, receipts, networks seen, the audit trail and metrics."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from datetime import date, timedelta
+
+import orjson
+
+from llm_server.protocol.events import Json
+from llm_server.store.core import Store, as_dict
+
+MEASURES = ("requests", "prompt_tokens", "completion_tokens", "cached_tokens", "charged_tokens")
+AUDIT_ENTRIES = 10_000
+
+
+@dataclass(frozen=True)
+class UsageRow:
+    day: str
+    user: str
+    key: str
+    model: str
+    counts: dict[str, int]
+
+
+def day_text(day: int) -> str:
+    return (date(1970, 1, 1) + timedelta(days=day)).isoformat()
+
+
+def sum_counts(rows: Iterable[UsageRow]) -> dict[str, int]:
+    totals = dict.fromkeys(MEASURES, 0)
+    for row in rows:
+        for name, count in row.counts.items():
+            totals[name] += count
+    return totals
+
+
+class Ledger:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._prefix = store.prefix
+
+    def usage(self, days: int, user: str | None = None) -> Iterator[UsageRow]:
+        today = self._store.today()
+        first = today - days + 1
+        if user:
+            names = [f"{day}:{user}" for day in range(first, today + 1)]
+        else:
+            index = self._store.call("ZRANGEBYSCORE", f"{self._prefix}usage_index", first, "+inf")
+            names = [name.decode() for name in index]
+        hashes = self._store.call_all(("HGETALL", f"{self._prefix}usage:{name}") for name in names)
+        for name, flat in zip(names, hashes, strict=True):
+            day, _, owner = name.partition(":")
+            rows: dict[tuple[str, str], dict[str, int]] = {}
+            for field, count in as_dict(flat).items():
+                measure, key, model = field.split(" ", 2)
+                rows.setdefault((key, model), {})[measure] = int(count)
+            for (key, model), counts in rows.items():
+                yield UsageRow(day_text(int(day)), owner, key, model, counts)
+
+    def prune_usage(self, keep_days: int) -> None:
+        index, last = f"{self._prefix}usage_index", self._store.today() - keep_days
+        while names := self._store.call("ZRANGEBYSCORE", index, "-inf", last, "LIMIT", 0, 1000):
+            self._store.call("UNLINK", *(f"{self._prefix}usage:{name.decode()}" for name in names))
+            self._store.call("ZREM", index, *names)
+
+    def receipts(self, user: str) -> list[Json]:
+        return list(
+            map(orjson.loads, self._store.call("LRANGE", f"{self._prefix}receipts:{user}", 0, -1))
+        )
+
+    def networks(self, keys: list[str], days: int) -> list[int]:
+        """For each key, the most networks that it was used from on one of the last days."""
+        today = self._store.today()
+        counts = self._store.call_all(
+            ("SCARD", f"{self._prefix}networks:{today - age}:{key}")
+            for key in keys
+            for age in range(days)
+        )
+        return [max(next(counts) for _ in range(days)) for _ in keys]
+
+    def add_audit(self, entry: Json) -> None:
+        name = f"{self._prefix}audit"
+        self._store.call("LPUSH", name, orjson.dumps(entry))
+        self._store.call("LTRIM", name, 0, AUDIT_ENTRIES - 1)
+
+    def audit(self, limit: int) -> list[Json]:
+        return list(
+            map(orjson.loads, self._store.call("LRANGE", f"{self._prefix}audit", 0, limit - 1))
+        )
+
+    def add_counts(self, counts: Mapping[str, float]) -> None:
+        self._store.run("add_counts", counts)
+
+    def counts(self) -> dict[str, float]:
+        return {sample: float(value) for sample, value in self._store.scan_hash("metrics").items()}

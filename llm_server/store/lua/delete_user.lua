@@ -1,0 +1,20 @@
+-- Deletes a user with their keys, usage, receipts and networks.
+-- In:  user (id)
+-- Their limit counters stay while a request of theirs is live, and then expire.
+--#include state
+
+for _, id in ipairs(redis.call('SMEMBERS', prefix .. 'user_keys:' .. args.user)) do
+  redis.call('HDEL', prefix .. 'keys', id)
+  for day = today - 8, today do redis.call('DEL', prefix .. 'networks:' .. day .. ':' .. id) end
+end
+local first = tonumber(redis.call('ZRANGE', prefix .. 'usage_index', 0, 0, 'WITHSCORES')[2]) or today
+for day = first, today do
+  redis.call('DEL', prefix .. 'usage:' .. day .. ':' .. args.user)
+  redis.call('ZREM', prefix .. 'usage_index', day .. ':' .. args.user)
+end
+redis.call('HDEL', prefix .. 'users', args.user)
+redis.call('HDEL', prefix .. 'versions', args.user)
+redis.call('DEL', prefix .. 'user_keys:' .. args.user, prefix .. 'receipts:' .. args.user)
+local user = scope(args.user)
+if user.running + user.waiting == 0 then redis.call('DEL', prefix .. 'state:' .. args.user) end
+return '{}'

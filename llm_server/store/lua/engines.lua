@@ -1,0 +1,9 @@
+-- Reads every published engine.
+-- Out: engines {id: {card, up, workers, hold}}, version
+--#include state registry
+
+local engines = read_engines()
+for _, record in pairs(engines) do
+  record.hold = redis.call('HGET', prefix .. 'holds', record.name)
+end
+return cjson.encode({engines = engines, version = redis.call('GET', prefix .. 'engines_version')})

@@ -1,0 +1,25 @@
+-- Records what the caller sees of an engine, and that it runs jobs for it.
+-- In:  id, name, pool, slots, reserved, up, card (JSON, kept as it is), lease (ms)
+-- An engine that has not answered the caller yet keeps the models that it was last seen with.
+--#include state meter lines dispatch registry
+
+local records = read_engines()
+local old = records[args.id]
+local record = args
+record.workers = old and old.workers or {}
+record.workers[caller] = true
+if old and record.pool == '' then
+  record.pool, record.card = old.pool, old.card
+elseif old and old.pool ~= record.pool then
+  leave_pool(old)
+end
+for id, other in pairs(records) do
+  if id ~= record.id and other.name == record.name and other.left_at then
+    leave_pool(other) -- the same engine, before its address changed
+    redis.call('HDEL', prefix .. 'engines', id)
+  end
+end
+redis.call('ZADD', prefix .. 'processes', now + args.lease, caller)
+write_engine(record)
+dispatch()
+return finish({})

@@ -1,0 +1,46 @@
+"""The engines that workers have published, and the operator's holds on them."""
+
+import orjson
+
+from llm_server.policy.catalog import EngineCard
+from llm_server.store.core import without_none
+from llm_server.store.queue import LEASE_SECONDS, Queue
+
+_READ_BY_SCRIPTS = ("id", "name", "pool", "slots", "reserved", "up")
+_KEPT_IN_CARD = ("kind", "models", "task", "stalled")
+
+
+class Registry:
+    def __init__(self, queue: Queue) -> None:
+        self._queue = queue
+
+    def publish(self, card: EngineCard) -> None:
+        record = {name: getattr(card, name) for name in _READ_BY_SCRIPTS}
+        record["card"] = orjson.dumps(
+            {name: getattr(card, name) for name in _KEPT_IN_CARD}
+        ).decode()
+        self._queue.run("publish_engine", {**record, "lease": LEASE_SECONDS * 1000})
+
+    def leave(self, engine_id: str, forget: bool = False) -> None:
+        self._queue.run("leave_engine", {"id": engine_id, "forget": forget})
+
+    def hold(self, name: str, hold: str | None, message: str = "") -> None:
+        self._queue.run(
+            "hold_engine", without_none({"name": name, "hold": hold, "message": message})
+        )
+
+    def read(self) -> tuple[list[EngineCard], str | None]:
+        result = self._queue.run("engines", {})
+        cards = []
+        for record in result["engines"].values():
+            hold = orjson.loads(record["hold"]) if record["hold"] else {}
+            cards.append(
+                EngineCard(
+                    **{name: record[name] for name in _READ_BY_SCRIPTS},
+                    **orjson.loads(record["card"]),
+                    workers=sorted(record["workers"]),
+                    hold=hold.get("hold"),
+                    message=hold.get("message", ""),
+                )
+            )
+        return cards, result["version"] or None
