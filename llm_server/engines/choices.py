@@ -1,0 +1,92 @@
+"""Reads replies in OpenAI's shape. Only the fields named here reach a client."""
+
+import secrets
+
+from llm_server.engines.control import EngineFaultError
+from llm_server.protocol.events import Delta, Json, Usage
+
+_FINISHES = ("stop", "length", "tool_calls", "content_filter")
+_COMPLETION_LOGPROBS = ("tokens", "token_logprobs", "top_logprobs", "text_offset")
+
+
+class ChoiceReader:
+    def __init__(self) -> None:
+        self._calls: set[tuple[int, int]] = set()
+
+    def read(self, choice: Json) -> Delta:
+        message = choice.get("delta") or choice.get("message")
+        if message is None:
+            delta = Delta(choice.get("index", 0), choice.get("text") or "")
+        else:
+            delta = Delta(choice.get("index", 0), message.get("content") or "")
+            if len(message) > 1 or not delta.text:
+                delta.reasoning = message.get("reasoning") or message.get("reasoning_content") or ""
+                if calls := message.get("tool_calls"):
+                    delta.tool_calls = [self._call(delta.index, *pair) for pair in enumerate(calls)]
+        if logprobs := choice.get("logprobs"):
+            delta.logprobs = _logprobs(logprobs, is_chat="text" not in choice)
+        if finish := choice.get("finish_reason"):
+            delta.finish = self._finish(delta.index, finish)
+            if isinstance(choice.get("stop_reason"), str):
+                delta.stop = choice["stop_reason"]
+        return delta
+
+    def _call(self, choice: int, position: int, source: Json) -> Json:
+        function = source.get("function") or {}
+        call = {
+            "index": source.get("index", position),
+            "arguments": function.get("arguments") or "",
+        }
+        if (choice, call["index"]) not in self._calls:
+            self._calls.add((choice, call["index"]))
+            call["id"] = source.get("id") or f"call_{secrets.token_hex(12)}"
+            call["name"] = function.get("name") or ""
+        elif function.get("name"):
+            call["name"] = function["name"]
+        return call
+
+    def _finish(self, choice: int, reason: str) -> str:
+        if reason in ("abort", "error"):
+            raise EngineFaultError("The engine gave up on the request.")
+        if reason != "length" and any(index == choice for index, _ in self._calls):
+            return "tool_calls"
+        return reason if reason in _FINISHES else "stop"
+
+
+def read_usage(source: Json, totals: Usage) -> None:
+    totals.prompt = int(source.get("prompt_tokens") or 0)
+    totals.completion = int(source.get("completion_tokens") or 0)
+    cached = (source.get("prompt_tokens_details") or {}).get("cached_tokens") or 0
+    totals.cached = min(int(cached), totals.prompt)
+    totals.reasoning = int(
+        (source.get("completion_tokens_details") or {}).get("reasoning_tokens") or 0
+    )
+
+
+def _logprobs(source: Json, is_chat: bool) -> Json:
+    if "tokens" in source:
+        return {name: source.get(name) or [] for name in _COMPLETION_LOGPROBS}
+    content = [
+        {**_token(entry), "top_logprobs": list(map(_token, entry.get("top_logprobs") or ()))}
+        for entry in source.get("content") or ()
+    ]
+    if is_chat:
+        return {"content": content, "refusal": None}
+    # llama.cpp gives a completion's logprobs in chat's shape, which has no offsets.
+    return {
+        "tokens": [entry["token"] for entry in content],
+        "token_logprobs": [entry["logprob"] for entry in content],
+        "top_logprobs": [
+            {other["token"]: other["logprob"] for other in entry["top_logprobs"]}
+            for entry in content
+        ],
+    }
+
+
+def _token(entry: Json) -> Json:
+    logprob = entry.get("logprob")
+    return {
+        "token": entry["token"],
+        "logprob": -9999.0 if logprob is None else logprob,
+        "bytes": entry.get("bytes"),
+    }

@@ -1,0 +1,71 @@
+"""How a running job ends early: its engine fails, or it is cancelled."""
+
+from collections.abc import Callable, Generator
+from typing import TypeVar
+
+import gevent
+
+from llm_server.protocol.events import Delta
+
+TICK_SECONDS = 1.0
+
+# An empty list is a tick: nothing came, and the reader may attend to other things.
+Events = Generator[list[Delta], None, None]
+T = TypeVar("T")
+
+
+class EngineFaultError(Exception):
+    """The engine failed, and the request was not to blame. Its text is safe to show."""
+
+    def __init__(self, cause: str, reached: bool = True, timed_out: bool = False) -> None:
+        super().__init__(cause)
+        self.reached = reached
+        self.timed_out = timed_out
+        self.engine_is_well = False  # it passed a health check right after
+
+
+class ClientGoneError(Exception):
+    pass
+
+
+class Cancellation:
+    """Interrupts a job between its steps, so that no greenlet is killed inside a Redis call."""
+
+    __slots__ = ("interrupt", "reason")
+
+    def __init__(self) -> None:
+        self.reason: Exception | None = None
+        self.interrupt: Callable[[], object] | None = None  # ends the present wait; never blocks
+
+    def cancel(self, reason: Exception) -> None:
+        if self.reason is None:
+            self.reason = reason
+            if self.interrupt:
+                self.interrupt()
+
+    def check(self) -> None:
+        if self.reason:
+            raise self.reason
+
+
+def while_ticking(
+    work: Callable[[], T], cancellation: Cancellation
+) -> Generator[list[Delta], None, T]:
+    """Does slow work that others may share. A cancelled job leaves it to finish."""
+
+    def attempt() -> T | Exception:
+        try:
+            return work()
+        except Exception as error:
+            return error
+
+    task = gevent.spawn(attempt)
+    task.join(0.2)
+    while not task.ready():
+        cancellation.check()
+        yield []
+        task.join(0.2)
+    result: T | Exception = task.get()
+    if isinstance(result, Exception):
+        raise result
+    return result

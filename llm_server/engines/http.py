@@ -1,0 +1,154 @@
+"""The HTTP client for generation: llhttp on a plain socket.
+
+It differs from the usual clients in what a proxy needs: a read returns whatever has arrived, a
+read may time out and be repeated, and another greenlet can end the call at any moment.
+"""
+
+import socket
+import ssl
+import time
+from collections import deque
+from contextlib import suppress
+from urllib.parse import urlsplit
+
+import httptools
+
+from llm_server.engines.control import TICK_SECONDS, EngineFaultError
+
+CONNECT_SECONDS = 3.0
+SEND_SECONDS = 30.0
+IDLE_SECONDS = 2.0  # vLLM closes idle connections after 5
+
+
+class HttpClient:
+    def __init__(self, url: str, api_key: str | None) -> None:
+        parts = urlsplit(url)
+        self._tls = ssl.create_default_context() if parts.scheme == "https" else None
+        self._address = (parts.hostname or "", parts.port or (443 if self._tls else 80))
+        self._base = parts.path.encode()
+        self._headers = f"Host: {parts.netloc}\r\n".encode()
+        if api_key:
+            self._headers += f"Authorization: Bearer {api_key}\r\n".encode()
+        self._idle: deque[tuple[socket.socket, float]] = deque()
+
+    def prepare(
+        self, path: bytes, body: bytes, content_type: bytes = b"application/json"
+    ) -> "Call":
+        request = b"POST %b%b HTTP/1.1\r\n%bContent-Type: %b\r\nContent-Length: %d\r\n\r\n%b" % (
+            *(self._base, path, self._headers, content_type, len(body), body),
+        )
+        return Call(self, self._reuse() or self._connect(), request)
+
+    def keep(self, connection: socket.socket) -> None:
+        self._idle.append((connection, time.monotonic()))
+
+    def close_idle(self, older_than: float = IDLE_SECONDS) -> None:
+        while self._idle and time.monotonic() - self._idle[0][1] >= older_than:
+            self._idle.popleft()[0].close()
+
+    def _reuse(self) -> socket.socket | None:
+        self.close_idle()
+        while self._idle:
+            connection = self._idle.pop()[0]
+            connection.settimeout(0)
+            try:
+                connection.recv(1)
+            except (BlockingIOError, ssl.SSLWantReadError):
+                return connection
+            except OSError:
+                pass
+            connection.close()  # the engine closed it meanwhile
+        return None
+
+    def _connect(self) -> socket.socket:
+        try:
+            connection = socket.create_connection(self._address, CONNECT_SECONDS)
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            if self._tls:
+                return self._tls.wrap_socket(connection, server_hostname=self._address[0])
+        except OSError:
+            raise EngineFaultError("The engine cannot be reached.", reached=False) from None
+        return connection
+
+
+class _Response:
+    """Takes the parser's callbacks."""
+
+    __slots__ = ("body", "closing", "complete", "framed")
+
+    def __init__(self) -> None:
+        self.body: list[bytes] = []
+        self.complete = False
+        self.framed = False
+        self.closing = False
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        name = name.lower()
+        if name in (b"content-length", b"transfer-encoding"):
+            self.framed = True
+        elif name == b"connection" and value.lower() == b"close":
+            self.closing = True
+
+    def on_body(self, piece: bytes) -> None:
+        self.body.append(piece)
+
+    def on_message_complete(self) -> None:
+        self.complete = True
+
+
+class Call:
+    def __init__(self, client: HttpClient, connection: socket.socket, request: bytes) -> None:
+        self._client = client
+        self._connection = connection
+        self._request = request
+        self._response = _Response()
+        self._parser = httptools.HttpResponseParser(self._response)
+        self._reusable = True
+
+    @property
+    def status(self) -> int:
+        return self._parser.get_status_code()
+
+    @property
+    def complete(self) -> bool:
+        return self._response.complete
+
+    def send(self) -> None:
+        try:
+            self._connection.settimeout(SEND_SECONDS)
+            self._connection.sendall(self._request)
+            self._connection.settimeout(TICK_SECONDS)
+        except OSError:
+            raise EngineFaultError("The engine did not take the request.") from None
+        self._request = b""
+
+    def read(self) -> bytes:
+        """The part of the body that comes within one tick."""
+        response = self._response
+        try:
+            received = self._connection.recv(65536)
+            self._parser.feed_data(received)
+        except TimeoutError:
+            return b""
+        except (OSError, ValueError, httptools.HttpParserError):
+            raise EngineFaultError("The connection to the engine broke.") from None
+        if not received:
+            if response.framed or not self.status:
+                raise EngineFaultError("The engine closed the connection.")
+            response.complete, self._reusable = True, False
+        body = b"".join(response.body)
+        response.body.clear()
+        return body
+
+    def abort(self) -> None:
+        """Wakes the reader, and makes the engine stop."""
+        self._reusable = False
+        with suppress(OSError):
+            self._connection.shutdown(socket.SHUT_RDWR)
+
+    def close(self) -> None:
+        persistent = not self._response.closing and self._parser.get_http_version() == "1.1"
+        if self._reusable and self._response.complete and persistent:
+            self._client.keep(self._connection)
+        else:
+            self._connection.close()

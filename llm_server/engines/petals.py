@@ -1,0 +1,78 @@
+"""The HTTP API of petals-infra/chat.petals.dev. It neither streams, counts nor stops."""
+
+from urllib.parse import urlencode
+
+import orjson
+import requests
+
+from llm_server.engines.base import Discovery, Engine
+from llm_server.engines.control import Cancellation, EngineFaultError, Events, while_ticking
+from llm_server.engines.tokenizer import count_tokens, without_end_token
+from llm_server.policy.catalog import Abilities
+from llm_server.protocol.events import Delta, Job, Json, Usage
+
+_PATH = "/api/v1/generate"
+
+
+class PetalsEngine(Engine):
+    abilities = Abilities(
+        fields=frozenset({"temperature", "top_p", "top_k", "repetition_penalty"}),
+        max_stops=0,
+        streams=False,
+        chat=False,
+        embeddings=False,
+        adapters=False,
+        batches=False,
+    )
+
+    def check_health(self) -> None:
+        # It has no health route; any answer that is not a proxy's error shows that it is there.
+        if (status := self.request("GET", _PATH).status_code) in (502, 503, 504):
+            raise requests.HTTPError(f"status {status}")
+
+    def discover(self) -> Discovery:
+        return dict.fromkeys(self.settings.models), "generate"
+
+    def ask_for_a_token(self, timeout: float) -> bool:
+        form = {"model": self.probe_model, "inputs": "a", "max_new_tokens": 1}
+        return self.request("POST", _PATH, timeout, data=form).ok
+
+    def run(self, job: Job, totals: Usage, cancellation: Cancellation) -> Events:
+        body, tokenizer = orjson.loads(job.body), job.tokenizer or job.model
+        prompt = body["prompt"] if isinstance(body["prompt"], str) else body["prompt"][0]
+        size = yield from while_ticking(lambda: count_tokens(tokenizer, prompt), cancellation)
+        if job.operation == "count":
+            totals.prompt = size
+            return
+        form = urlencode(_form(job, prompt, body)).encode()
+        call = self.client.prepare(_PATH.encode(), form, b"application/x-www-form-urlencoded")
+        reply = yield from self.whole_body(call, job, cancellation)
+        output = _output(reply)
+        made = min(count_tokens(tokenizer, output, add_special=False), job.max_tokens)
+        totals.prompt, totals.completion = size, made
+        text = without_end_token(tokenizer, output)
+        finish = "length" if text == output and made == job.max_tokens else "stop"
+        yield [Delta(0, text, finish)]
+
+
+def _form(job: Job, prompt: str, body: Json) -> Json:
+    form: Json = {"model": job.model, "inputs": prompt, "max_new_tokens": job.max_tokens}
+    temperature = body.get("temperature", 1)
+    form["do_sample"] = int(temperature > 0)
+    if temperature > 0:
+        form["temperature"] = temperature
+        form |= {name: body[name] for name in ("top_p", "top_k") if body.get(name, 0) > 0}
+    if "repetition_penalty" in body:
+        form["repetition_penalty"] = body["repetition_penalty"]
+    return form
+
+
+def _output(reply: bytes) -> str:
+    try:
+        answer = orjson.loads(reply)
+        if answer["ok"] and isinstance(answer["outputs"], str):
+            return answer["outputs"]
+    except (ValueError, TypeError, KeyError):
+        pass
+    # Its traceback can hold paths and the prompt, so it is neither shown nor logged.
+    raise EngineFaultError("The engine failed.")

@@ -1,0 +1,75 @@
+"""Turns an engine's errors into ours, without its internals."""
+
+import re
+from typing import Any
+
+import orjson
+
+from llm_server.engines.control import EngineFaultError
+from llm_server.protocol.errors import ApiError, shorten
+from llm_server.protocol.events import Job
+
+_CONTEXT = re.compile(r"maximum (context|model) length|context (size|length|window)|max_model_len")
+_CONTEXT_SIZE = re.compile(r"maximum context length is (\d+)|max_total_tokens=(\d+)")
+_PROMPT_SIZE = re.compile(r"(?<!least )\b(\d+) (?:in the (?:messages|prompt)|input tokens)\b(?!\))")
+_FIRST_PROBLEM = re.compile(r"""'msg': (?:'([^']*)'|"([^"]*)")""")
+_INTERNALS = re.compile(r'Traceback \(most.*|File "/.*|\(parameter=.*|\[type=.*', re.DOTALL)
+_PATH = re.compile(r"""(?<![\w.:/#-])/(?!v1/)[\w.@+-]+(?:/[\w.@+-]+)+""")
+
+
+class ModelMissingError(EngineFaultError):
+    def __init__(self) -> None:
+        super().__init__("The engine does not have this model.")
+
+
+class TemplateRefusedError(ApiError):
+    """The model has no chat template, or the engine will not take the one we sent."""
+
+
+class ContextError(ApiError):
+    room: int | None = None  # the output that would fit, if the engine said enough to tell
+    blames_output = False
+
+
+def engine_refusal(status: int, payload: bytes | dict[str, Any], job: Job) -> Exception:
+    message, param = _read(payload)
+    if status == 404 and "model" in message.lower():
+        return ModelMissingError()
+    if status in (404, 405, 501):
+        cause = f"`{job.model}` does not serve this route - 'model'"
+        return ApiError(400, None, cause, "model")
+    if status not in (400, 413, 422):
+        return EngineFaultError(f"The engine failed (status {status}).")
+    shown = shorten(_PATH.sub("...", _INTERNALS.sub("", message)).strip(), 500)
+    if _CONTEXT.search(message):
+        return _context_error(shown, job)
+    if "chat template" in message.lower() and re.search(r"no longer|untrusted|not set", message):
+        return TemplateRefusedError(400, None, "This model has no chat template.", "messages")
+    if "tool-call-parser" in message:
+        cause = "tool calling is not switched on for this model; ask the operator - 'tools'"
+        return ApiError(400, None, cause, "tools")
+    return ApiError(400, None, shown or "The engine refused the request.", param)
+
+
+def _read(payload: bytes | dict[str, Any]) -> tuple[str, str | None]:
+    try:
+        error = orjson.loads(payload) if isinstance(payload, bytes) else payload
+        error = error.get("error", error)
+        if isinstance(error, str):
+            return error[:4000], None
+        message = str(error.get("message") or error.get("detail") or "")[:4000]
+        param = error.get("param")
+    except (ValueError, AttributeError):
+        return "", None
+    if problem := _FIRST_PROBLEM.search(message):
+        message = problem[1] or problem[2] or ""  # the rest of pydantic's dump repeats the input
+    return message, shorten(param.removeprefix("body.")) if isinstance(param, str) else None
+
+
+def _context_error(message: str, job: Job) -> ContextError:
+    error = ContextError(400, "context_length_exceeded", message, job.input_field)
+    context, prompt = _CONTEXT_SIZE.search(message), _PROMPT_SIZE.search(message)
+    if context and prompt:
+        error.room = int(context[1] or context[2]) - int(prompt[1])
+    error.blames_output = f"requested {job.max_tokens} output tokens" in message
+    return error

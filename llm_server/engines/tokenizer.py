@@ -1,0 +1,42 @@
+"""Counts tokens for engines that do not. Needs the `tokenizers` extra."""
+
+import logging
+import os
+from functools import lru_cache
+from typing import Any
+
+import gevent
+
+from llm_server.engines.model_files import read_model_file
+from llm_server.protocol.errors import engine_error
+
+_log = logging.getLogger(__name__)
+
+
+@lru_cache(maxsize=16)
+def _load(source: str) -> Any:
+    folder, name = os.path.split(source) if os.path.isabs(source) else (source, "tokenizer.json")
+    text = read_model_file(folder, name)
+    try:
+        from tokenizers import Tokenizer
+
+        tokenizer: Any = Tokenizer.from_str(text or "")
+    except Exception as error:  # the library raises nothing narrower
+        _log.error("cannot load the tokenizer %s: %s", source, error if text else "no such file")
+        raise engine_error("The model's tokenizer could not be loaded.") from None
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    return tokenizer
+
+
+def count_tokens(source: str, text: str, add_special: bool = True) -> int:
+    # The batch call frees the GIL, so a long text stalls no stream.
+    encode = _load(source).encode_batch
+    return len(gevent.get_hub().threadpool.apply(encode, ([text], False, add_special))[0])
+
+
+def without_end_token(source: str, text: str) -> str:
+    for token in _load(source).get_added_tokens_decoder().values():
+        if token.special:
+            text = text.removesuffix(token.content)
+    return text
