@@ -1,0 +1,77 @@
+"""The engines: this process's stations, and the catalog of what all workers have published."""
+
+from contextlib import suppress
+
+import gevent
+
+from llm_server.config.settings import Config
+from llm_server.engines import ABILITIES
+from llm_server.policy.catalog import Catalog, EngineCard
+from llm_server.store.connection import StoreUnavailableError
+from llm_server.store.core import Store
+from llm_server.store.registry import Registry
+from llm_server.worker.station import Station, engine_id
+
+
+class Fleet:
+    def __init__(self, store: Store, registry: Registry, config: Config) -> None:
+        self._store = store
+        self._registry = registry
+        self._config = config
+        self._cards: dict[str, EngineCard] = {}
+        self._version: str | None = None
+        self._leaving = False
+        self.stations: dict[str, Station] = {}
+        self.catalog = Catalog(config, [], ABILITIES)
+
+    def card(self, identifier: str) -> EngineCard | None:
+        return self._cards.get(identifier)
+
+    def configure(self, config: Config) -> None:
+        self._config = config
+        self._rebuild_catalog()
+        if self._leaving:
+            return
+        wanted = {engine_id(settings): settings for settings in config.engines.values()}
+        removed = self.stations.keys() - wanted.keys()
+        for identifier, settings in wanted.items():
+            old = self.stations.get(identifier)
+            if old is None or old.engine.settings != settings:
+                self.stations[identifier] = Station(
+                    settings, self._store, self._registry, self.card
+                )
+                gevent.spawn(self.stations[identifier].watch)
+                if old:
+                    old.close()
+        for identifier in removed:
+            self._leave(self.stations.pop(identifier), forget=True)
+
+    def refresh(self) -> None:
+        with suppress(StoreUnavailableError):
+            cards, self._version = self._registry.read()
+            self._cards = {card.id: card for card in cards}
+            self._rebuild_catalog()
+
+    def reconcile(self, version: str | None) -> None:
+        """Makes up for messages and commands that were lost."""
+        if version != self._version:
+            self.refresh()
+        for card in list(self._cards.values()):
+            if self._store.process in card.workers and (
+                self._leaving or card.id not in self.stations
+            ):
+                self._registry.leave(card.id)
+
+    def leave(self) -> None:
+        """Takes no further jobs; those granted already still find their station."""
+        self._leaving = True
+        for station in list(self.stations.values()):
+            self._leave(station, forget=False)
+
+    def _leave(self, station: Station, forget: bool) -> None:
+        station.close()
+        with suppress(StoreUnavailableError):
+            self._registry.leave(station.id, forget)
+
+    def _rebuild_catalog(self) -> None:
+        self.catalog = Catalog(self._config, list(self._cards.values()), ABILITIES)

@@ -1,0 +1,151 @@
+"""One process's part in the service: its config, tickets, engines and relay."""
+
+import logging
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+import gevent
+
+from llm_server.config.problems import ConfigError
+from llm_server.config.source import ConfigSource, ResolvedSource
+from llm_server.engines.control import ClientGoneError, Events
+from llm_server.protocol.errors import ApiError
+from llm_server.protocol.events import Job
+from llm_server.store.connection import StoreUnavailableError
+from llm_server.store.core import Store
+from llm_server.store.ledger import Ledger
+from llm_server.store.queue import HEARTBEAT_SECONDS
+from llm_server.store.registry import Registry
+from llm_server.worker.counters import Counters
+from llm_server.worker.fleet import Fleet
+from llm_server.worker.logs import describe_crash
+from llm_server.worker.relay_frames import CANCEL, READ, Outbox, read_frames
+from llm_server.worker.relay_front import RelayFront
+from llm_server.worker.relay_worker import RelayWorker
+from llm_server.worker.reloading import reloaded
+from llm_server.worker.tickets import Ticket, Tickets
+
+_log = logging.getLogger(__name__)
+
+
+def shutting_down() -> ApiError:
+    return ApiError(503, "overloaded", "The server is restarting. You were not charged.", None, 2)
+
+
+class Node:
+    def __init__(self, source: ConfigSource) -> None:
+        self._source = source
+        self.config = source.load()
+        if not self.config.redis:
+            raise ConfigError(
+                f"{source.path}: set `redis:`; only `llm-server serve` runs a private one"
+            )
+        self.store = Store(self.config.redis, self.config.redis_prefix)
+        self.ledger = Ledger(self.store)
+        self.counters = Counters(self.ledger)
+        self.tickets = Tickets(self.store)
+        self.fleet = Fleet(self.store, Registry(self.tickets.queue), self.config)
+        outbox = Outbox(self.store, self._on_unheard)
+        self._relay_front = RelayFront(self.store, outbox)
+        self._relay_worker = RelayWorker(self.store, outbox, self.fleet)
+        self.draining = False
+
+    def start(self, serves_clients: bool) -> None:
+        with suppress(StoreUnavailableError):
+            self.store.check_format()
+        gevent.spawn(self.store.listen, self._receive)
+        self.fleet.refresh()
+        self.fleet.configure(self.config)
+        self._repeat(HEARTBEAT_SECONDS, self._heartbeat)
+        self._repeat(1, self._relay_worker.say_alive)
+        self._repeat(0.5, self._reload)
+        if serves_clients:  # a worker's own config does not say how long usage is kept
+            self._repeat(3600, lambda: self.ledger.prune_usage(self.config.usage_retention_days))
+        # So that the first request finds the models.
+        gevent.wait([station.checked for station in self.fleet.stations.values()], timeout=2)
+        self.fleet.refresh()
+
+    def run(self, ticket: Ticket, job: Job) -> Events:
+        engine = ticket.engine or ""
+        if station := self.fleet.stations.get(engine):
+            return station.run(job, ticket.usage, ticket.cancellation)
+        if not (card := self.fleet.card(engine)) or not card.workers:
+            self.fleet.refresh()
+            card = self.fleet.card(engine)
+        workers = card.workers if card else ()
+        return self._relay_front.run(engine, workers, job, ticket.usage, ticket.cancellation)
+
+    def drain(self, busy: Callable[[], object] = bool) -> None:
+        """Turns waiting requests away, and gives running ones the grace period."""
+        self.draining = True
+        self.fleet.leave()
+        self._cancel(running_too=False)
+        gevent.sleep(0.2)  # for a job that was offered to us just before we left
+        self._wait_until_idle(busy, self.config.shutdown_grace_seconds)
+        self._cancel(running_too=True)
+        self._relay_worker.cancel(shutting_down())
+        self._wait_until_idle(busy, 2)
+        self.counters.flush()
+        gevent.sleep(0.05)  # for the relay's last frames
+
+    def _cancel(self, running_too: bool) -> None:
+        for ticket in list(self.tickets.live.values()):
+            if running_too or ticket.engine is None:
+                ticket.cancellation.cancel(shutting_down())
+
+    def _wait_until_idle(self, busy: Callable[[], object], seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        while (self.tickets or self._relay_worker or busy()) and time.monotonic() < deadline:
+            gevent.sleep(0.05)
+
+    def _repeat(self, seconds: float, task: Callable[[], None]) -> None:
+        def loop() -> None:
+            while True:
+                try:
+                    task()
+                except StoreUnavailableError:
+                    pass
+                except Exception as error:
+                    _log.error("a background task crashed: %s", describe_crash(error))
+                gevent.sleep(seconds)
+
+        gevent.spawn(loop)
+
+    def _heartbeat(self) -> None:
+        self.fleet.reconcile(self.tickets.heartbeat())
+
+    def _reload(self) -> None:
+        if not self._source.changed():
+            return
+        if isinstance(self._source, ResolvedSource):  # `serve` has checked and reported it
+            self.config = self._source.load()
+        else:
+            self.config = reloaded(self._source, self.config, self.counters.add)
+        self.fleet.configure(self.config)
+
+    def _receive(self, message: bytes) -> None:
+        kind, _, rest = message.partition(b" ")
+        if kind == b"frames":
+            sender, _, frames = rest.partition(b" ")
+            self._receive_frames(sender.decode(), frames)
+        elif kind == b"grant":
+            self.tickets.grant(*rest.decode().split(" ", 1))
+        elif kind == b"job":
+            job_id, engine, front = rest.decode().split()
+            self._relay_worker.accept(job_id, front)
+            gevent.spawn(self._relay_worker.serve, job_id, engine)
+        else:
+            gevent.spawn(self.fleet.refresh)
+
+    def _receive_frames(self, sender: str, frames: bytes) -> None:
+        for job_id, kind, number, data in read_frames(frames):
+            if kind == CANCEL:
+                self._relay_worker.cancel(ClientGoneError(), job_id)
+            elif kind == READ:
+                self._relay_worker.mark_read(job_id, number)
+            else:
+                self._relay_front.receive(sender, job_id, number, data)
+
+    def _on_unheard(self, process: str) -> None:
+        self._relay_worker.cancel(ClientGoneError(), front=process)

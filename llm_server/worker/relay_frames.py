@@ -1,0 +1,55 @@
+"""The relay's channel: numbered frames for jobs, sent to another process once a loop turn.
+
+A message is b"frames SENDER " followed by frames. A frame is a header (job id, kind, number,
+length) and that many bytes.
+"""
+
+import struct
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+
+import gevent
+
+from llm_server.store.connection import StoreUnavailableError
+from llm_server.store.core import Store
+
+DATA, ALIVE, READ, CANCEL = b"d", b"a", b"r", b"c"
+WINDOW_BYTES = 128 * 1024  # sent and not yet read, for each job
+SILENCE_SECONDS = 6.0
+
+_HEADER = struct.Struct("!12scQI")
+
+
+class Outbox:
+    def __init__(self, store: Store, on_unheard: Callable[[str], None]) -> None:
+        self._store = store
+        self._on_unheard = on_unheard
+        self._frames: dict[str, list[bytes]] = {}
+
+    def send(
+        self, process: str, job_id: str, kind: bytes, number: int = 0, data: bytes = b""
+    ) -> None:
+        if not self._frames:
+            gevent.spawn(self._flush)
+        header = _HEADER.pack(bytes.fromhex(job_id), kind, number, len(data))
+        self._frames.setdefault(process, []).append(header + data)
+
+    def _flush(self) -> None:
+        batches, self._frames = self._frames, {}
+        start = b"frames %b " % self._store.process.encode()
+        sent = {
+            to: self._store.tell(to, start + b"".join(frames)) for to, frames in batches.items()
+        }
+        for process, listeners in sent.items():
+            with suppress(StoreUnavailableError):
+                if listeners.get():
+                    continue
+            self._on_unheard(process)
+
+
+def read_frames(message: bytes) -> Iterator[tuple[str, bytes, int, bytes]]:
+    at = 0
+    while at < len(message):
+        job_id, kind, number, length = _HEADER.unpack_from(message, at)
+        at += _HEADER.size + length
+        yield job_id.hex(), kind, number, message[at - length : at]

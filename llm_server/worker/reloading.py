@@ -1,0 +1,25 @@
+"""Applies a changed config file, or says why not."""
+
+import logging
+from collections.abc import Callable
+
+from llm_server.config.problems import ConfigError
+from llm_server.config.settings import Config
+from llm_server.config.source import ConfigSource
+
+_log = logging.getLogger(__name__)
+
+
+def reloaded(source: ConfigSource, running: Config, count: Callable[[str], None]) -> Config:
+    """The new settings, or `running` after a bad edit."""
+    try:
+        config, need_restart = source.reload(running)
+    except ConfigError as error:
+        _log.error("config not applied; the old one stays in force: %s", error)
+        count("config_reloads\trefused")
+        return running
+    if need_restart:
+        _log.warning("config: these changes need a restart: %s", ", ".join(need_restart))
+    _log.info("config reloaded")
+    count("config_reloads\tapplied")
+    return config

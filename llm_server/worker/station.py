@@ -1,0 +1,141 @@
+"""An engine that this process runs jobs for, and what the process has seen of its health."""
+
+import hashlib
+import logging
+import socket
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from urllib.parse import urlsplit
+
+import requests
+from gevent.event import Event
+
+from llm_server.config.settings import EngineSettings
+from llm_server.engines import KINDS
+from llm_server.engines.control import Cancellation, EngineFaultError, Events
+from llm_server.policy.catalog import EngineCard
+from llm_server.protocol.events import Job, Usage
+from llm_server.store.adapters import LoadedAdapters
+from llm_server.store.connection import StoreUnavailableError
+from llm_server.store.core import Store
+from llm_server.store.registry import Registry
+from llm_server.worker.run import JobRun
+
+CHECK_SECONDS = 1.0
+DISCOVERY_SECONDS = 10.0
+RECENT_PROGRESS_SECONDS = 2.0
+
+_log = logging.getLogger(__name__)
+
+
+def engine_id(settings: EngineSettings) -> str:
+    """Hosts that name one address mean one engine, unless the address is loopback."""
+    host = urlsplit(settings.url).hostname or ""
+    local = host in ("localhost", "::1", "0.0.0.0") or host.startswith("127.")
+    identity = f"{socket.gethostname() if local else ''} {settings.url}"
+    return hashlib.sha256(identity.encode()).hexdigest()[:12]
+
+
+class Station:
+    def __init__(
+        self,
+        settings: EngineSettings,
+        store: Store,
+        registry: Registry,
+        published: Callable[[str], EngineCard | None],
+    ) -> None:
+        self.id = engine_id(settings)
+        self.engine = KINDS[settings.kind](settings)
+        self.checked = Event()
+        self._process = store.process
+        self._registry = registry
+        self._published = published
+        self._adapters = LoadedAdapters(store, self.id)
+        self._card = EngineCard(
+            self.id, settings.name, settings.kind, settings.slots, settings.reserved
+        )
+        self._discovered_at = 0.0
+        self._trouble: str | None = None
+        self._closed = Event()
+
+    def run(self, job: Job, usage: Usage, cancellation: Cancellation) -> Events:
+        try:
+            yield from JobRun(self.engine, self._adapters, usage, cancellation).events(job)
+        except EngineFaultError as fault:
+            # Before the slot is freed, so that no waiting ticket is sent to a dead engine.
+            fault.engine_is_well = self._check(after_timeout=fault.timed_out)
+            raise
+
+    def watch(self) -> None:
+        while not self._closed.is_set():
+            self._check()
+            self.engine.client.close_idle()
+            self.checked.set()
+            self._closed.wait(CHECK_SECONDS)
+
+    def close(self) -> None:
+        """Its running jobs go on."""
+        self._closed.set()
+        self.engine.client.close_idle(older_than=0)
+
+    def _check(self, after_timeout: bool = False) -> bool:
+        try:
+            self._publish(*self._diagnose(after_timeout))
+        except StoreUnavailableError:
+            return False
+        return self._card.up
+
+    def _diagnose(self, after_timeout: bool) -> tuple[str | None, bool]:
+        """What is wrong, if anything, and whether the engine is stalled."""
+        shared = self._published(self.id)
+        stalled = bool(shared and shared.stalled)
+        if after_timeout and not self._progressing():
+            return "it stopped making tokens", True
+        try:
+            self.engine.check_health()
+            if not self._card.up or time.monotonic() - self._discovered_at > DISCOVERY_SECONDS:
+                self._discover()
+        except requests.Timeout:
+            return (None if self._progressing() else "it does not answer"), stalled
+        except requests.ConnectionError:
+            return "it cannot be reached", stalled
+        except (requests.RequestException, LookupError, TypeError, ValueError) as error:
+            return str(error), stalled
+        if stalled and not self.engine.makes_tokens():
+            return "it stopped making tokens", True
+        return None, False
+
+    def _progressing(self) -> bool:
+        recent = min(
+            RECENT_PROGRESS_SECONDS, self.engine.settings.between_tokens_timeout_seconds / 2
+        )
+        return time.monotonic() - self.engine.progress_at < recent
+
+    def _discover(self) -> None:
+        models, task = self.engine.discover()
+        ours = {name for name, _ in self._adapters.least_used_first()}
+        wanted = self.engine.settings.models
+        if wanted:
+            models = {name: models.get(name) for name in wanted}
+        models = {name: context for name, context in models.items() if name not in ours}
+        if not models:
+            raise LookupError("it lists no model")
+        self._card = replace(self._card, pool=next(iter(models)), models=models, task=task)
+        self.engine.probe_model, self.engine.probe_task = self._card.pool, task
+        self._discovered_at = time.monotonic()
+
+    def _publish(self, trouble: str | None, stalled: bool) -> None:
+        if self._closed.is_set():
+            return
+        was_up = self._card.up
+        card = self._card = replace(self._card, up=not trouble, stalled=stalled)
+        if trouble != self._trouble and (was_up or card.up or not self.engine.settings.launch):
+            _log.warning("engine %s is %s", card.name, f"down: {trouble}" if trouble else "up")
+        self._trouble = trouble
+        shared = self._published(self.id)
+        if shared and self._process in shared.workers and was_up == card.up:
+            seen = replace(shared, workers=(), hold=None, message="")
+            if seen == card or (not card.pool and not seen.up):
+                return
+        self._registry.publish(card)
