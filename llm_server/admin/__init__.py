@@ -1,0 +1,1 @@
+"""Operations that the command line and the admin API share."""

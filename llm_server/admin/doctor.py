@@ -1,0 +1,191 @@
+"""Checks an installation, and says how to mend what is wrong."""
+
+import socket
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from importlib.util import find_spec
+
+import requests
+
+from llm_server.config.settings import Config, EngineSettings
+from llm_server.engines import ABILITIES, KINDS
+from llm_server.engines.base import Engine
+from llm_server.policy.catalog import Catalog
+from llm_server.store.accounts import Accounts
+from llm_server.store.core import Store
+from llm_server.store.health import server_facts
+from llm_server.store.queue import Queue
+from llm_server.store.registry import Registry
+
+_TOOL_FLAGS = (
+    "start vLLM with --enable-auto-tool-choice and --tool-call-parser NAME (such as hermes)"
+)
+_PROBE_TOOL = {"type": "function", "function": {"name": "probe", "parameters": {"type": "object"}}}
+
+
+@dataclass(frozen=True)
+class Finding:
+    level: str  # ok, warn or FAIL
+    text: str
+    remedy: str = ""
+
+
+def _judge(good: object, fine: str, level: str, trouble: str, remedy: str) -> Finding:
+    return Finding("ok", fine) if good else Finding(level, trouble, remedy)
+
+
+def check_store(store: Store, config: Config) -> Iterator[Finding]:
+    facts = server_facts(store)
+    yield _judge(
+        int(facts["redis_version"].split(".")[0]) >= 6,
+        f"Redis {facts['redis_version']} answers",
+        "FAIL",
+        f"Redis {facts['redis_version']} is too old",
+        "install Redis 6 or later, or Valkey",
+    )
+    yield _judge(
+        facts.get("aof_enabled") == "1",
+        "Redis keeps an append-only file",
+        "FAIL",
+        "Redis persistence is off: a restart can lose keys and usage",
+        "set `appendonly yes` in redis.conf",
+    )
+    yield _judge(
+        facts.get("maxmemory_policy") == "noeviction",
+        "Redis evicts nothing",
+        "FAIL",
+        f"Redis's eviction policy is {facts.get('maxmemory_policy')}: it may drop keys and tickets",
+        "set `maxmemory-policy noeviction` in redis.conf",
+    )
+    if gone := {user.tier for user in Accounts(store).users()} - config.tiers.keys():
+        text = f"users of the unknown tiers {sorted(gone)} get the tier '{config.default_tier}'"
+        yield Finding("warn", text, "move them with `llm-server users tier`")
+    cards, _ = Registry(Queue(store)).read()
+    if cards and all(card.pool for card in cards):
+        catalog = Catalog(config, cards, ABILITIES)
+        for name in filter(None, {*config.models, config.default_model, config.catch_all_model}):
+            if catalog.find(name, ()) is None:
+                text = f"the config names the model '{name}', which no engine serves"
+                yield Finding("warn", text, "compare with `llm-server engines list`")
+
+
+def check_engine(settings: EngineSettings, config: Config) -> Iterator[Finding]:
+    name = f"engine {settings.name}"
+    if not settings.url:
+        yield Finding("warn", f"{name} is launched by `serve`, which is not running", "start it")
+        return
+    if settings.kind == "petals" and find_spec("tokenizers") is None:
+        yield Finding(
+            "FAIL", f"{name} needs a tokenizer", "install llm-server's `tokenizers` extra"
+        )
+    engine = KINDS[settings.kind](settings)
+    try:
+        engine.check_health()
+        models, task = engine.discover()
+        yield Finding("ok", f"{name} serves {', '.join(models)}")
+        if models and task != "embed" and engine.abilities.chat:
+            yield _check_tools(engine, name, next(iter(models)))
+        if engine.abilities.adapters and any(model.adapter for model in config.models.values()):
+            yield _judge(
+                engine.request("GET", "/v1/load_lora_adapter").status_code != 404,
+                f"{name} loads adapters",
+                "warn",
+                f"{name} cannot load adapters",
+                "start vLLM with --enable-lora and VLLM_ALLOW_RUNTIME_LORA_UPDATING=1",
+            )
+    except (requests.RequestException, LookupError, TypeError, ValueError) as error:
+        status = getattr(getattr(error, "response", None), "status_code", None)
+        remedy = "set its `api_key`" if status in (401, 403) else "start it, or correct its `url`"
+        cause = f"status {status}" if status else type(error).__name__
+        yield Finding("FAIL", f"{name} does not answer at {settings.url} ({cause})", remedy)
+
+
+def _check_tools(engine: Engine, name: str, model: str) -> Finding:
+    body = {"model": model, "max_tokens": 1, "messages": [{"role": "user", "content": "Hello"}]}
+    body |= {"tools": [_PROBE_TOOL], "tool_choice": "auto"}
+    answer = engine.request("POST", "/v1/chat/completions", 120, json=body)
+    remedy = _TOOL_FLAGS if engine.settings.kind == "vllm" else "see the engine's documentation"
+    return _judge(
+        answer.ok, f"{name} takes tool calls", "warn", f"{name} refuses tool calls", remedy
+    )
+
+
+def check_port(config: Config) -> Iterator[Finding]:
+    host, _, port = config.listen.rpartition(":")
+    if host in ("0.0.0.0", "[::]"):
+        text = (
+            f"{config.listen} is open to every network, with /admin and /metrics, and without TLS"
+        )
+        yield Finding("warn", text, "listen on 127.0.0.1, behind the nginx site in deploy/")
+    if config.public_url and not config.trusted_proxies:
+        text = "`trusted_proxies` is empty, so everyone behind a proxy counts as one address"
+        yield Finding("warn", text, "add the proxy's address, usually 127.0.0.1")
+    if (taken := port_problem(config.listen)) is None:
+        yield Finding("ok", f"port {port} is free; llm-server is not running")
+    else:
+        yield _judge(
+            is_serving(config.listen),
+            f"llm-server answers on {config.listen}",
+            "FAIL",
+            f"cannot listen on {config.listen}: {taken}",
+            "stop the program that uses it, or change `listen`",
+        )
+
+
+def port_problem(listen: str) -> str | None:
+    host, _, port = listen.rpartition(":")
+    family = socket.AF_INET6 if host.startswith("[") else socket.AF_INET
+    try:
+        socket.create_server((host.strip("[]"), int(port)), family=family).close()
+    except OSError as error:
+        return str(error.strerror).partition(" (while")[0]
+    return None
+
+
+def local_url(listen: str) -> str:
+    return "http://" + listen.replace("0.0.0.0", "127.0.0.1").replace("[::]", "[::1]")
+
+
+def is_serving(listen: str) -> bool:
+    with requests.Session() as session:
+        session.trust_env = False
+        try:
+            return bool(
+                session.get(f"{local_url(listen)}/healthz", timeout=2).json() == {"status": "ok"}
+            )
+        except requests.RequestException:
+            return False
+
+
+def check_public(url: str) -> Iterator[Finding]:
+    try:
+        with requests.get(f"{url}/v1/stream_check", stream=True, timeout=15) as response:
+            response.raise_for_status()
+            arrivals = [
+                time.monotonic() for line in response.iter_lines(1) if line.startswith(b"data")
+            ]
+        opened = [
+            path
+            for path in ("/metrics", "/admin")
+            if requests.get(url + path, timeout=15).status_code == 200
+        ]
+    except requests.RequestException as error:
+        yield Finding(
+            "FAIL", f"{url} does not answer: {error}", "check DNS, the certificate and nginx"
+        )
+        return
+    yield _judge(
+        arrivals and arrivals[-1] - arrivals[0] > 0.5,
+        f"streams from {url} arrive unbuffered",
+        "FAIL",
+        f"streams from {url} are buffered: tokens will arrive all at once",
+        "set `proxy_buffering off` and `gzip off` in nginx, and switch off buffering in any CDN",
+    )
+    yield _judge(
+        not opened,
+        "/admin and /metrics are closed to the public",
+        "warn",
+        f"{' and '.join(opened)} can be reached at {url}",
+        "close them as the nginx site in deploy/ does",
+    )

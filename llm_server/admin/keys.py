@@ -1,0 +1,174 @@
+"""Making, changing and revoking keys."""
+
+import secrets
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from llm_server.admin.user_csv import read_user_rows
+from llm_server.admin.users import Users, change_account
+from llm_server.admin.values import clean_name, future_time, known_tier, missing, time_text
+from llm_server.config.settings import Config, DeclaredKey
+from llm_server.protocol.errors import ApiError, invalid
+from llm_server.protocol.events import Json
+from llm_server.store.accounts import Accounts, Key, User, hash_secret, id_of_hash, user_id
+from llm_server.store.core import without_none
+from llm_server.store.ledger import Ledger
+
+KEY_PREFIX = "sk-llm-"
+SHARING_DAYS = 7
+
+
+def new_key(owner: str) -> tuple[str, Key]:
+    secret = KEY_PREFIX + secrets.token_hex(24)
+    return secret, Key(hash_secret(secret), owner, int(time.time()), hint=secret[-4:])
+
+
+def describe_key(key: Key, owner: str) -> Json:
+    expired = key.expires is not None and key.expires <= time.time()
+    return {
+        "id": key.id,
+        "user": owner,
+        "ends_with": key.hint,
+        "label": key.label,
+        "created": time_text(key.created),
+        "expires": time_text(key.expires),
+        "status": "revoked" if key.revoked else "expired" if expired else "active",
+        "admin": key.admin,
+        "limits": key.limits,
+    }
+
+
+class Keys:
+    def __init__(self, accounts: Accounts, ledger: Ledger, config: Config) -> None:
+        self._accounts = accounts
+        self._ledger = ledger
+        self._config = config
+
+    def listing(self, user: str | None = None) -> list[Json]:
+        self._adopt_declared()
+        owner = Users(self._accounts, self._config).existing(user).id if user else None
+        return self._described(self._accounts.keys(owner))
+
+    def shared(self, networks: int = 3) -> list[Json]:
+        """Keys that were used from at least this many networks on one of the last days."""
+        keys = [key for key in self._accounts.keys() if not key.revoked]
+        counts = self._ledger.networks([key.meter for key in keys], SHARING_DAYS)
+        seen = {key.id: count for key, count in zip(keys, counts, strict=True)}
+        rows = [
+            {"id": row["id"], "user": row["user"], "networks_in_a_day": seen[row["id"]]}
+            for row in self._described([key for key in keys if seen[key.id] >= networks])
+        ]
+        return sorted(rows, key=lambda row: -row["networks_in_a_day"])
+
+    def create(
+        self,
+        user: str,
+        tier: str | None = None,
+        label: str = "",
+        expires: str | None = None,
+        admin: bool = False,
+        limits: Json | None = None,
+    ) -> Json:
+        name = clean_name(user)
+        known_tier(tier, self._config)
+        secret, key = new_key(user_id(name))
+        end = future_time(expires, "expires")
+        key = replace(key, label=label, expires=end, admin=admin, limits=without_none(limits or {}))
+        owner = self._add(name, tier, key)
+        return {"key": secret, **describe_key(key, owner.name), "tier": owner.tier}
+
+    def adopt(self, declared: DeclaredKey) -> None:
+        """Gives a key from the config file a record, so that it can be banned and revoked."""
+        name = clean_name(declared.user)
+        stored = self._accounts.key(id_of_hash(declared.sha256))
+        if stored is None or (stored.declared and stored.user != user_id(name)):
+            key = stored or Key(declared.sha256, "", int(time.time()), label="in the config file")
+            self._add(name, declared.tier, replace(key, user=user_id(name), declared=True))
+
+    def import_csv(self, csv: str, tier: str | None = None) -> list[Json]:
+        rows = read_user_rows(csv)
+        for line, row in rows:  # all are checked before any is made
+            try:
+                clean_name(row["user"])
+                row["tier"] = known_tier(row.get("tier") or tier, self._config)
+                future_time(row.get("expires"), "expires")
+            except ApiError as error:
+                raise ApiError(400, None, f"line {line}: {error.message}", "csv") from None
+        made = (self.create(**row) for _, row in rows)
+        return [{name: key[name] for name in ("user", "tier", "expires", "key")} for key in made]
+
+    def update(
+        self,
+        key: str,
+        label: str | None = None,
+        expires: str | None = None,
+        limits: Json | None = None,
+    ) -> Json:
+        def edit(found: Key) -> list[Key]:
+            return [
+                replace(
+                    found,
+                    label=found.label if label is None else label,
+                    expires=found.expires if expires is None else future_time(expires, "expires"),
+                    limits=without_none({**found.limits, **(limits or {})}),
+                )
+            ]
+
+        return self._change(key, edit)
+
+    def revoke(self, key: str) -> Json:
+        return self._change(key, lambda found: [replace(found, revoked=True)])
+
+    def rotate(self, key: str) -> Json:
+        secret, fresh = new_key("")
+
+        def edit(old: Key) -> list[Key]:
+            if old.revoked:
+                raise invalid("key", "this key is revoked; create a new one")
+            identity = replace(old, hash=fresh.hash, hint=fresh.hint, created=fresh.created)
+            return [
+                replace(identity, declared=False, lineage=old.meter),
+                replace(old, revoked=True),
+            ]
+
+        return {"key": secret, **self._change(key, edit)}
+
+    def _add(self, name: str, tier: str | None, key: Key) -> User:
+        def change(before: User | None) -> tuple[User, Sequence[Key]]:
+            user = before or User(name, self._config.default_tier, int(time.time()))
+            return replace(user, tier=tier or user.tier), [key]
+
+        return change_account(self._accounts, key.user, change)
+
+    def _change(self, key_or_id: str, edit: Callable[[Key], list[Key]]) -> Json:
+        found = self._find(key_or_id.strip())
+        written: list[Key] = []
+
+        def change(owner: User | None) -> tuple[User, Sequence[Key]]:
+            current = self._accounts.key(found.id)
+            if owner is None or current is None:
+                raise missing("such key")
+            written[:] = edit(current)
+            return owner, written
+
+        owner = change_account(self._accounts, found.user, change)
+        return describe_key(written[0], owner.name)
+
+    def _find(self, key_or_id: str) -> Key:
+        for identifier in (id_of_hash(hash_secret(key_or_id)), key_or_id):
+            for declared in self._config.keys.values():
+                if id_of_hash(declared.sha256) == identifier:
+                    self.adopt(declared)
+            if found := self._accounts.key(identifier):
+                return found
+        raise missing("such key")
+
+    def _adopt_declared(self) -> None:
+        for declared in self._config.keys.values():
+            self.adopt(declared)
+
+    def _described(self, keys: list[Key]) -> list[Json]:
+        names = self._accounts.names(key.user for key in keys)
+        keys.sort(key=lambda key: (names[key.user].casefold(), key.created))
+        return [describe_key(key, names[key.user]) for key in keys]

@@ -1,0 +1,94 @@
+"""Usage, the live queue and the engines; pausing and draining them."""
+
+from collections.abc import Sequence
+
+from llm_server.admin.users import Users
+from llm_server.admin.values import missing
+from llm_server.config.settings import Config
+from llm_server.policy.catalog import EngineCard
+from llm_server.protocol.events import Json
+from llm_server.store.accounts import Accounts
+from llm_server.store.ledger import Ledger, UsageRow, sum_counts
+from llm_server.store.queue import Queue
+from llm_server.store.registry import Registry
+
+LISTED_TICKETS = 1000
+
+
+def engine_status(card: EngineCard, running: int) -> str:
+    if card.hold == "drain":
+        return "draining" if running else "drained"
+    if card.hold:
+        return "paused"
+    return "up" if card.serving else "down" if card.workers else "no worker"
+
+
+class Reports:
+    def __init__(self, accounts: Accounts, ledger: Ledger, queue: Queue, config: Config) -> None:
+        self._accounts = accounts
+        self._ledger = ledger
+        self._queue = queue
+        self._registry = Registry(queue)
+        self._config = config
+
+    def usage(
+        self, days: int = 30, user: str | None = None, by: Sequence[str] = ("day", "user", "model")
+    ) -> list[Json]:
+        owner = Users(self._accounts, self._config).existing(user).id if user else None
+        rows = list(self._ledger.usage(int(days), owner))
+        names = self._accounts.names(row.user for row in rows)
+        groups: dict[tuple[str, ...], list[UsageRow]] = {}
+        for row in rows:
+            group = tuple(names[row.user] if name == "user" else getattr(row, name) for name in by)
+            groups.setdefault(group, []).append(row)
+        return [
+            {**dict(zip(by, group, strict=True)), **sum_counts(groups[group])}
+            for group in sorted(groups)
+        ]
+
+    def queue(self) -> list[Json]:
+        snapshot = self._queue.snapshot(LISTED_TICKETS)
+        tickets = sorted(snapshot["tickets"].values(), key=lambda ticket: ticket["admitted"])
+        names = self._accounts.names(ticket["user"] for ticket in tickets)
+        return [
+            {
+                "id": ticket["id"],
+                "user": names[ticket["user"]],
+                "model": ticket["model"],
+                "status": "running" if "engine" in ticket else "waiting",
+                "lane": ticket["lane"],
+                "slots": ticket["slots"],
+                "seconds": round((snapshot["now"] - ticket["admitted"]) / 1000, 1),
+            }
+            for ticket in tickets
+        ]
+
+    def engines(self) -> list[Json]:
+        cards, _ = self._registry.read()
+        pools = self._queue.snapshot()["pools"]
+        rows = []
+        for card in sorted(cards, key=lambda card: (card.name, card.id)):
+            pool = pools.get(card.pool, {})
+            running = pool.get("engines", {}).get(card.id, {}).get("used", 0)
+            rows.append(
+                {
+                    "engine": card.name,
+                    "kind": card.kind,
+                    "status": engine_status(card, running),
+                    "models": list(card.models),
+                    "slots": card.slots,
+                    "running": running,
+                    "waiting": pool.get("waiting", 0),
+                    "workers": len(card.workers),
+                    "message": card.message,
+                }
+            )
+        return rows
+
+    def hold(self, hold: str | None, engine: str, message: str = "") -> list[Json]:
+        if engine not in self._config.engines and all(
+            row["engine"] != engine for row in self.engines()
+        ):
+            raise missing(f"engine '{engine}'")
+        self._registry.hold(engine, hold, message)
+        return [row for row in self.engines() if row["engine"] == engine]

@@ -1,0 +1,42 @@
+"""Rows as a table for the terminal, or as CSV. People's text stays text in both."""
+
+import csv
+import io
+from typing import Any
+
+import orjson
+
+from llm_server.protocol.events import Json
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, list):
+        return ", ".join(map(str, value))
+    if isinstance(value, dict):
+        return orjson.dumps(value).decode() if value else ""
+    return "" if value is None else str(value)
+
+
+def as_table(rows: list[Json]) -> str:
+    if not rows:
+        return "(none)"
+    cells = [[name.upper() for name in rows[0]]]
+    cells += [[_printable(_text(value)) for value in row.values()] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in cells)
+
+
+def as_csv(rows: list[Json]) -> str:
+    out = io.StringIO()
+    writer = csv.writer(out)
+    writer.writerows([list(rows[0])] if rows else [])
+    writer.writerows([_no_formula(_text(value)) for value in row.values()] for row in rows)
+    return out.getvalue()
+
+
+def _printable(text: str) -> str:
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def _no_formula(text: str) -> str:
+    return f"'{text}" if text.startswith(("=", "+", "-", "@", "\t", "\r")) else text
