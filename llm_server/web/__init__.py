@@ -1,0 +1,1 @@
+"""The Flask app: routes, pages and the client's connection."""

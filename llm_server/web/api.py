@@ -1,0 +1,138 @@
+"""The public API's routes."""
+
+import math
+import time
+from collections.abc import Iterator
+from functools import partial
+from itertools import groupby
+
+import gevent
+from flask import Blueprint, Response, request
+
+from llm_server.admin.keys import describe_key
+from llm_server.policy.catalog import Model, not_found
+from llm_server.policy.dialects import DIALECTS
+from llm_server.policy.dialects.base import Dialect
+from llm_server.protocol.errors import engine_unavailable
+from llm_server.protocol.events import Json
+from llm_server.protocol.sse import data_event
+from llm_server.store.ledger import day_text, sum_counts
+from llm_server.web.callers import Caller
+from llm_server.web.envelope import visit_of
+from llm_server.web.exchange import Exchange
+from llm_server.web.responses import json_response
+from llm_server.web.service import Service
+from llm_server.worker.node import shutting_down
+
+USAGE_DAYS = 30
+
+_ALLOWANCES = {
+    "requests": "requests_per_minute",
+    "tokens": "tokens_per_minute",
+    "day": "tokens_per_day",
+}
+
+
+def api_routes(service: Service) -> Blueprint:
+    routes = Blueprint("api", __name__)
+    node, started = service.node, int(time.time())
+
+    def run(dialect: Dialect) -> Response:
+        return Exchange(service, dialect, request.environ).respond()
+
+    for dialect in DIALECTS:
+        routes.add_url_rule(dialect.path, dialect.path, partial(run, dialect), methods=["POST"])
+
+    def card(model: Model, name: str) -> Json:
+        return {
+            "id": name,
+            "object": "model",
+            "created": started,
+            "owned_by": node.config.site.name,
+            "max_model_len": model.context,
+        }
+
+    @routes.get("/v1/models")
+    def models() -> Response:
+        listed = node.fleet.catalog.listed(service.caller(request.environ).limits)
+        cards = [card(model, model.id) for model in listed]
+        cards += [card(model, alias) for model in listed for alias in model.settings.aliases]
+        return json_response({"object": "list", "data": cards})
+
+    @routes.get("/v1/models/<path:name>")
+    def model(name: str) -> Response:
+        found = node.fleet.catalog.find(name, service.caller(request.environ).limits)
+        if found is None:
+            raise not_found(name)
+        return json_response(card(found, name))
+
+    @routes.get("/v1/usage")
+    def usage() -> Response:
+        report = _usage(service, service.caller(request.environ))
+        return json_response(report, headers=[("Cache-Control", "no-store")])
+
+    @routes.get("/healthz")
+    def health() -> Response:
+        return json_response({"status": "ok"})
+
+    @routes.get("/readyz")
+    def readiness() -> Response:
+        if node.draining:
+            raise shutting_down()
+        node.store.call("PING")
+        if not any(engine.serving for engine in node.fleet.catalog.cards):
+            raise engine_unavailable("No engine is up.")
+        return json_response({"status": "ready"})
+
+    @routes.get("/v1/stream_check")
+    def stream_check() -> Response:
+        """Three events, half a second apart, for `llm-server doctor`."""
+
+        def events() -> Iterator[bytes]:
+            for number in range(3):
+                gevent.sleep(0.5 if number else 0)
+                yield data_event({"number": number})
+
+        visit_of(request.environ).log["stream"] = True
+        return Response(events(), headers={"X-Accel-Buffering": "no"}, mimetype="text/event-stream")
+
+    return routes
+
+
+def _usage(service: Service, caller: Caller) -> Json:
+    node, key_limits = service.node, caller.key_limits
+    rows = list(node.ledger.usage(USAGE_DAYS, caller.user))
+    today = day_text(node.store.today())
+    todays = sorted((row for row in rows if row.day == today), key=lambda row: row.model)
+    state = node.tickets.queue.allowance(
+        caller.user, caller.meter, caller.tier.numbers, key_limits.numbers if key_limits else None
+    )
+    limits: dict[str, int] = {}
+    for numbers in (own.numbers for own in caller.limits):
+        limits |= {name: min(value, limits.get(name, value)) for name, value in numbers.items()}
+    return {
+        "object": "usage",
+        "user": caller.name,
+        "tier": caller.tier_name,
+        "key": caller.key and describe_key(caller.key, caller.name),
+        "limits": limits,
+        "remaining": {
+            _ALLOWANCES[name]: {
+                "limit": limit,
+                "remaining": left,
+                "resets_in_seconds": math.ceil(ms / 1000),
+            }
+            for name, (limit, left, ms) in state["left"].items()
+        },
+        "running": state["running"],
+        "waiting": state["waiting"],
+        "today": {"day": today, **sum_counts(todays)},
+        "today_by_model": [
+            {"model": model, **sum_counts(group)}
+            for model, group in groupby(todays, lambda row: row.model)
+        ],
+        "days": [
+            {"day": day, **sum_counts(group)} for day, group in groupby(rows, lambda row: row.day)
+        ],
+        "recent": node.ledger.receipts(caller.user),
+    }

@@ -1,0 +1,85 @@
+"""Puts the Flask app together."""
+
+import gc
+import re
+
+from flask import Flask, Response, request
+from gevent import monkey
+from werkzeug.exceptions import HTTPException, MethodNotAllowed, NotFound
+
+from llm_server.config.problems import ConfigError
+from llm_server.config.source import source_from_environment
+from llm_server.engines.control import ClientGoneError
+from llm_server.policy.dialects import DIALECTS
+from llm_server.policy.validation import request_schema
+from llm_server.protocol.errors import ApiError, shorten
+from llm_server.web.accounts_api import account_routes
+from llm_server.web.api import api_routes
+from llm_server.web.envelope import Envelope, visit_of
+from llm_server.web.pages import page_routes
+from llm_server.web.responses import error_response
+from llm_server.web.service import Service
+from llm_server.worker.logs import crashed, set_up_logging
+from llm_server.worker.node import Node
+
+
+def create_app() -> Flask:
+    if not monkey.is_module_patched("socket"):
+        raise ConfigError(
+            "llm-server needs gunicorn's gevent worker, without --preload. "
+            "Run: gunicorn -c python:llm_server.web.gunicorn_conf server:app"
+        )
+    set_up_logging()
+    node = Node(source_from_environment())
+    service = Service(node)
+    app = Flask(__name__)
+    for routes in (api_routes, account_routes, page_routes):
+        app.register_blueprint(routes(service))
+    app.before_request(_note_route)
+    app.register_error_handler(Exception, _on_error)
+    envelope = Envelope(app.wsgi_app, node)
+    app.wsgi_app = envelope  # type: ignore[method-assign]
+    app.extensions["llm_server.drain"] = lambda: node.drain(lambda: envelope.open_requests)
+    for dialect in DIALECTS:
+        request_schema(dialect.schema)
+    node.start(serves_clients=True)
+    gc.freeze()  # what start-up made lives for ever, and need not be scanned again
+    return app
+
+
+def _note_route() -> None:
+    if rule := request.url_rule:
+        visit_of(request.environ).log["route"] = rule.rule
+
+
+def _on_error(failure: Exception) -> Response:
+    visit, headers = visit_of(request.environ), []
+    if isinstance(failure, ApiError):
+        error = failure
+    elif isinstance(failure, NotFound):
+        error = ApiError(404, "not_found", _explain_unknown(request.path))
+    elif isinstance(failure, MethodNotAllowed):
+        allowed = ", ".join(sorted(failure.valid_methods or ()))
+        error = ApiError(405, "method_not_allowed", f"This route takes {allowed}.")
+        headers.append(("Allow", allowed))
+    elif isinstance(failure, HTTPException):
+        error = ApiError(failure.code or 400, None, failure.description or failure.name)
+    elif isinstance(failure, ClientGoneError):
+        error = ApiError(400, None, "The request body is cut off.")
+    else:
+        error = crashed(failure, visit.id)
+    visit.log["outcome"] = error.outcome
+    anthropic = request.path.startswith("/v1/messages")
+    return error_response(
+        error, error.for_anthropic() if anthropic else error.for_openai(), headers
+    )
+
+
+def _explain_unknown(path: str) -> str:
+    message = f"There is no route {shorten(path)}."
+    if re.match(r"(/v1)?/engines/", path):
+        return f"{message} Send `model` in place of `engine`."
+    if path.startswith("/v1/responses/"):
+        return f"{message} Responses are not stored."
+    base = f"{request.scheme}://{shorten(request.environ.get('HTTP_HOST', 'HOST'))}"
+    return f"{message} The base URL is {base}/v1, or {base} for Anthropic's clients."

@@ -1,0 +1,135 @@
+"""Reads request bodies, within limits on size, time, memory and processor time."""
+
+import time
+import zlib
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from wsgiref.types import WSGIEnvironment
+
+import gevent
+
+from llm_server.config.settings import HttpSettings
+from llm_server.engines.control import ClientGoneError
+from llm_server.protocol.errors import ApiError, shorten
+
+_PIECE = 256 * 1024
+_PROCESSOR_SHARE = 0.2  # of one process, for the large bodies of one user
+
+
+class Budget:
+    """What the bodies in this process cost, for each user."""
+
+    def __init__(self) -> None:
+        self._total = 0
+        self._by_user: Counter[str] = Counter()
+        self._rested_at: dict[str, float] = {}
+
+    def take(self, user: str, size: int, settings: HttpSettings) -> None:
+        if self._by_user[user] + size > max(settings.user_body_bytes, settings.max_body_bytes):
+            message = "Your open requests together are too large. Wait for one to finish."
+            raise ApiError(429, "queue_full", message, retry_after=2)
+        if self._total + size > max(settings.process_body_bytes, settings.max_body_bytes):
+            raise ApiError(503, "overloaded", "The server holds too many large requests.", None, 5)
+        self._total += size
+        self._by_user[user] += size
+
+    def give_back(self, user: str, size: int) -> None:
+        self._total -= size
+        self._by_user[user] -= size
+        if not self._by_user[user]:
+            del self._by_user[user]
+
+    @contextmanager
+    def paced(self, user: str) -> Iterator[None]:
+        """Parsing blocks every stream of the process, and a refusal costs no quota.
+
+        So a user whose bodies were slow to parse waits before the next.
+        """
+        while (rest := self._rested_at.get(user, 0) - time.monotonic()) > 0:
+            gevent.sleep(rest)
+        started = time.thread_time()
+        try:
+            yield
+        finally:
+            if (spent := time.thread_time() - started) > 0.005:
+                now = time.monotonic()
+                self._rested_at = {other: at for other, at in self._rested_at.items() if at > now}
+                self._rested_at[user] = now + spent * (1 / _PROCESSOR_SHARE - 1)
+
+
+class Body:
+    """One request's body. It counts against the budget until `release`."""
+
+    def __init__(
+        self, environ: WSGIEnvironment, settings: HttpSettings, budget: Budget, user: str
+    ) -> None:
+        self._environ = environ
+        self._settings = settings
+        self._budget = budget
+        self._user = user
+        self._held = 0
+
+    def read(self, limit: int | None = None) -> bytes:
+        limit = limit or self._settings.max_body_bytes
+        declared = int(self._environ.get("CONTENT_LENGTH") or 0)
+        if declared > limit:
+            raise _too_large(limit)
+        seconds = self._settings.read_timeout_seconds
+        late = ApiError(
+            408, "request_timeout", f"The request body took over {seconds:g} s to arrive."
+        )
+        self._hold(declared or _PIECE)
+        pieces, size = [], 0
+        with gevent.Timeout(seconds, late):
+            while (not declared or size < declared) and (piece := self._read_piece()):
+                pieces.append(piece)
+                size += len(piece)
+                if size > limit:
+                    raise _too_large(limit)
+                self._hold(size)
+        if size < declared:
+            raise ClientGoneError
+        return b"".join(pieces)
+
+    def decoded(self, raw: bytes, limit: int | None = None) -> bytes:
+        limit = limit or self._settings.max_body_bytes
+        encoding = self._environ.get("HTTP_CONTENT_ENCODING", "").strip().lower()
+        if encoding in ("", "identity"):
+            return raw
+        if encoding not in ("gzip", "x-gzip", "deflate"):
+            message = f"Content-Encoding '{shorten(encoding, 20)}' is not supported; use gzip."
+            raise ApiError(415, None, message)
+        inflater = zlib.decompressobj(zlib.MAX_WBITS | 32)
+        try:
+            plain = inflater.decompress(raw, limit + 1)
+        except zlib.error:
+            plain = b""
+        if len(plain) > limit:
+            raise _too_large(limit)
+        if not inflater.eof or inflater.unused_data:
+            raise ApiError(400, None, f"The request body is not one whole {encoding} stream.")
+        self._hold(len(plain))
+        return plain
+
+    def release(self) -> None:
+        self._budget.give_back(self._user, self._held)
+        self._held = 0
+
+    def _hold(self, size: int) -> None:
+        if size > self._held:
+            self._budget.take(self._user, size - self._held, self._settings)
+            self._held = size
+
+    def _read_piece(self) -> bytes:
+        try:
+            piece: bytes = self._environ["wsgi.input"].read(_PIECE)
+        except ApiError:
+            raise
+        except Exception:  # gunicorn has an exception for each way to break chunked framing
+            raise ApiError(400, None, "The request body is cut off, or wrongly chunked.") from None
+        return piece
+
+
+def _too_large(limit: int) -> ApiError:
+    return ApiError(413, "request_too_large", f"The request body is larger than {limit:,} bytes.")

@@ -1,0 +1,142 @@
+"""What every request gets, whatever its route: a forgiving path, an id, CORS and one log line."""
+
+import re
+import time
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
+
+from llm_server.protocol.events import Json, new_id
+from llm_server.web.client_socket import ClientSocket
+from llm_server.worker.logs import write_line
+from llm_server.worker.node import Node
+
+_API_ROOTS = (
+    "chat",
+    "completions",
+    "embeddings",
+    "responses",
+    "messages",
+    "models",
+    "usage",
+    "token_count",
+)
+_EXPOSED = ", ".join(
+    [
+        *("Retry-After", "Retry-After-Ms", "X-Request-Id", "X-Queue-Time-Ms", "X-Changed-Fields"),
+        *(
+            f"X-RateLimit-{a}-{b}"
+            for a in ("Limit", "Remaining", "Reset")
+            for b in ("Requests", "Tokens")
+        ),
+        *("X-Should-Retry", "Request-Id"),
+    ]
+)
+_VISIT = "llm_server.visit"
+
+
+class Visit:
+    """One request, from its first byte to the end of its reply."""
+
+    __slots__ = ("_done", "body", "client", "environ", "id", "log", "on_close", "started", "status")
+
+    def __init__(
+        self, environ: WSGIEnvironment, client: ClientSocket, done: Callable[["Visit"], None]
+    ) -> None:
+        self.environ = environ
+        self.client = client
+        self.id = new_id()
+        self.started = time.monotonic()
+        self.status = 500
+        self.log: Json = {"route": "other"}  # never the path, which is the client's text
+        self.body: Iterable[bytes] = ()
+        self.on_close: Callable[[], None] | None = None
+        self._done = done
+
+    def __iter__(self) -> Iterator[bytes]:
+        return iter(self.body)
+
+    def close(self) -> None:
+        try:
+            if close := getattr(self.body, "close", None):
+                close()
+            if self.on_close:
+                self.on_close()
+        finally:
+            self.client.finish()
+            self._done(self)
+            # Breaks the cycles, so that the request is freed without the garbage collector.
+            self.on_close, self.body = None, ()
+            del self.environ[_VISIT]
+        if self.status == 408:
+            self.client.hang_up()
+        elif self.status >= 400:
+            self.client.discard_body(self.environ)
+
+
+def visit_of(environ: WSGIEnvironment) -> Visit:
+    visit: Visit = environ[_VISIT]
+    return visit
+
+
+class Envelope:
+    def __init__(self, app: WSGIApplication, node: Node) -> None:
+        self._app = app
+        self._node = node
+        self.open_requests = 0
+
+    def __call__(self, environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
+        path = environ["PATH_INFO"] = forgiving_path(environ["PATH_INFO"])
+        client = ClientSocket(environ, self._node.config.http.write_timeout_seconds)
+        visit = environ[_VISIT] = Visit(environ, client, self._done)
+        cross_origin = not path.startswith(("/admin", "/member", "/metrics"))
+        self.open_requests += 1
+
+        def start(status: str, headers: list[tuple[str, str]], *error: Any) -> Any:
+            visit.status = int(status[:3])
+            headers.append(("X-Request-Id", visit.id))
+            if cross_origin:
+                headers.append(("Access-Control-Allow-Origin", "*"))
+                if "HTTP_ORIGIN" in environ:
+                    headers.append(("Access-Control-Expose-Headers", _EXPOSED))
+            return start_response(status, headers, *error)
+
+        try:
+            if cross_origin and environ["REQUEST_METHOD"] == "OPTIONS":
+                start("204 No Content", _preflight_headers(environ))
+            else:
+                visit.body = self._app(environ, start)
+        except BaseException:
+            visit.close()
+            raise
+        if not visit.log.get("stream"):
+            client.writing = True
+            client.watch_writes()
+        return visit
+
+    def _done(self, visit: Visit) -> None:
+        self.open_requests -= 1
+        log = visit.log
+        outcome = log.setdefault("outcome", "ok" if visit.status < 400 else "invalid_request")
+        self._node.counters.add(f"requests\t{log['route']}\t{outcome}")
+        milliseconds = round((time.monotonic() - visit.started) * 1000, 1)
+        write_line({"request_id": visit.id, "status": visit.status, "ms": milliseconds, **log})
+
+
+def forgiving_path(path: str) -> str:
+    if "//" in path or path.endswith("/"):
+        path = re.sub("/+", "/", path).rstrip("/") or "/"
+    if not path.startswith("/v1/") and path[1:].partition("/")[0] in _API_ROOTS:
+        return f"/v1{path}"
+    return path
+
+
+def _preflight_headers(environ: WSGIEnvironment) -> list[tuple[str, str]]:
+    # SDKs keep adding headers of their own, so those asked for are allowed.
+    asked = re.sub(r"[^A-Za-z0-9_, -]", "", environ.get("HTTP_ACCESS_CONTROL_REQUEST_HEADERS", ""))
+    return [
+        ("Access-Control-Allow-Methods", "GET, POST, OPTIONS"),
+        ("Access-Control-Allow-Headers", asked[:2000] or "Authorization, Content-Type"),
+        ("Access-Control-Max-Age", "7200"),
+        ("Vary", "Access-Control-Request-Headers"),
+    ]

@@ -1,0 +1,99 @@
+"""The three pages, and the documents for machines."""
+
+import json
+import math
+import shlex
+from contextlib import suppress
+
+from flask import Blueprint, Response, render_template, request
+from prometheus_client import CONTENT_TYPE_LATEST
+
+from llm_server.policy.catalog import Model
+from llm_server.protocol.events import Json
+from llm_server.store.connection import StoreUnavailableError
+from llm_server.web.metrics import render_metrics
+from llm_server.web.openapi import openapi_document
+from llm_server.web.service import Service
+
+_PAGE_HEADERS = {
+    "Content-Security-Policy": (
+        "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; "
+        "connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
+    ),
+    "X-Content-Type-Options": "nosniff",
+    "Referrer-Policy": "no-referrer",
+    "Cache-Control": "no-store",
+}
+
+
+def page_routes(service: Service) -> Blueprint:
+    routes = Blueprint("pages", __name__)
+    node = service.node
+
+    def page(name: str, **values: object) -> Response:
+        html = render_template(f"{name}.html", config=node.config, page=name, **values)
+        return Response(html, headers=_PAGE_HEADERS, mimetype="text/html")
+
+    @routes.get("/")
+    def home() -> Response:
+        pools = None
+        with suppress(StoreUnavailableError):
+            pools = node.tickets.queue.snapshot()["pools"]
+        models = [_status(model, pools) for model in node.fleet.catalog.listed()]
+        base = (node.config.public_url or request.host_url.rstrip("/")) + "/v1"
+        example = models[0]["id"] if models else ""
+        return page("home", models=models, base=base, snippets=_snippets(base, example))
+
+    @routes.get("/member")
+    def member() -> Response:
+        return page("member")
+
+    @routes.get("/admin")
+    def admin() -> Response:
+        return page("admin")
+
+    @routes.get("/metrics")
+    def metrics() -> Response:
+        return Response(render_metrics(node), content_type=CONTENT_TYPE_LATEST)
+
+    @routes.get("/openapi.json")
+    def openapi() -> Response:
+        return Response(openapi_document(), mimetype="application/json")
+
+    return routes
+
+
+def _status(model: Model, pools: Json | None) -> Json:
+    held = next((engine for engine in model.engines if engine.hold), None)
+    up = model.serving and pools is not None
+    pool = (pools or {}).get(model.pool, {})
+    return {
+        "id": model.id,
+        "aliases": model.settings.aliases,
+        "context": model.context,
+        "embeds": model.task == "embed",
+        "status": "up" if up else "paused" if held else "down",
+        "message": held.message if held and not up else "",
+        "wait": math.ceil(pool.get("wait_seconds", 0)) if up else None,
+        "waiting": pool.get("waiting", 0),
+    }
+
+
+def _snippets(base: str, model: str) -> dict[str, str]:
+    messages = [{"role": "user", "content": "Hello!"}]
+    return {
+        "curl": (
+            f"curl {shlex.quote(f'{base}/chat/completions')} \\\n"
+            '  -H "Authorization: Bearer $KEY" \\\n'
+            f"  -d {shlex.quote(json.dumps({'model': model, 'messages': messages}))}"
+        ),
+        "Python": (
+            "from openai import OpenAI\n\n"
+            f'client = OpenAI(base_url={json.dumps(base)}, api_key="YOUR_KEY")\n'
+            "reply = client.chat.completions.create(\n"
+            f"    model={json.dumps(model)},\n"
+            f"    messages={json.dumps(messages)},\n"
+            ")\n"
+            "print(reply.choices[0].message.content)"
+        ),
+    }

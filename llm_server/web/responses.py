@@ -1,0 +1,52 @@
+"""JSON replies, errors and rate-limit headers."""
+
+import math
+from collections.abc import Sequence
+from http import HTTPStatus
+from typing import Any
+
+import orjson
+from flask import Response
+
+from llm_server.protocol.errors import ApiError
+from llm_server.protocol.events import Json
+from llm_server.store.queue import Allowance
+
+Headers = Sequence[tuple[str, str]]
+
+
+def json_response(payload: Any, status: int = 200, headers: Headers = ()) -> Response:
+    body = orjson.dumps(payload)
+    # The reason phrase is all that some clients show of an error.
+    line = f"{status} {HTTPStatus(status).phrase}"
+    return Response(body, line, list(headers), content_type="application/json")
+
+
+def error_response(error: ApiError, body: Json, headers: Headers = ()) -> Response:
+    headers = list(headers)
+    if error.retry_after is not None:
+        headers.append(("Retry-After", str(math.ceil(error.retry_after))))
+        headers.append(("Retry-After-Ms", str(math.ceil(error.retry_after * 1000))))
+    if error.code == "insufficient_quota":
+        headers.append(("X-Should-Retry", "false"))
+    if error.status == 401:
+        headers.append(("WWW-Authenticate", "Bearer"))
+    return json_response(body, error.status, headers)
+
+
+def rate_limit_headers(left: Allowance) -> list[tuple[str, str]]:
+    headers = []
+    for name, numbers in (
+        ("requests", left.get("requests")),
+        ("tokens", left.get("tokens") or left.get("day")),
+    ):
+        if numbers:
+            limit, remaining, milliseconds = numbers
+            if name == "tokens" and "day" in left:
+                remaining = min(remaining, left["day"][1])
+            headers += [
+                (f"x-ratelimit-limit-{name}", str(limit)),
+                (f"x-ratelimit-remaining-{name}", str(remaining)),
+                (f"x-ratelimit-reset-{name}", f"{math.ceil(milliseconds / 1000)}s"),
+            ]
+    return headers
