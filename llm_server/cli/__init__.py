@@ -1,0 +1,1 @@
+"""Commands. They parse and print; the logic is below them."""

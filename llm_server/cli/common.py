@@ -1,0 +1,69 @@
+"""Options and output that the commands share."""
+
+import getpass
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import click
+import orjson
+
+from llm_server.admin.operations import Admin
+from llm_server.admin.tables import as_csv, as_table
+from llm_server.config.settings import Config
+from llm_server.config.source import CONFIG_VARIABLE, ConfigSource
+from llm_server.launch.private_redis import open_store
+
+DEFAULT_FILE = Path("llm-server.yaml")
+
+Command = TypeVar("Command", bound=Callable[..., Any])
+
+
+def _or_default(context: click.Context, option: click.Parameter, path: Path | None) -> Path | None:
+    return path or (DEFAULT_FILE if DEFAULT_FILE.exists() else None)
+
+
+config_option = click.option(
+    "--config",
+    "path",
+    type=click.Path(path_type=Path),
+    envvar=CONFIG_VARIABLE,
+    callback=_or_default,
+    help=f"The config file. Default: ${CONFIG_VARIABLE}, else ./{DEFAULT_FILE} if it exists.",
+)
+
+
+def listing_options(command: Command) -> Command:
+    command = click.option("--csv", "layout", flag_value="csv", help="Print CSV.")(command)
+    return config_option(
+        click.option("--json", "layout", flag_value="json", help="Print JSON.")(command)
+    )
+
+
+def load(path: Path | None) -> Config:
+    return ConfigSource(path).load()
+
+
+def actor() -> str:
+    try:
+        name = os.environ.get("SUDO_USER") or getpass.getuser()
+    except (KeyError, OSError):
+        name = str(os.geteuid())
+    return f"{name} (command line)"
+
+
+def perform(path: Path | None, operation: str, /, **arguments: Any) -> Any:
+    config = load(path)
+    with open_store(config) as store:
+        return Admin(store, config).perform(operation, arguments, actor())
+
+
+def show(result: Any, layout: str | None = None) -> None:
+    rows = result if isinstance(result, list) else [result]
+    if layout == "json":
+        click.echo(orjson.dumps(result, option=orjson.OPT_INDENT_2))
+    elif layout == "csv":
+        click.echo(as_csv(rows), nl=False)
+    else:
+        click.echo(as_table(rows))

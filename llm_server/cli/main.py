@@ -1,0 +1,34 @@
+"""The `llm-server` command."""
+
+import sys
+
+import click
+
+from llm_server.cli import accounts, reports, running, upkeep
+from llm_server.config.problems import ConfigError
+from llm_server.launch.children import LaunchError
+from llm_server.protocol.errors import ApiError
+from llm_server.store.connection import StoreUnavailableError
+from llm_server.store.core import StoreFormatError
+
+
+@click.group(
+    commands=[
+        *(running.serve, running.worker, accounts.keys, accounts.users, accounts.invites),
+        *(reports.usage, reports.queue, reports.audit, reports.engines),
+        *(upkeep.init, upkeep.config, upkeep.examine, upkeep.backup, upkeep.restore),
+    ],
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+@click.version_option(package_name="llm-server")
+def commands() -> None:
+    """Share a GPU with a community: a fair, OpenAI-compatible endpoint in front of vLLM."""
+
+
+def main() -> None:
+    try:
+        commands(prog_name="llm-server")
+    except StoreUnavailableError as error:
+        sys.exit(f"Redis does not answer: {error.cause}")
+    except (ApiError, ConfigError, LaunchError, StoreFormatError, OSError) as error:
+        sys.exit(str(error))

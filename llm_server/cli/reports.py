@@ -1,0 +1,85 @@
+"""usage, queue, audit and engines."""
+
+import time
+from pathlib import Path
+from typing import Any
+
+import click
+
+from llm_server.cli.common import config_option, listing_options, perform, show
+
+_message_option = click.option(
+    "--message", help="Users see it in their errors and on the front page."
+)
+
+
+@click.command()
+@listing_options
+@click.option("--days", default=30, show_default=True)
+@click.option("--user")
+@click.option(
+    "--by", default="day,user,model", show_default=True, help="Any of day, user, model, key."
+)
+def usage(path: Path | None, layout: str | None, by: str, **arguments: Any) -> None:
+    """Show requests and tokens."""
+    show(perform(path, "usage", by=by.replace(",", " ").split(), **arguments), layout)
+
+
+@click.command()
+@listing_options
+def queue(path: Path | None, layout: str | None) -> None:
+    """Show the running and waiting requests."""
+    show(perform(path, "queue"), layout)
+
+
+@click.command()
+@listing_options
+@click.option("--limit", default=100, show_default=True)
+def audit(path: Path | None, layout: str | None, limit: int) -> None:
+    """Show the latest admin actions."""
+    show(perform(path, "audit", limit=limit), layout)
+
+
+@click.group()
+def engines() -> None:
+    """List, pause, drain and resume engines."""
+
+
+@engines.command("list")
+@listing_options
+def list_engines(path: Path | None, layout: str | None) -> None:
+    """List the engines that workers have published."""
+    show(perform(path, "engines/list"), layout)
+
+
+@engines.command()
+@config_option
+@click.argument("engine")
+@_message_option
+def pause(path: Path | None, **arguments: Any) -> None:
+    """Start nothing more on it. Waiting requests keep their place."""
+    show(perform(path, "engines/pause", **arguments))
+
+
+@engines.command()
+@config_option
+@click.argument("engine")
+@_message_option
+@click.option("--wait", is_flag=True, help="Return only when it is empty.")
+def drain(path: Path | None, wait: bool, **arguments: Any) -> None:
+    """Take no new request for it, and finish those that were taken."""
+    rows = perform(path, "engines/drain", **arguments)
+    while wait and any(row["status"] == "draining" for row in rows):
+        time.sleep(0.5)
+        rows = [
+            row for row in perform(path, "engines/list") if row["engine"] == arguments["engine"]
+        ]
+    show(rows)
+
+
+@engines.command()
+@config_option
+@click.argument("engine")
+def resume(path: Path | None, engine: str) -> None:
+    """End a pause or a drain."""
+    show(perform(path, "engines/resume", engine=engine))

@@ -1,0 +1,93 @@
+"""init, config check, doctor, backup and restore."""
+
+from pathlib import Path
+
+import click
+
+from llm_server.admin import backups
+from llm_server.admin.operations import Admin
+from llm_server.admin.starter import starter_config
+from llm_server.cli.common import DEFAULT_FILE, actor, config_option, load, perform
+from llm_server.config.problems import ConfigError
+from llm_server.config.source import ConfigSource
+from llm_server.launch.checkup import findings
+from llm_server.launch.private_redis import open_store
+
+
+@click.command()
+@config_option
+@click.option("--engine", metavar="URL", help="A running vLLM. Default: http://127.0.0.1:8000")
+@click.option("--model", metavar="NAME", help="Launch vLLM with this model instead.")
+@click.option("--data-dir", metavar="FOLDER", help="Default: ./data, beside the file.")
+@click.option("--redis", metavar="URL", help="Default: a private one.")
+@click.option("--public-url", metavar="URL", help="The address that members will use.")
+def init(path: Path | None, **choices: str | None) -> None:
+    """Write a commented config file, and print the first admin key."""
+    path = path or DEFAULT_FILE
+    if path.exists():
+        raise click.ClickException(f"{path} exists already.")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(starter_config(**choices), encoding="utf-8")
+    try:
+        made = perform(path, "keys/create", user="admin", admin=True, label="first key")
+    except Exception:
+        path.unlink()
+        raise
+    click.echo(f"Wrote {path}. Your admin key, shown only now:", err=True)
+    click.echo(made["key"])
+
+
+@click.group()
+def config() -> None:
+    """Work with the config file."""
+
+
+@config.command()
+@config_option
+def check(path: Path | None) -> None:
+    """Exit with 0, or with 1 and the file, line and cause of each mistake."""
+    if path is None:
+        raise ConfigError("There is no config file to check; give --config.")
+    loaded = load(path)
+    if not loaded.engines and not loaded.redis:
+        raise ConfigError(f"{path}:1: engines: name at least one engine")
+    click.echo(
+        f"{path} is valid. Engines: {', '.join(loaded.engines) or 'none'}. Tiers: {', '.join(loaded.tiers)}."
+    )
+
+
+@click.command("doctor")
+@config_option
+@click.option("--url", "--public-url", "url", help="The public address. Default: `public_url`.")
+def examine(path: Path | None, url: str | None) -> None:
+    """Check Redis, the engines, the port and the public address."""
+    failed = False
+    for finding in findings(ConfigSource(path, {"public_url": url} if url else None).load()):
+        failed = failed or finding.level == "FAIL"
+        click.echo(f"{finding.level:4}  {finding.text}")
+        if finding.remedy:
+            click.echo(f"      to mend: {finding.remedy}")
+    raise SystemExit(int(failed))
+
+
+@click.command()
+@config_option
+@click.argument("target", type=click.Path(path_type=Path))
+@click.option("--keep", type=click.IntRange(1), help="In a folder, keep only this many backups.")
+def backup(path: Path | None, target: Path, keep: int | None) -> None:
+    """Save users, keys, invites and usage to a file, or to a dated file in a folder."""
+    with open_store(load(path)) as store:
+        click.echo(backups.write_backup(store, target, keep))
+
+
+@click.command()
+@config_option
+@click.argument("file", type=click.Path(exists=True, dir_okay=False, path_type=Path))
+@click.option("--replace", is_flag=True, help="Go ahead although the store has users.")
+def restore(path: Path | None, file: Path, replace: bool) -> None:
+    """Make users, keys, invites and usage what they were in a backup."""
+    settings = load(path)
+    with open_store(settings) as store:
+        counts = backups.restore_backup(store, file, replace)
+        Admin(store, settings).record("restore", counts, actor())
+    click.echo(f"Restored {counts['users']} users and {counts['keys']} keys.")
