@@ -1,0 +1,466 @@
+"""Stands in for vLLM where timing or faults matter. tests/real checks that it answers alike.
+
+It says "w0 w1 w2 ..." up to max_tokens. A prompt can script its own reply: it ends in
+`@script {...}`, whose entries override SETTINGS. POST /_set changes SETTINGS; GET /_state reports.
+"""
+
+import argparse
+import asyncio
+import base64
+import os
+import struct
+import time
+from collections import deque
+from urllib.parse import parse_qsl
+
+import httptools
+import orjson
+
+SETTINGS = {
+    "say": None,  # the tokens
+    "length": None,  # end by itself after this many
+    "first": 0,  # seconds before the first token
+    "prefill": 0,  # more of them, for each prompt token
+    "pause": 0,  # seconds between tokens
+    "reasoning": [],
+    "calls": [],  # [name, [pieces of the arguments]]
+    "prompt_tokens": None,
+    "cached": 0,
+    "cut_after": None,  # close the connection after this many tokens
+    "hang_after": None,
+    "error_after": None,
+    "status": None,  # fail with this status
+    "failures": None,  # ... only this many times
+    "bytewise": False,
+    "template": True,
+    "trust_templates": True,
+    "old_context_rule": False,
+    "healthy": True,
+    "record": True,
+}
+VOCABULARY = 49152
+
+
+class Refusal(Exception):
+    def __init__(self, message, param=None, status=400):
+        self.status = status
+        self.body = {
+            "error": {"message": message, "type": "BadRequestError", "param": param, "code": status}
+        }
+
+
+def check_like_vllm(body, chat):
+    stop = body.get("stop") or []
+    rules = {
+        "stop": len(stop) > 4 or "" in stop,
+        "top_p": not 0 < body.get("top_p", 1) <= 1,
+        "repetition_penalty": body.get("repetition_penalty", 1) <= 0,
+        "frequency_penalty": abs(body.get("frequency_penalty", 0)) > 2,
+        "tools": body.get("tools") == [],
+        "tool_choice": body.get("tool_choice", "none") != "none" and not body.get("tools"),
+        "top_logprobs": chat and body.get("top_logprobs") and not body.get("logprobs"),
+        "n": body.get("n", 1) > 1 and body.get("temperature") == 0,
+        "stream_options": body.get("stream_options") and not body.get("stream"),
+        "max_tokens": body.get("max_tokens", 1) < (0 if body.get("echo") else 1),
+        "min_tokens": body.get("min_tokens", 0) > body.get("max_tokens", 2**31),
+    }
+    for name, broken in rules.items():
+        if broken:
+            raise Refusal(f"{name} is not valid", name)
+
+
+def text_of(prompt):
+    if isinstance(prompt, str):
+        return prompt
+    if prompt and isinstance(prompt[0], int):
+        return " ".join(f"t{token}" for token in prompt)
+    return "\n".join(text_of(part.get("content") or part.get("text") or "") for part in prompt)
+
+
+def prompts_of(value):
+    return [value] if isinstance(value, str) or isinstance(value[0], int) else value
+
+
+def size_of(prompt):
+    is_ids = isinstance(prompt, list) and isinstance(prompt[0], int)
+    return len(prompt) if is_ids else len(text_of(prompt)) // 4 + 1
+
+
+class Engine:
+    def __init__(self, options):
+        self.options = options
+        self.settings = {**SETTINGS, **orjson.loads(options.settings)}
+        self.requests = deque(maxlen=2000)
+        self.adapters = {}
+        self.counts = dict.fromkeys(("running", "peak", "aborted", "served", "tokens", "loads"), 0)
+        self.failures = {}
+
+    def script(self, text):
+        if "@script " not in text:
+            return self.settings
+        line = text.rpartition("@script ")[2].partition("\n")[0]
+        return {**self.settings, **orjson.loads(line)}
+
+    async def handle(self, peer, method, path, headers, raw):
+        key = os.environ.get("VLLM_API_KEY")
+        if key and path.startswith("/v1") and headers.get("authorization") != f"Bearer {key}":
+            return peer.reply({"error": "Unauthorized"}, 401)
+        routes = (
+            {"/v1/embeddings"}
+            if self.options.embed
+            else {"/v1/completions", "/v1/chat/completions"}
+        )
+        if method == "GET":
+            return peer.reply(*self.get(path, routes))
+        if path == "/api/v1/generate":
+            return peer.reply(self.petals(dict(parse_qsl(raw.decode()))))
+        body = orjson.loads(raw)
+        if path == "/_set":
+            self.settings.update(body)
+            self.counts["peak"] = self.counts["running"]
+            return peer.reply({})
+        if self.settings["record"]:
+            self.requests.append({"path": path, "headers": headers, "body": body})
+        try:
+            if path.endswith("_lora_adapter"):
+                return peer.reply(await self.change_adapters(path, body))
+            if path not in (*routes, "/tokenize"):
+                return peer.reply({"detail": "Not Found"}, 404)
+            if body.get("model") not in (None, self.options.model, *self.adapters):
+                raise Refusal(f"The model `{body['model']}` does not exist.", "model", 404)
+            self.check_template(body)
+            if path == "/tokenize":
+                return peer.reply(
+                    {"count": size_of(body.get("messages") or body["prompt"]), "tokens": [1]}
+                )
+            if path == "/v1/embeddings":
+                return peer.reply(self.embed(body))
+            return await self.generate(peer, body, "chat" in path)
+        except Refusal as refusal:
+            return peer.reply(refusal.body, refusal.status)
+
+    def get(self, path, routes):
+        if path == "/_state":
+            state = {"requests": list(self.requests), "adapters": self.adapters, "pid": os.getpid()}
+            return {**self.counts, **state}, 200
+        if path == "/health":
+            return {}, 200 if self.settings["healthy"] else 503
+        if path == "/v1/models":
+            base = {
+                "id": self.options.model,
+                "root": "/srv/weights",
+                "max_model_len": self.options.context,
+            }
+            loras = [
+                {"id": name, "parent": base["id"], "max_model_len": None} for name in self.adapters
+            ]
+            return {"object": "list", "data": [base, *loras]}, 200
+        return {"detail": "Not Found"}, 405 if path in routes else 404
+
+    def check_template(self, body):
+        if "chat_template" in body and not self.settings["trust_templates"]:
+            raise Refusal("Refused request with untrusted chat template.")
+        if "messages" in body and not self.settings["template"] and "chat_template" not in body:
+            raise Refusal("As of transformers v4.44, default chat template is no longer allowed")
+
+    async def change_adapters(self, path, body):
+        if "unload" in path:
+            self.adapters.pop(body["lora_name"], None)
+            return "Success"
+        self.counts["loads"] += 1
+        await asyncio.sleep(0.2)
+        if body["lora_name"] in self.adapters:
+            raise Refusal("The lora adapter has already been loaded.")
+        self.adapters[body["lora_name"]] = body["lora_path"]
+        return "Success"
+
+    def petals(self, form):
+        self.requests.append({"path": "/api/v1/generate", "body": form})
+        script = self.script(form["inputs"])
+        if script["status"]:
+            return {"ok": False, "traceback": 'Traceback:\n  File "/home/petals/http_api.py"'}
+        return {"ok": True, "outputs": "".join(self.tokens(script, int(form["max_new_tokens"]))[0])}
+
+    def embed(self, body):
+        sizes = list(map(size_of, prompts_of(body["input"])))
+        vectors = [[float(size), 0.5, -1.0] for size in sizes]
+        if body.get("encoding_format") == "base64":
+            vectors = [base64.b64encode(struct.pack("<3f", *vector)).decode() for vector in vectors]
+        data = [
+            {"index": i, "object": "embedding", "embedding": one} for i, one in enumerate(vectors)
+        ]
+        return {
+            "id": "embd-1",
+            "data": data,
+            "usage": {"prompt_tokens": sum(sizes), "completion_tokens": 0},
+        }
+
+    @staticmethod
+    def tokens(script, limit, stops=()):
+        said = script["say"]
+        if said is None:
+            said = [
+                f" w{i}" if i else "w0"
+                for i in range(min(script["length"] or limit + 1, limit + 1))
+            ]
+        finish, said = "length" if len(said) > limit else "stop", said[:limit]
+        whole = "".join(said) if stops else ""
+        for at, stop in sorted((whole.find(stop), stop) for stop in stops if stop in whole):
+            kept = []
+            for token in said:
+                kept.append(token[:at])
+                at -= len(token)
+                if at < 0:
+                    return kept, "stop", stop
+        return said, finish, None
+
+    async def generate(self, peer, body, chat):
+        check_like_vllm(body, chat)
+        prompts = [body["messages"]] if chat else prompts_of(body["prompt"])
+        script = self.script(text_of(prompts[0][-1:] if chat else prompts[0]))
+        sizes = [script["prompt_tokens"] or size_of(prompt) for prompt in prompts]
+        context, limit = (
+            self.options.context,
+            body.get("max_tokens", self.options.context if chat else 16),
+        )
+        rule = f"This model's maximum context length is {context} tokens. However, "
+        if max(sizes) >= context:
+            raise Refusal(f"{rule}your prompt contains {max(sizes)} input tokens.", "input_tokens")
+        if script["old_context_rule"] and max(sizes) + limit > context:
+            asked = f"({max(sizes)} in the messages, {limit} in the completion)"
+            raise Refusal(f"{rule}you requested {max(sizes) + limit} tokens {asked}.")
+        if script["status"]:
+            name = text_of(prompts[0])
+            self.failures[name] = self.failures.get(name, 0) + 1
+            if self.failures[name] <= (script["failures"] or 10**9):
+                raise Refusal(
+                    'It broke at /opt/vllm/core.py\n  File "/opt/vllm/x.py"',
+                    status=script["status"],
+                )
+        if any(int(token) >= VOCABULARY for token in body.get("logit_bias", ())):
+            refusal = Refusal("logit_bias contains out-of-vocab token ids", "logit_bias")
+            if not body.get("stream"):
+                raise refusal
+            peer.begin_stream()
+            await peer.event(refusal.body)
+            return peer.end_stream()
+        sequences = len(prompts) * body.get("n", 1)
+        self.counts["running"] += sequences
+        self.counts["peak"] = max(self.counts["peak"], self.counts["running"])
+        try:
+            await Generation(
+                self, peer, body, chat, script, prompts, sizes, min(limit, context - max(sizes))
+            ).run()
+            self.counts["served"] += 1
+        except asyncio.CancelledError:
+            self.counts["aborted"] += 1
+        finally:
+            self.counts["running"] -= sequences
+        return None
+
+
+class Generation:
+    def __init__(self, engine, peer, body, chat, script, prompts, sizes, limit):
+        self.engine, self.peer, self.body, self.chat, self.script = engine, peer, body, chat, script
+        self.prompts, self.sizes, self.n = prompts, sizes, body.get("n", 1)
+        self.stream = body.get("stream")
+        said, self.finish, self.stop = engine.tokens(script, limit, body.get("stop") or ())
+        self.steps = [{"reasoning": piece} for piece in script["reasoning"]]
+        self.steps += [{"content": token} for token in said]
+        for index, (name, pieces) in enumerate(script["calls"]):
+            opening = {
+                "index": index,
+                "id": f"call{index}",
+                "type": "function",
+                "function": {"name": name},
+            }
+            self.steps += [{"tool_calls": [opening]}]
+            self.steps += [
+                {"tool_calls": [{"index": index, "function": {"arguments": p}}]} for p in pieces
+            ]
+        self.steps = self.steps or [{"content": ""}]
+        self.head = {
+            "id": "engine-id",
+            "created": 1,
+            "model": body.get("model"),
+            "prompt_token_ids": None,
+        }
+
+    async def run(self):
+        script, indexes = self.script, range(len(self.prompts) * self.n)
+        if self.stream:
+            self.peer.begin_stream()
+        due = time.monotonic() + script["first"] + script["prefill"] * sum(self.sizes)
+        for made, step in enumerate(self.steps):
+            if made == script["hang_after"]:
+                await asyncio.sleep(3600)
+            if due > time.monotonic():
+                await asyncio.sleep(due - time.monotonic())
+            due += script["pause"]
+            if made == script["cut_after"]:
+                return self.peer.transport.close()
+            if made == script["error_after"]:
+                await self.peer.event(Refusal("EngineCore died", status=500).body)
+                return self.peer.end_stream()
+            self.engine.counts["tokens"] += len(indexes)
+            for index in indexes if self.stream else ():
+                if self.chat and not made:
+                    await self.chunk(index, {"role": "assistant", "content": ""}, 0, False)
+                await self.chunk(index, step, made + 1, made + 1 == len(self.steps))
+        usage = {
+            "prompt_tokens": sum(self.sizes),
+            "completion_tokens": len(self.steps) * len(indexes),
+        }
+        usage["total_tokens"] = usage["prompt_tokens"] + usage["completion_tokens"]
+        usage["prompt_tokens_details"] = {"cached_tokens": script["cached"]}
+        last = {**self.head, "usage": usage, "system_fingerprint": "vllm-0.32.0-abc"}
+        if not self.stream:
+            kind = "chat.completion" if self.chat else "text_completion"
+            return self.peer.reply(
+                {**last, "object": kind, "choices": list(map(self.whole, indexes))}
+            )
+        if (self.body.get("stream_options") or {}).get("include_usage"):
+            await self.peer.event({**last, "choices": []})
+        return self.peer.end_stream()
+
+    def choice(self, index, message, tokens, first, last, name):
+        choice = {"index": index, "logprobs": None, "finish_reason": None, "token_ids": None}
+        if last:
+            choice.update(finish_reason=self.finish, stop_reason=self.stop)
+        wanted = self.body.get("logprobs")
+        if self.chat:
+            if wanted and tokens:
+                entries = [
+                    {"token": token, "logprob": -0.5, "bytes": list(token.encode())}
+                    for token in tokens
+                ]
+                choice["logprobs"] = {
+                    "content": [{**entry, "top_logprobs": [entry]} for entry in entries]
+                }
+            return {**choice, name: message}
+        echo = [text_of(self.prompts[index // self.n])] if first and self.body.get("echo") else []
+        if wanted is not None:
+            choice["logprobs"] = {
+                "tokens": echo + tokens,
+                "token_logprobs": [None] * len(echo) + [-0.5] * len(tokens),
+                "top_logprobs": [None] * len(echo) + [{token: -0.5} for token in tokens],
+                "text_offset": [
+                    len("".join((echo + tokens)[:i])) for i in range(len(echo + tokens))
+                ],
+            }
+        return {**choice, "text": "".join(echo) + message["content"]}
+
+    async def chunk(self, index, step, made, last):
+        tokens = [step["content"]] if made and "content" in step else []
+        chunk = {**self.head, "object": "chat.completion.chunk" if self.chat else "text_completion"}
+        chunk["choices"] = [self.choice(index, step, tokens, made == 1, last, "delta")]
+        if (self.body.get("stream_options") or {}).get("continuous_usage_stats"):
+            size = self.sizes[index // self.n]
+            chunk["usage"] = {
+                "prompt_tokens": size,
+                "completion_tokens": made,
+                "total_tokens": size + made,
+            }
+        await self.peer.event(chunk, self.script["bytewise"])
+
+    def whole(self, index):
+        tokens = [step["content"] for step in self.steps if "content" in step]
+        message = {"role": "assistant", "content": "".join(tokens), "audio": None}
+        message["reasoning"] = "".join(self.script["reasoning"]) or None
+        if self.script["calls"]:
+            message["tool_calls"] = [
+                {
+                    "id": f"call{i}",
+                    "type": "function",
+                    "function": {"name": name, "arguments": "".join(pieces)},
+                }
+                for i, (name, pieces) in enumerate(self.script["calls"])
+            ]
+        return self.choice(index, message, tokens, True, True, "message")
+
+
+class Peer(asyncio.Protocol):
+    def __init__(self, engine):
+        self.engine, self.task = engine, None
+        self.parser = httptools.HttpRequestParser(self)
+        self.writable = asyncio.Event()
+        self.writable.set()
+        self.pause_writing, self.resume_writing = self.writable.clear, self.writable.set
+
+    def connection_made(self, transport):
+        self.transport = transport
+
+    def connection_lost(self, error):
+        if self.task:
+            self.task.cancel()
+
+    def data_received(self, data):
+        self.parser.feed_data(data)
+
+    def on_message_begin(self):
+        self.url, self.headers, self.body = b"", {}, []
+
+    def on_url(self, url):
+        self.url += url
+
+    def on_header(self, name, value):
+        self.headers[name.decode().lower()] = value.decode("latin-1")
+
+    def on_body(self, body):
+        self.body.append(body)
+
+    def on_message_complete(self):
+        request = (
+            self.parser.get_method().decode(),
+            self.url.decode(),
+            self.headers,
+            b"".join(self.body),
+        )
+        self.task = asyncio.create_task(self.engine.handle(self, *request))
+        self.task.add_done_callback(self.on_done)
+
+    def on_done(self, task):
+        if not task.cancelled() and task.exception():
+            self.reply({"error": {"message": repr(task.exception()), "code": 500}}, 500)
+
+    def reply(self, payload, status=200):
+        body = orjson.dumps(payload)
+        head = b"HTTP/1.1 %d X\r\ncontent-type: application/json\r\ncontent-length: %d\r\n\r\n"
+        self.transport.write(head % (status, len(body)) + body)
+
+    def begin_stream(self):
+        self.transport.write(
+            b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\n\r\n"
+        )
+
+    async def event(self, payload, bytewise=False):
+        data = b"data: %b\n\n" % orjson.dumps(payload)
+        for piece in (data[i : i + 1] for i in range(len(data))) if bytewise else (data,):
+            await self.writable.wait()
+            if self.transport.is_closing():
+                raise asyncio.CancelledError
+            self.transport.write(b"%x\r\n%b\r\n" % (len(piece), piece))
+            if bytewise and piece > b"\x7f":
+                await asyncio.sleep(0.002)
+
+    def end_stream(self):
+        self.transport.write(b"e\r\ndata: [DONE]\n\n\r\n0\r\n\r\n")
+
+
+async def main():
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--port", type=int, required=True)
+    parser.add_argument("--model", default="tiny")
+    parser.add_argument("--context", type=int, default=4096)
+    parser.add_argument("--embed", action="store_true")
+    parser.add_argument("--settings", default="{}")
+    engine = Engine(parser.parse_args())
+    loop = asyncio.get_running_loop()
+    server = await loop.create_server(
+        lambda: Peer(engine), "127.0.0.1", engine.options.port, backlog=4096
+    )
+    await server.serve_forever()
+
+
+if __name__ == "__main__":
+    asyncio.run(main())
