@@ -7,7 +7,6 @@ import pytest
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from tests.conftest import Stack
-from tests.support.processes import wait_for
 
 TIERS = {
     "default": {"max_output_tokens": 2000, "concurrent": 4},
@@ -64,7 +63,7 @@ def site(request, tmp_path_factory, shared_redis):
         else:
             stack.worker(None, engines=settings)
             server = stack.server(None, "--no-workers", **config)
-        wait_for(lambda: [row["status"] for row in server.admin("engines/list")] == ["up"] * 5)
+        server.wait_for_engines(*["up"] * 5)
         yield SimpleNamespace(stack=stack, server=server, folder=folder, **engines)
 
 

@@ -19,6 +19,7 @@ import yaml
 from llm_server.admin.operations import Admin
 from llm_server.config.source import ConfigSource
 from llm_server.launch.private_redis import PrivateRedis, redis_program
+from llm_server.store.connection import client_for
 from llm_server.store.core import Store
 
 ROOT = Path(__file__).parents[2]
@@ -176,6 +177,19 @@ class Server(Process):
     def key(self, user=None, **options):
         return self.admin("keys/create", user=user or secrets.token_hex(4), **options)["key"]
 
+    def wait_for_queue(self, running, waiting=0, seconds=15):
+        def statuses():
+            return sorted(row["status"] for row in self.admin("queue"))
+
+        expected = ["running"] * running + ["waiting"] * waiting
+        wait_for(lambda: statuses() == expected, seconds, statuses)
+
+    def wait_for_engines(self, *expected):
+        def statuses():
+            return tuple(row["status"] for row in self.admin("engines/list"))
+
+        wait_for(lambda: statuses() == expected, what=statuses)
+
     def child(self, word):
         return next(child for child in self.process.children() if word in " ".join(child.cmdline()))
 
@@ -183,7 +197,7 @@ class Server(Process):
         return self.child("gunicorn").children()
 
     def leaks(self):
-        with redis.Redis.from_url(self.redis_url, protocol=2) as client:
+        with client_for(self.redis_url) as client:
             return leaks(client, self.settings.redis_prefix)
 
 

@@ -1,0 +1,117 @@
+from collections import Counter
+
+import pytest
+
+
+def service(tickets):
+    totals = Counter()
+    for ticket in tickets:
+        totals[ticket.user] += ticket.prompt + 2 * ticket.output
+    return totals
+
+
+def test_users_get_equal_service_whatever_their_sizes_and_keys(make_queue):
+    queue = make_queue()
+    for key in "abc":
+        queue.add("small", 200, key=key)
+    queue.add("large", 50, prompt=300, output=100)
+    totals = service(queue.serve(440))
+    assert totals["small"] == pytest.approx(totals["large"], rel=0.05)
+
+
+def test_weights_hold(make_queue):
+    queue = make_queue()
+    for _ in range(250):
+        for weight in (1, 2, 3, 4):
+            queue.add(str(weight), weight=weight)
+    counts = Counter(ticket.user for ticket in queue.serve(500))
+    assert [counts[user] for user in "1234"] == pytest.approx([50, 100, 150, 200], rel=0.05)
+
+
+def test_a_users_own_tickets_go_oldest_first(make_queue):
+    queue = make_queue(slots=1)
+    tickets = queue.add("ann", 12)
+    assert [ticket.id for ticket in queue.serve(12)] == tickets
+
+
+def test_idle_time_earns_no_credit(make_queue):
+    queue = make_queue(slots=1)
+    queue.add("idle")
+    queue.add("busy", 100)
+    queue.serve(60)
+    queue.add("idle", 20)
+    assert 9 <= [ticket.user for ticket in queue.serve(20)].count("idle") <= 11
+
+
+def test_time_at_the_concurrent_cap_earns_no_credit(make_queue):
+    queue = make_queue(slots=2)
+    long, *_ = queue.add("capped", 20, limits={"concurrent": 1})
+    queue.add("busy", 100)
+    for _ in range(50):
+        queue.end(next(ticket for ticket in queue.running if ticket != long))
+    assert [ticket.user for ticket in queue.serve(20)].count("capped") <= 11
+
+
+def test_a_slot_that_makes_nothing_is_charged_by_time(make_queue):
+    queue = make_queue(slots=1)
+    stalled, *_ = queue.add("staller", 3, prompt=1, output=1)
+    queue.add("honest", 30)
+    queue.advance(10)  # worth 2 x 20 x 10, or eight honest requests
+    queue.end(stalled, "aborted", completion=0)
+    assert [ticket.user for ticket in queue.serve(8)] == ["honest"] * 8
+
+
+def test_reserved_slots_go_only_to_users_with_nothing_running_who_are_not_far_ahead(make_queue):
+    queue = make_queue(slots=4, reserved=1)
+    queue.add("flood", 20)
+    assert len(queue.running) == 3
+    (light,) = queue.add("light", output=3000)
+    assert light in queue.running
+    queue.end(light)
+    assert queue.add("light")[0] not in queue.running
+    assert queue.add("newcomer")[0] in queue.running
+
+
+def test_freed_slots_are_held_for_a_wide_ticket_and_only_reserved_grants_pass(make_queue):
+    queue = make_queue(slots=5, reserved=1)
+    queue.add("flood", 20)
+    (wide,) = queue.add("wide", slots=3)
+    queue.serve(2)
+    assert len(queue.running) == 2
+    (light,) = queue.add("light")
+    assert light in queue.running
+    queue.end(light)
+    queue.serve(1)
+    assert wide in queue.running
+
+
+def test_the_idle_lane_takes_at_most_half_and_yields_to_anyone(make_queue):
+    queue = make_queue(slots=4)
+    flex = queue.add("batch", 10, lane="idle", limits={"tokens_per_day": 1})
+    assert list(queue.running) == flex[:2]
+    queue.add("ann", 4)
+    queue.serve(2)
+    assert {queue.tickets[ticket].user for ticket in queue.running} == {"ann"}
+    queue.serve(1)
+    assert queue.granted[-1] == flex[2]
+
+
+def test_a_conversation_returns_to_its_engine_while_that_has_room(make_queue):
+    queue = make_queue(slots=2, engines=("one", "two"))
+    first, second, third = queue.add("ann", 3, affinity="talk")
+    assert queue.running[first] == queue.running[second] != queue.running[third]
+    queue.serve(3)
+    queue.add("bob", 2)
+    assert set(queue.running.values()) == {"one", "two"}
+
+
+def test_a_ticket_that_its_engine_failed_keeps_its_place(make_queue):
+    queue = make_queue(slots=1)
+    first, _ = queue.add("ann", 2)
+    queue.publish("one", 1, up=False)
+    del queue.running[first]
+    for _ in range(2):
+        queue.queue.requeue(first, 1)
+    assert queue.ask("bob")[1].refused.cause == "no_engine"
+    queue.publish("one", 1)
+    assert list(queue.running) == [first]

@@ -1,0 +1,80 @@
+import pytest
+
+
+def refused(queue, user="ann", **fields):
+    refusal = queue.ask(user, **fields)[1].refused
+    return refusal and (refusal.cause, refusal.wait / 1000)
+
+
+def test_there_is_no_double_burst_at_a_minutes_edge_and_the_wait_is_true(make_queue):
+    queue, limits = make_queue(), {"requests_per_minute": 3}
+    queue.advance(59)
+    queue.add("ann", 3, limits=limits)
+    queue.advance(2)
+    assert refused(queue, limits=limits) == ("requests_per_minute", 58)
+    queue.advance(57.5)
+    assert refused(queue, limits=limits) == ("requests_per_minute", 0.5)
+    queue.advance(0.5)
+    assert [bool(refused(queue, limits=limits)) for _ in range(4)] == [False, False, False, True]
+
+
+def test_tokens_are_reserved_lowered_to_fit_and_settled(make_queue):
+    queue, limits = make_queue(), {"tokens_per_minute": 1000}
+    first, _ = queue.ask("ann", 100, 500, limits=limits)
+    assert queue.ask("ann", 100, 500, limits=limits)[1].output == 300
+    assert refused(queue, limits=limits) == ("tokens_per_minute", 60)
+    assert queue.end(first, completion=50)["tokens"][:2] == [1000, 450]
+
+
+@pytest.mark.parametrize(
+    ("end", "requests", "tokens"), [("failed", 5, 1000), ("refused", 5, 1000), ("aborted", 4, 985)]
+)
+def test_only_work_that_was_done_is_paid_for(make_queue, end, requests, tokens):
+    queue = make_queue()
+    ticket, _ = queue.ask("ann", limits={"requests_per_minute": 5, "tokens_per_day": 1000})
+    left = queue.end(ticket, end, completion=5)
+    assert (left["requests"][1], left["day"][1]) == (requests, tokens)
+
+
+def test_a_day_ends_at_midnight_and_debt_counts(make_queue):
+    queue, limits = make_queue(), {"tokens_per_day": 100}
+    queue.end(queue.add("ann", limits=limits)[0], completion=500)
+    assert refused(queue, limits=limits) == ("tokens_per_day", 43200)
+    assert queue.ask("ann", limits=limits, options={"over_quota": "idle"})[1].lane == "idle"
+    queue.advance(43200)
+    assert refused(queue, limits=limits) is None
+
+
+@pytest.mark.parametrize("limit", ["tokens_per_minute", "tokens_per_day"])
+def test_what_can_never_fit_is_told_so(make_queue, limit):
+    assert refused(make_queue(), prompt=100, limits={limit: 100}) == (f"never_{limit}", 0)
+
+
+def test_a_full_line_refuses_without_spending(make_queue):
+    queue, limits = make_queue(), {"concurrent": 1, "queued": 2, "requests_per_minute": 9}
+    queue.add("ann", 3, limits=limits)
+    admission = queue.ask("ann", limits=limits)[1]
+    assert (admission.refused.cause, admission.left["requests"][1]) == ("queued", 6)
+    assert len(queue.running) == 1
+    assert refused(queue, "bob", options={"max_size": 0}) is None  # it does not have to wait
+
+
+def test_a_keys_limits_bind_that_key_and_the_users_bind_all(make_queue):
+    queue, limits = make_queue(), {"requests_per_minute": 3}
+    tight = {"key": "bot", "key_limits": {"requests_per_minute": 2, "concurrent": 1}}
+    running, _ = queue.add("ann", 2, limits=limits, **tight)
+    assert refused(queue, limits=limits, **tight)
+    (other,) = queue.add("ann", limits=limits)
+    assert list(queue.running) == [running, other]
+    assert refused(queue, limits=limits)
+
+
+def test_scripts_that_are_sent_twice_act_once(make_queue):
+    queue = make_queue()
+    ticket, _ = queue.ask("ann", limits={"requests_per_minute": 5})
+    spec = queue.tickets[ticket]
+    assert queue.queue.admit(spec, 10).left["requests"][1] == 4
+    assert queue.end(ticket)
+    queue.queue.restore(spec, "one")
+    queue.tickets[ticket] = spec
+    assert queue.end(ticket) is None

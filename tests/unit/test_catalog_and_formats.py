@@ -1,0 +1,89 @@
+import pytest
+
+from llm_server.protocol.errors import ApiError
+from tests.support.policy import HELLO, chat
+
+TALK = [
+    {"role": "system", "content": "Be brief."},
+    {"role": "user", "content": "{{ 7 * 7 }}"},
+    {"role": "assistant", "content": "49"},
+    {"role": "user", "content": [{"type": "text", "text": "Why?"}]},
+]
+
+
+def tiny(**settings):
+    return {"models": {"tiny": settings}}
+
+
+@pytest.mark.parametrize("name", [None, "", "tiny", "gpt-3.5-turbo"])
+def test_names_that_mean_the_model(name):
+    outcome = chat(tiny(aliases=["gpt-3.5-turbo"]), model=name)
+    assert (outcome.sent["model"], outcome.plan.reply.model, outcome.changed) == ("tiny", "tiny", {})
+
+
+def test_an_unknown_name_is_404_unless_there_is_a_catch_all():
+    with pytest.raises(ApiError, match=r"^The model `x` does not exist$"):
+        chat(model="x")
+    outcome = chat({"catch_all_model": "tiny"}, model="../x")
+    assert (outcome.sent["model"], list(outcome.changed)) == ("tiny", ["model"])
+
+
+def test_a_request_overrides_defaults_but_not_forced_values():
+    config = tiny(defaults={"temperature": 0.7, "top_k": 5}, forced={"max_tokens": 9})
+    outcome = chat(config, temperature=0.1, max_completion_tokens=50)
+    assert (outcome.sent["temperature"], outcome.sent["top_k"]) == (0.1, 5)
+    assert (outcome.job.max_tokens, list(outcome.changed)) == (9, ["max_completion_tokens"])
+
+
+def test_the_operators_system_prompt_comes_first():
+    config = tiny(system_prompt="House rules.")
+    assert chat(config).sent["messages"] == [{"role": "system", "content": "House rules."}, *HELLO]
+    joined = chat(config, messages=TALK).sent["messages"][0]["content"]
+    assert joined == "House rules.\n\nBe brief."
+
+
+@pytest.mark.parametrize(
+    ("spec", "prompt", "stops"),
+    [
+        (
+            {"name": "plain"},
+            "Be brief.\nUser: {{ 7 * 7 }}\nAssistant: 49\nUser: Why?\nAssistant:",
+            {"\nUser:", "\nuser:", "\nAssistant:", "\nassistant:", "\nUSER:", "\nASSISTANT:"},
+        ),
+        (
+            {"name": "hashes"},
+            "### INSTRUCTION\nBe brief.\n\n### USER\n{{ 7 * 7 }}\n\n### ASSISTANT\n49\n\n"
+            "### USER\nWhy?\n\n### ASSISTANT\n",
+            {"### INSTRUCTION", "### USER", "### ASSISTANT"},
+        ),
+        (
+            {"opening": "<", "closing": ">", "user": {"before": "[", "after": "]"}}
+            | {"system": {"after": "|"}, "assistant": {"before": "~"}},
+            "<Be brief.|[{{ 7 * 7 }}]~49[Why?]>",
+            set(),
+        ),
+        (
+            {"template": "{% for m in messages %}{{ m.role[0] }}={{ m.content }};{% endfor %}"},
+            "s=Be brief.;u={{ 7 * 7 }};a=49;u=Why?;",
+            set(),
+        ),
+    ],
+)
+def test_prompt_formats(spec, prompt, stops):
+    outcome = chat(tiny(prompt_format=spec), messages=TALK)
+    assert (outcome.job.operation, outcome.sent["prompt"]) == ("completions", prompt)
+    assert set(outcome.job.stops) == stops
+
+
+def test_hashes_can_stop_at_any():
+    spec = {"name": "hashes", "stop_at_any_hashes": True}
+    assert chat(tiny(prompt_format=spec)).job.stops == ["###"]
+
+
+@pytest.mark.parametrize(
+    "template", ["{{ raise_exception('roles must alternate') }}", "{{ messages.__class__.mro() }}"]
+)
+def test_a_template_that_refuses_or_leaves_its_sandbox_gives_a_400(template):
+    with pytest.raises(ApiError) as caught:
+        chat(tiny(prompt_format={"template": template}))
+    assert (caught.value.status, caught.value.param) == (400, "messages")

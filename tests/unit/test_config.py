@@ -1,0 +1,111 @@
+import dataclasses
+
+import pytest
+
+from llm_server.config import settings
+from llm_server.config.bundled import bundled_schema
+from llm_server.config.problems import ConfigError
+from llm_server.config.source import ConfigSource
+from tests.support.processes import ROOT
+
+PLAIN = """\
+engines:
+  main:
+    url: http://127.0.0.1:8000
+tiers:
+  default:
+    tokens_per_day: 10000
+"""
+
+
+@pytest.fixture
+def load(tmp_path):
+    def write_and_load(text):
+        path = tmp_path / "c.yaml"
+        path.write_bytes(text if isinstance(text, bytes) else text.encode())
+        return ConfigSource(path).load()
+
+    return write_and_load
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "\ufeff" + PLAIN,
+        PLAIN.replace("\n", "\r\n"),
+        PLAIN.replace("  ", "\t"),
+        PLAIN.replace(" ", "\xa0"),
+        PLAIN.encode("utf-16"),
+        *(PLAIN.replace("10000", number) for number in ("10_000", "10k", '"10000"', "1e4")),
+        *(PLAIN.replace("8000", end) for end in ("8000/", "8000/v1/", "8000/v1/chat/completions")),
+        PLAIN.replace("http://", ""),
+        PLAIN.replace("10000", "${LIMIT}"),
+    ],
+)
+def test_a_file_as_people_save_it(load, text, monkeypatch):
+    monkeypatch.setenv("LIMIT", "10000")
+    assert load(text) == load(PLAIN)
+
+
+def test_names_stay_text(load):
+    config = load(f"{PLAIN}default_model: no\nmodels:\n  no: {{aliases: [1.10, off]}}")
+    assert (config.default_model, config.models["no"].aliases) == ("no", ["1.10", "off"])
+
+
+@pytest.mark.parametrize(
+    ("more", "line", "cause"),
+    [
+        ("    concurent: 4", 7, "unknown key 'concurent'; did you mean 'concurrent'"),
+        ("    tokens_per_day: 5", 7, "set twice; first on line 6"),
+        ("    weight: 0", 7, "0 is less than the minimum"),
+        ("    queued: 1,000", 7, "'1,000' is not a plain number"),
+        ("\tqueued: 1", 7, "indented with a tab"),
+        ("queue: {max_wait_seconds: 2m}", 7, "'2m' is not a plain number"),
+        ("redis: ${NOT_SET_ANYWHERE}", 7, "NOT_SET_ANYWHERE is not set"),
+        ("default_tier: defualt", 7, "did you mean 'default'"),
+        ("trusted_proxies: [nginx]", 7, "no IP address"),
+        ("keys:\n- {user: a, sha256: sk-abc}", 8, "the key's hash, not the key"),
+        ("models:\n  a: {aliases: [x]}\n  b: {aliases: [x]}", 9, "'x' means 'a'"),
+        ("models:\n  a: {prompt_format: plane}", 8, "plain"),
+        ("models:\n  a: {prompt_format: {template: gone.jinja}}", 8, "cannot read"),
+        ("models:\n  a: {prompt_format: {template: bad.jinja}}", 8, "bad.jinja:2"),
+        ("models:\n  a: {adapter: {path: nowhere}}", 8, "no adapter_config.json"),
+        ("models:\n  a:\n    defaults: {temperature: 3}", 9, "maximum of 2"),
+        ("models:\n  a: {stop_sets: [hash]}", 8, "did you mean 'hashes'"),
+        ("site: [", 8, "not valid YAML"),
+    ],
+)
+def test_a_mistake_is_named_with_its_line(load, tmp_path, more, line, cause):
+    (tmp_path / "bad.jinja").write_text("a\n{% for %}")
+    with pytest.raises(ConfigError) as caught:
+        load(f"{PLAIN}{more}\n")
+    assert f"c.yaml:{line}:" in str(caught.value) and cause in str(caught.value)
+
+
+def test_defaults(load, tmp_path):
+    config = load("engines: {a: {url: 'http://h', slots: 8}, b: {url: 'http://i'}}")
+    assert [engine.reserved for engine in config.engines.values()] == [1, 2]
+    assert (config.data_dir, config.tiers["default"].queued) == (str(tmp_path / "data"), 16)
+    assert load(PLAIN).tiers["default"].queued is None
+
+
+@pytest.mark.parametrize("name", ["llm-server.yaml", "worker.yaml"])
+def test_the_examples_load(name, monkeypatch):
+    monkeypatch.setenv("REDIS_URL", "redis://127.0.0.1")
+    assert ConfigSource(ROOT / "config" / name).load().engines
+
+
+@pytest.mark.parametrize(
+    ("name", "section"),
+    [
+        ("engines", settings.EngineSettings),
+        ("models", settings.ModelSettings),
+        ("tiers", settings.Tier),
+        ("queue", settings.QueueSettings),
+        ("http", settings.HttpSettings),
+    ],
+)
+def test_the_schema_and_the_settings_agree(name, section):
+    schema = bundled_schema("config")["properties"][name]
+    described = (schema["additionalProperties"] or schema)["properties"]
+    assert described.keys() == {field.name for field in dataclasses.fields(section)} - {"name"}
