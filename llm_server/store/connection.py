@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
@@ -9,14 +10,15 @@ import gevent
 import redis
 from gevent.event import AsyncResult
 from redis.backoff import NoBackoff
-from redis.connection import AbstractConnection, parse_url
+from redis.connection import parse_url
 from redis.retry import Retry
-from redis.sentinel import Sentinel
+from redis.sentinel import Sentinel, SentinelConnectionPool
 
 from llm_server.protocol.errors import ApiError
 
 TIMEOUT_SECONDS = 2.0
 RECONNECT_SECONDS = 0.1
+MASTER_CHECK_SECONDS = 0.5
 
 Command = Sequence[str | bytes | int | float]
 _log = logging.getLogger(__name__)
@@ -56,9 +58,27 @@ def client_for(url: str, timeout: float = TIMEOUT_SECONDS) -> redis.Redis:
     return client
 
 
-def _connect(url: str) -> Any:
-    connection: AbstractConnection = client_for(url).connection_pool.get_connection()
-    return connection
+class _Link:
+    """One connection. After a planned failover the old master still takes writes, and they are
+    lost; so under Sentinel, `demoted` says when to leave it."""
+
+    def __init__(self, url: str) -> None:
+        pool = client_for(url).connection_pool
+        self.connection: Any = pool.get_connection()
+        self.demoted = False
+        self._closed = False
+        if isinstance(pool, SentinelConnectionPool):
+            gevent.spawn(self._watch_master, pool, (self.connection.host, self.connection.port))
+
+    def close(self) -> None:
+        self._closed = True
+        self.connection.disconnect()
+
+    def _watch_master(self, pool: Any, address: tuple[str, int]) -> None:
+        while not self._closed and not self.demoted:
+            with suppress(redis.RedisError, OSError):
+                self.demoted = pool.get_master_address() != address
+            gevent.sleep(MASTER_CHECK_SECONDS)
 
 
 class Pipeline:
@@ -70,7 +90,7 @@ class Pipeline:
     def __init__(self, url: str, on_connect: Sequence[Command]) -> None:
         self._url = url
         self._on_connect = on_connect
-        self._connection: Any = None
+        self._link: _Link | None = None
         self._pending: list[tuple[Command, AsyncResult[Any]]] = []
         self._sender: gevent.Greenlet[..., None] | None = None
         self._outage: Exception | None = None
@@ -106,7 +126,9 @@ class Pipeline:
         self._sender = None
 
     def _exchange(self, batch: list[tuple[Command, "AsyncResult[Any]"]]) -> None:
-        connection = self._connection or self._open()
+        if self._link and self._link.demoted:
+            self._disconnect()
+        connection = self._link.connection if self._link else self._open()
         connection.send_packed_command(connection.pack_commands([command for command, _ in batch]))
         for _, result in batch:
             try:
@@ -118,7 +140,8 @@ class Pipeline:
                 result.set_exception(StoreUnavailableError(error))
 
     def _open(self) -> Any:
-        connection = self._connection = _connect(self._url)
+        self._link = _Link(self._url)
+        connection = self._link.connection
         connection.send_packed_command(connection.pack_commands(self._on_connect))
         for _ in self._on_connect:
             connection.read_response()
@@ -137,20 +160,21 @@ class Pipeline:
         _log.info("Redis is back")
 
     def _disconnect(self) -> None:
-        if self._connection:
-            self._connection.disconnect()
-            self._connection = None
+        if self._link:
+            self._link.close()
+            self._link = None
 
 
 def listen(url: str, channels: Sequence[str], receive: Callable[[bytes], None]) -> None:
     """Runs for ever. What is sent while Redis is away is lost; b"subscribed" marks its return."""
     while True:
-        connection = None
+        link = None
         try:
-            connection = _connect(url)
+            link = _Link(url)
+            connection = link.connection
             connection.send_command("SUBSCRIBE", *channels)
-            while True:
-                if not connection.can_read(timeout=TIMEOUT_SECONDS):
+            while not link.demoted:
+                if not connection.can_read(timeout=MASTER_CHECK_SECONDS):
                     connection.send_command("PING")
                 reply = connection.read_response()
                 if reply[0] == b"message":
@@ -160,5 +184,5 @@ def listen(url: str, channels: Sequence[str], receive: Callable[[bytes], None]) 
         except (redis.RedisError, OSError):
             gevent.sleep(RECONNECT_SECONDS)
         finally:
-            if connection:
-                connection.disconnect()
+            if link:
+                link.close()
