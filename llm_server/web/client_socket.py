@@ -64,8 +64,10 @@ class ClientSocket:
         self.hang_up()
 
     def hang_up(self) -> None:
-        with suppress(OSError):
-            self._socket.shutdown(socket.SHUT_RDWR)
+        # Through a copy: a blocked write then fails as if the client had left, which is not logged.
+        own = self._socket
+        with suppress(OSError), socket.fromfd(own.fileno(), own.family, own.type) as copy:
+            copy.shutdown(socket.SHUT_RDWR)
 
     def _on_readable(self, on_gone: Callable[[], None]) -> None:
         # Read, not peeked: stray bytes left in the socket would hide its end.
