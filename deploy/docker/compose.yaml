@@ -1,0 +1,76 @@
+# DOMAIN=llm.example.org docker compose up -d      See docs/deploy.md.
+name: llm-server
+
+services:
+  nginx:
+    image: nginx:stable
+    restart: unless-stopped
+    depends_on: [llm-server]
+    ports: ["80:80", "443:443"]
+    command:
+      - sh
+      - -c
+      - >-
+        sed 's/llm.example.org/${DOMAIN:?set DOMAIN}/g; s/127.0.0.1:5000/172.30.50.3:5000/;
+        s,/var/log/nginx/llm-server.log,/dev/stdout,' /site.conf >/etc/nginx/conf.d/default.conf
+        && exec nginx -g 'daemon off; worker_rlimit_nofile 65536;'
+    volumes:
+      - ../nginx/llm-server.conf:/site.conf:ro
+      - /etc/letsencrypt:/etc/letsencrypt:ro
+      - /var/www/html:/var/www/html:ro
+    networks:
+      front: {ipv4_address: 172.30.50.2}
+
+  llm-server:
+    build: {context: ../.., dockerfile: deploy/docker/Dockerfile}
+    restart: unless-stopped
+    depends_on:
+      redis: {condition: service_healthy}
+    environment:
+      LLM_SERVER_CONFIG: /etc/llm-server/llm-server.yaml
+      DOMAIN: ${DOMAIN}
+    ports: ["127.0.0.1:5000:5000"]  # for /admin and /metrics
+    volumes: ["./config:/etc/llm-server:ro", "state:/var/lib/llm-server"]
+    init: true
+    read_only: true
+    tmpfs: [/tmp]
+    cap_drop: [ALL]
+    security_opt: ["no-new-privileges:true"]
+    stop_grace_period: 60s
+    networks:
+      front: {ipv4_address: 172.30.50.3}
+      store:
+      engine:
+
+  redis:
+    image: redis:7
+    restart: unless-stopped
+    command: [redis-server, --appendonly, "yes", --maxmemory-policy, noeviction]
+    healthcheck: {test: [CMD, redis-cli, ping], interval: 2s}
+    volumes: ["redis:/data"]
+    networks: [store]
+
+  vllm:
+    image: vllm/vllm-openai:v0.35.0
+    restart: unless-stopped
+    command:
+      - ${MODEL:-Qwen/Qwen2.5-1.5B-Instruct}
+      - --enable-prompt-tokens-details
+      - --enable-auto-tool-choice
+      - --tool-call-parser=${TOOL_PARSER:-hermes}
+    environment: {HF_TOKEN: "${HF_TOKEN:-}", VLLM_NO_USAGE_STATS: "1"}
+    shm_size: 8g
+    volumes: ["models:/root/.cache/huggingface"]
+    networks: [engine]
+    deploy:
+      resources:
+        reservations:
+          devices: [{driver: nvidia, count: all, capabilities: [gpu]}]
+
+networks:
+  front:
+    ipam: {config: [{subnet: 172.30.50.0/24}]}
+  store: {internal: true}
+  engine:
+
+volumes: {state: {}, redis: {}, models: {}}

@@ -1,0 +1,59 @@
+"""Each deployment file, through its own program's checker."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+
+import pytest
+import yaml
+
+from llm_server.config.source import ConfigSource
+from tests.support.processes import ROOT
+
+DEPLOY = ROOT / "deploy"
+
+
+def run(*command, **options):
+    done = subprocess.run(command, capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done
+
+
+def test_systemd_accepts_the_units_and_rates_them_hardened(need, tmp_path):
+    for unit in (DEPLOY / "systemd").iterdir():
+        text = unit.read_text().replace("/opt/llm-server/bin/llm-server", shutil.which("true"))
+        (tmp_path / unit.name).write_text(text)
+    assert "llm-server" not in run(need("systemd-analyze"), "verify", *tmp_path.iterdir()).stderr
+    for unit in tmp_path.glob("*.service"):
+        run("systemd-analyze", "security", "--offline=true", "--threshold=30", unit)
+
+
+def test_the_compose_file_and_its_config_agree(monkeypatch):
+    if not (compose := shutil.which("docker-compose")):
+        pytest.skip("docker-compose is not installed")
+    monkeypatch.setenv("DOMAIN", "gpu.example.org")
+    resolved = run(compose, "config", "--format", "json", cwd=DEPLOY / "docker", env=os.environ)
+    services = json.loads(resolved.stdout)["services"]
+    config = ConfigSource(DEPLOY / "docker" / "config" / "llm-server.yaml").load()
+    assert config.trusted_proxies == [services["nginx"]["networks"]["front"]["ipv4_address"]]
+    edit = services["nginx"]["command"][2].partition(" /site.conf")[0]
+    site = run(f"{edit} {DEPLOY}/nginx/llm-server.conf", shell=True).stdout
+    assert f"server {services['llm-server']['networks']['front']['ipv4_address']}:5000;" in site
+    assert "server_name gpu.example.org;" in site
+
+
+def test_alerts_and_panels_are_valid_and_use_metrics_that_exist(need, stack, member, tmp_path):
+    monitoring = DEPLOY / "monitoring"
+    panels = json.loads((monitoring / "grafana.json").read_text())["panels"]
+    queries = [target["expr"] for panel in panels for target in panel["targets"]]
+    rules = [
+        {"record": f"panel:{number}", "expr": query.replace("$__rate_interval", "5m")}
+        for number, query in enumerate(queries)
+    ]
+    (tmp_path / "panels.yaml").write_text(yaml.dump({"groups": [{"name": "a", "rules": rules}]}))
+    run(need("promtool"), "check", "rules", monitoring / "alerts.yaml", tmp_path / "panels.yaml")
+    exposed = member(stack.server(stack.engine())).get("/metrics").text
+    used = re.findall(r"llm_server_\w+", f"{queries} {(monitoring / 'alerts.yaml').read_text()}")
+    assert set(used) <= set(re.findall(r"llm_server_\w+", exposed))

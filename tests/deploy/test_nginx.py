@@ -1,0 +1,150 @@
+"""The shipped site in real nginx. Only its ports, domain and file paths are replaced."""
+
+import http.client
+import json
+import os
+import ssl
+from contextlib import ExitStack, closing
+
+import pytest
+import requests
+
+from tests.support.client import CHAT, chat_body, script
+from tests.support.processes import ROOT, Process, free_port, wait_for
+from tests.support.redis_layouts import certificate
+
+SITE = ROOT / "deploy" / "nginx"
+
+
+class Nginx(Process):
+    def __init__(self, program, folder, upstream, more="", **replacements):
+        self.port, self.plain_port = free_port(), free_port()
+        self.url, (self.certificate, key) = f"https://127.0.0.1:{self.port}", certificate(folder)
+        site = (SITE / "llm-server.conf").read_text()
+        for old, new in {
+            "listen [::]:80;": "",
+            "listen [::]:443 ssl http2;": "",
+            "listen 80;": f"listen 127.0.0.1:{self.plain_port};",
+            "listen 443 ": f"listen 127.0.0.1:{self.port} ",
+            "127.0.0.1:5000": f"127.0.0.1:{upstream}",
+            "/etc/letsencrypt/live/llm.example.org/fullchain.pem": self.certificate,
+            "/etc/letsencrypt/live/llm.example.org/privkey.pem": key,
+            "/var/log/nginx": folder,
+            **replacements,
+        }.items():
+            assert old in site
+            site = site.replace(old, str(new))
+        kinds = ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
+        paths = "".join(f"{kind}_temp_path {folder};" for kind in kinds)
+        user = "user root;" if os.geteuid() == 0 else ""
+        main = f"{user} daemon off; pid {folder}/pid; events {{}}"
+        (folder / "nginx.conf").write_text(
+            f"{main} http {{ access_log off; {paths} {more} {site} }}"
+        )
+        self.log = folder / "nginx.log"
+        self.spawn([program, "-e", self.log, "-c", folder / "nginx.conf"])
+        wait_for(lambda: self.send("GET", "/healthz").status, what=self.log.read_text)
+
+    def send(self, method, path, body=None, key="", source="127.0.0.1", **headers):
+        context = ssl.create_default_context(cafile=self.certificate)
+        options = {"context": context, "timeout": 20, "source_address": (source, 0)}
+        connection = http.client.HTTPSConnection("127.0.0.1", self.port, **options)
+        headers = {name.replace("_", "-"): value for name, value in headers.items()}
+        headers |= {"Authorization": f"Bearer {key}", "Connection": "close"}
+        connection.request(method, path, body and json.dumps(body), headers)
+        return connection.getresponse()
+
+
+@pytest.fixture
+def front(stack, need, tmp_path):
+    engine, tiers = stack.engine(), {"default": {}, "guest": {"requests_per_minute": 1}}
+    config = {"trusted_proxies": ["127.0.0.1"], "anonymous": {"tier": "guest"}, "tiers": tiers}
+    server = stack.server(engine, **config)
+
+    def start(**options):
+        nginx = stack.enter_context(Nginx(need("nginx"), tmp_path, server.port, **options))
+        return nginx, server, engine
+
+    return start
+
+
+def own_error(response, status):
+    assert (response.status, response.headers["Content-Type"]) == (status, "application/json")
+    assert response.headers.get_all("Access-Control-Allow-Origin") == ["*"]
+    assert ("Retry-After" in response.headers) == (status in (429, 503))
+    error = json.load(response)["error"]
+    assert set(error) == {"message", "type", "param", "code"}
+    return error["code"]
+
+
+def test_tokens_arrive_one_by_one_and_a_disconnect_reaches_the_engine(front):
+    nginx, server, engine = front()
+    body = chat_body(script(hang_after=1), stream=True)
+    with closing(nginx.send("POST", CHAT, body, server.key(), Accept_Encoding="gzip")) as stream:
+        assert any(b"w0" in line for line in stream)
+        assert engine.state()["running"] == 1
+    wait_for(lambda: engine.state()["aborted"] == 1, 3)
+
+
+def test_the_clients_address_is_right_and_cannot_be_forged(front):
+    nginx, _, _ = front(more=(SITE / "cloudflare.conf").read_text())
+    forged = dict.fromkeys(("X_Forwarded_For", "X_Real_IP", "CF_Connecting_IP"), "192.0.2.9")
+    visits = [("127.0.0.2", {}), ("127.0.0.2", forged), ("127.0.0.3", {})]
+    replies = [nginx.send("POST", CHAT, chat_body(), source=one, **more) for one, more in visits]
+    assert [reply.status for reply in replies] == [200, 429, 200]
+
+
+def test_behind_cloudflare_connections_are_limited_by_subscriber(front):
+    more = (SITE / "cloudflare.conf").read_text() + "set_real_ip_from 127.0.0.1;"
+    nginx, server, _ = front(more=more, **{"llm_connections 300": "llm_connections 2"})
+    body, key = chat_body(script(hang_after=1), stream=True), server.key()
+    with ExitStack() as streams:
+        replies = [
+            streams.enter_context(nginx.send("POST", CHAT, body, key, CF_Connecting_IP=address))
+            for address in ("2001:db8::1", "2001:db8::a", "2001:db8:0:1::1", "2001:db8::3")
+        ]
+        assert [reply.status for reply in replies[:3]] == [200] * 3
+        assert own_error(replies[3], 429) == "rate_limit_exceeded"
+
+
+def test_admin_routes_and_metrics_are_closed(front):
+    nginx, server, _ = front()
+    key = server.key(admin=True)
+    paths = [
+        "/admin",
+        "//admin/",
+        "/%61dmin/api/queue",
+        "/v1/../metrics",
+        "/metrics/",
+        "/%2fmetrics",
+    ]
+    assert {own_error(nginx.send("GET", path, key=key), 404) for path in paths} == {"not_found"}
+    for path in ("/", "/member", "/static/style.css", "/v1/models/tiny", "/models?key=hush"):
+        assert nginx.send("GET", path, key=key).status == 200
+    assert "hush" not in (nginx.log.parent / "llm-server.log").read_text()
+
+
+def test_its_own_errors_have_openais_shape(front):
+    nginx, server, _ = front()
+    key = server.key()
+    assert nginx.send("POST", CHAT, chat_body(user="x" * 17_000_000), key).status in (200, 400)
+    too_large = nginx.send("POST", CHAT, key=key, Content_Length="30000000")
+    assert own_error(too_large, 413) == "request_too_large"
+    assert own_error(nginx.send("GET", "/", X_Large="x" * 20_000), 400) is None
+    assert requests.get(nginx.url.replace("https", "http")).json()["error"]
+    moved = requests.get(f"http://127.0.0.1:{nginx.plain_port}/v1", allow_redirects=False)
+    assert moved.headers["Location"] == "https://llm.example.org/v1"
+    server.stop()
+    assert own_error(nginx.send("POST", CHAT, chat_body()), 503) == "overloaded"
+    preflight = nginx.send("OPTIONS", CHAT, Access_Control_Request_Headers="x-a")
+    assert (preflight.status, preflight.headers["Access-Control-Allow-Headers"]) == (204, "x-a")
+
+
+@pytest.mark.parametrize("buffered", [False, True])
+def test_the_doctor_sees_whether_streams_are_buffered(front, buffered):
+    careless = {"proxy_buffering off;": "proxy_ignore_headers X-Accel-Buffering;"}
+    nginx, server, _ = front(**(careless if buffered else {}))
+    environ = {**os.environ, "REQUESTS_CA_BUNDLE": str(nginx.certificate)}
+    report = server.cli("doctor", "--url", nginx.url, check=False, env=environ)
+    assert (report.returncode, "are buffered" in report.stdout) == (buffered, buffered)
+    assert "/admin and /metrics are closed" in report.stdout
