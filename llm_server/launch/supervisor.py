@@ -202,7 +202,7 @@ class Supervisor:
 
     def _progress(self) -> str:
         for engine in self._engines.values():
-            return f"{engine.child.name} is starting: {engine.child.last_lines(1)[-110:]}"
+            return f"{engine.child.name} is starting: {engine.child.last_lines(1)[:120]}"
         return "waiting for " + (
             ", ".join(engine.url for engine in self._config.engines.values()) or "gunicorn"
         )

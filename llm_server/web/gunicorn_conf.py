@@ -21,6 +21,7 @@ backlog = 4096
 keepalive = 75  # longer than nginx keeps an idle connection; also the time to send headers
 graceful_timeout = int(_config.shutdown_grace_seconds) + 5
 control_socket_disable = True
+forwarder_headers = ""  # else a header could change the path behind nginx's back
 loglevel = "warning"
 
 

@@ -131,7 +131,10 @@ class Station:
         was_up = self._card.up
         card = self._card = replace(self._card, up=not trouble, stalled=stalled)
         if trouble != self._trouble and (was_up or card.up or not self.engine.settings.launch):
-            _log.warning("engine %s is %s", card.name, f"down: {trouble}" if trouble else "up")
+            level, state = (
+                (logging.WARNING, f"down: {trouble}") if trouble else (logging.INFO, "up")
+            )
+            _log.log(level, "engine %s is %s", card.name, state)
         self._trouble = trouble
         shared = self._published(self.id)
         if shared and self._process in shared.workers and was_up == card.up:

@@ -44,11 +44,11 @@ def error_of(response, status):
 
 
 class Client:
-    def __init__(self, url, key):
-        self.url, self.key = url, key
+    def __init__(self, url, key, headers=None):
+        self.url, self.key, self.headers = url, key, headers or {}
 
     def request(self, method, path, headers=None, **options):
-        headers = {"Authorization": f"Bearer {self.key}", **(headers or {})}
+        headers = {"Authorization": f"Bearer {self.key}", **self.headers, **(headers or {})}
         return requests.request(
             method, self.url + path, headers=headers, **{"timeout": 100, **options}
         )

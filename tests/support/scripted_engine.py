@@ -19,6 +19,7 @@ import orjson
 SETTINGS = {
     "say": None,  # the tokens
     "length": None,  # end by itself after this many
+    "width": 0,  # pad each token to this many characters
     "first": 0,  # seconds before the first token
     "prefill": 0,  # more of them, for each prompt token
     "pause": 0,  # seconds between tokens
@@ -200,7 +201,7 @@ class Engine:
         said = script["say"]
         if said is None:
             said = [
-                f" w{i}" if i else "w0"
+                (f" w{i}" if i else "w0").ljust(script["width"])
                 for i in range(min(script["length"] or limit + 1, limit + 1))
             ]
         finish, said = "length" if len(said) > limit else "stop", said[:limit]

@@ -18,7 +18,11 @@ def tiny(**settings):
 @pytest.mark.parametrize("name", [None, "", "tiny", "gpt-3.5-turbo"])
 def test_names_that_mean_the_model(name):
     outcome = chat(tiny(aliases=["gpt-3.5-turbo"]), model=name)
-    assert (outcome.sent["model"], outcome.plan.reply.model, outcome.changed) == ("tiny", "tiny", {})
+    assert (outcome.sent["model"], outcome.plan.reply.model, outcome.changed) == (
+        "tiny",
+        "tiny",
+        {},
+    )
 
 
 def test_an_unknown_name_is_404_unless_there_is_a_catch_all():

@@ -89,7 +89,12 @@ def test_roles(role, sent):
 
 @pytest.mark.parametrize(
     ("field", "given_value", "sent"),
-    [("top_p", 0, 0.01), ("frequency_penalty", 9, 2), ("frequency_penalty", -9, -2), ("x", 1, None)],
+    [
+        ("top_p", 0, 0.01),
+        ("frequency_penalty", 9, 2),
+        ("frequency_penalty", -9, -2),
+        ("x", 1, None),
+    ],
 )
 def test_a_change_is_listed_and_refused_to_a_strict_client(field, given_value, sent):
     outcome = chat(**{field: given_value})
@@ -134,7 +139,9 @@ def test_stops_are_cleaned_and_joined_by_the_models():
 
 VALUES = st.recursive(
     st.sampled_from([None, True, False, -1, 0, 1, 2, 3, 0.5, 1.0, 5000, 2**62, 1e300, "", "a"])
-    | st.sampled_from(["none", "auto", "required", "text", "function", "json_schema", TOOL, [TOOL]]),
+    | st.sampled_from(
+        ["none", "auto", "required", "text", "function", "json_schema", TOOL, [TOOL]]
+    ),
     lambda inner: (
         st.lists(inner, max_size=3)
         | st.dictionaries(st.sampled_from(["type", "name", "1", "function", "text"]), inner)

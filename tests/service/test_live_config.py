@@ -1,0 +1,62 @@
+import hashlib
+import signal
+
+from tests.support.client import Client, error_of, events, script, streamed_text
+from tests.support.processes import wait_for
+
+
+def test_an_edit_reaches_every_process_and_cuts_no_stream(stack, member, background):
+    old, new = stack.engine(), stack.engine()
+    server = stack.server(old, processes=2)
+    client = member(server)
+    stream = background.submit(client.chat, script(pause=0.1), max_tokens=50, stream=True)
+    server.wait_for_queue(1)
+    server.write(engines={"next": {"url": new.url}}, tiers={"default": {"max_output_tokens": 2}})
+
+    def outputs():
+        replies = background.map(lambda _: client.chat().json(), range(20))
+        return {reply["usage"]["completion_tokens"] for reply in replies}
+
+    wait_for(lambda: outputs() == {2})
+    wait_for(lambda: [row["engine"] for row in server.admin("engines/list")] == ["next"])
+    assert streamed_text(stream.result()).endswith("w49") and new.bodies
+
+
+def test_a_bad_edit_keeps_the_old_rules_and_a_restart_is_asked_for(stack, member):
+    server = stack.server(stack.engine(), models={"tiny": {"aliases": ["old"]}})
+    client, good = member(server), server.path.read_text()
+    server.path.write_text(f"{good}procesess: 3\n")
+    wait_for(lambda: "did you mean 'processes'" in server.log)
+    assert client.chat(model="old").ok
+    checked = server.cli("config", "check", check=False)
+    assert checked.returncode == 1 and f"config.yaml:{good.count(chr(10)) + 1}:" in checked.stderr
+    server.write(processes=3, models={"tiny": {"aliases": ["new"]}})
+    wait_for(lambda: client.chat(model="new").ok)
+    assert "need a restart: processes" in server.log
+    server.process.send_signal(signal.SIGHUP)
+    wait_for(lambda: 'config_reloads_total{result="applied"} 2.0' in client.get("/metrics").text)
+    assert 'config_reloads_total{result="refused"} 1.0' in client.get("/metrics").text
+
+
+def test_keys_of_any_format_can_be_declared_by_hash(stack):
+    declared = {"user": "Zoë", "sha256": hashlib.sha256(b"old key/1").hexdigest().upper()}
+    server = stack.server(stack.engine(), keys=[declared])
+    client = Client(server.url, "old key/1")
+    assert client.chat().ok and client.usage()["user"] == "Zoë"
+    server.admin("users/ban", user="zoë")
+    assert error_of(client.chat(), 403)["code"] == "account_suspended"
+    server.admin("users/unban", user="zoë")
+    assert client.chat().ok
+    server.write(keys=[])
+    wait_for(lambda: client.chat().status_code == 401)
+
+
+def test_reasoning_can_be_sent_as_reasoning_content(stack, member):
+    client = member(
+        stack.server(stack.engine(reasoning=["Hm"]), reasoning_field="reasoning_content")
+    )
+    message = client.chat().json()["choices"][0]["message"]
+    deltas = [chunk["choices"][0]["delta"] for chunk in events(client.chat(stream=True))[:-1]]
+    for parts in ([message], deltas):
+        assert [part.get("reasoning_content") for part in parts].count("Hm") == 1
+        assert not any("reasoning" in part for part in parts)

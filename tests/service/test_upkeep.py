@@ -1,0 +1,102 @@
+"""init, doctor, backups, retention and the store's format."""
+
+import json
+import shutil
+
+import pytest
+
+from tests.support.client import Client
+from tests.support.processes import Redis, cli, wait_for
+from tests.support.spec import DATA
+
+LISTINGS = ("users/list", "keys/list", "invites/list", "usage")
+
+
+def test_init_writes_a_config_that_serves_with_its_admin_key(stack, tmp_path):
+    server = stack.server(options={"start": False}, redis=None, redis_prefix=None)
+    server.path.unlink()
+    key = server.cli("init", "--engine", stack.engine().url).stdout.strip()
+    assert "Tiers: chat, agent, batch" in server.cli("config", "check").stdout
+    assert "exists already" in server.cli("init", check=False).stderr
+    server.arguments += ["--listen", server.port]
+    server.start()
+    client = Client(server.url, key)
+    assert client.chat().ok and client.get("/admin/api/users/list").ok
+
+
+def test_a_backup_restores_everything_into_an_empty_store(stack, member, tmp_path):
+    engine = stack.engine()
+    old = stack.server(engine, redis=None)
+    client = member(old, "Zoë", expires="30d", limits={"models": ["tiny"]})
+    assert client.chat().ok
+    old.admin("keys/revoke", key=old.key("bob"))
+    old.admin("users/ban", user="bob", reason="spam")
+    old.admin("redeem", invite=old.admin("invites/create", uses=2)[0]["code"], user="cai")
+    (tmp_path / "llm-server-20200101-000000.json").touch()
+    backup = old.cli("backup", tmp_path, "--keep", 1).stdout.strip()
+    assert [str(path) for path in tmp_path.glob("*.json")] == [backup]
+
+    new = stack.server(engine, redis=None, options={"start": False})
+    assert "Restored 3 users and 3 keys" in new.cli("restore", backup).stdout
+    new.start()
+    assert [new.admin(name) for name in LISTINGS] == [old.admin(name) for name in LISTINGS]
+    assert Client(new.url, client.key).chat().ok
+    assert "--replace" in new.cli("restore", backup, check=False).stderr
+    damaged = tmp_path / "damaged"
+    damaged.write_text(json.dumps({"llm_server_backup": 1, "users": []}))
+    assert "damaged" in new.cli("restore", damaged, "--replace", check=False).stderr
+    assert len(new.admin("users/list")) == 3
+
+
+@pytest.mark.parametrize("source", ["format-1.rdb", "format-1-backup.json"])
+def test_data_of_format_1_opens_whole(stack, tmp_path, source):
+    shutil.copy(DATA / source, tmp_path)
+    redis = stack.enter_context(
+        Redis(tmp_path, "--appendonly", "no", "--dbfilename", "format-1.rdb")
+    )
+    config = {"redis": redis.url, "redis_prefix": "llm:", "usage_retention_days": 36500}
+    server = stack.server(stack.engine(), **config)
+    if source.endswith("json"):
+        server.cli("restore", tmp_path / source)
+    expected = json.loads((DATA / "format-1-expected.json").read_text())
+    for name in LISTINGS:
+        found = server.admin(name, **({"days": 36500} if name == "usage" else {}))
+        assert len(found) == len(expected[name])
+        assert all(any(old.items() <= row.items() for row in found) for old in expected[name])
+    assert Client(server.url, expected["working key"]).chat().ok
+    assert server.admin("redeem", invite=expected["open invite"], user="new")["key"]
+
+
+def test_a_newer_format_is_left_alone(stack):
+    server = stack.server(options={"start": False})
+    stack.redis.client.set(f"{stack.prefix}format", 2)
+    assert "has format 2" in server.cli("keys", "list", check=False).stderr
+
+
+def test_usage_past_its_retention_is_deleted(stack, tmp_path):
+    backup = json.loads((DATA / "format-1-backup.json").read_text())
+    backup["usage"] = {f"19000:{name[6:]}": counts for name, counts in backup["usage"].items()}
+    (tmp_path / "old.json").write_text(json.dumps(backup))
+    server = stack.server(stack.engine(), usage_retention_days=30, options={"start": False})
+    server.cli("restore", tmp_path / "old.json")
+    assert server.admin("usage", days=36500)
+    server.start()
+    wait_for(lambda: not server.admin("usage", days=36500))
+
+
+def test_the_doctor_names_each_fault_and_its_remedy(stack):
+    engine, redis = stack.engine(), stack.own_redis()
+    server = stack.server(engine, redis=redis.url)
+    healthy = server.cli("doctor").stdout
+    assert {line[:4] for line in healthy.splitlines()} == {"ok  "}
+    redis.client.config_set("appendonly", "no")
+    redis.client.config_set("maxmemory-policy", "allkeys-lru")
+    engine.set(status=400)
+    report = server.cli("doctor", "--url", server.url, check=False)
+    remedies = ["appendonly yes", "noeviction", "--enable-auto-tool-choice", "/metrics and /admin"]
+    assert report.returncode == 1 and all(remedy in report.stdout for remedy in remedies)
+    server.stop()
+    redis.stop()
+    server.write(listen=f"127.0.0.1:{engine.port}", engines={"main": {"url": server.url}})
+    report = cli("doctor", "--config", server.path, check=False).stdout
+    assert all(text in report for text in ("Redis does not", "main does not", "cannot listen"))
