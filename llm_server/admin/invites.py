@@ -107,4 +107,4 @@ class Invites:
     def _revoke_keys(self, member: User | None) -> tuple[User, Sequence[Key]]:
         if member is None:
             raise missing("such user")
-        return member, [replace(key, revoked=True) for key in self._accounts.keys(member.id)]
+        return member, [replace(key, revoked=True) for key in self._accounts.list_keys(member.id)]

@@ -48,11 +48,11 @@ class Keys:
     def listing(self, user: str | None = None) -> list[Json]:
         self._adopt_declared()
         owner = Users(self._accounts, self._config).existing(user).id if user else None
-        return self._described(self._accounts.keys(owner))
+        return self._described(self._accounts.list_keys(owner))
 
     def shared(self, networks: int = 3) -> list[Json]:
         """Keys that were used from at least this many networks on one of the last days."""
-        keys = [key for key in self._accounts.keys() if not key.revoked]
+        keys = [key for key in self._accounts.list_keys() if not key.revoked]
         counts = self._ledger.networks([key.meter for key in keys], SHARING_DAYS)
         seen = {key.id: count for key, count in zip(keys, counts, strict=True)}
         rows = [

@@ -45,7 +45,7 @@ class Users:
         self._config = config
 
     def listing(self, search: str = "", limit: int | None = None) -> list[Json]:
-        keys = Counter(key.user for key in self._accounts.keys() if not key.revoked)
+        keys = Counter(key.user for key in self._accounts.list_keys() if not key.revoked)
         found = [
             user for user in self._accounts.users() if search.casefold() in user.name.casefold()
         ]

@@ -51,9 +51,8 @@ def check(path: Path | None) -> None:
     loaded = load(path)
     if not loaded.engines and not loaded.redis:
         raise ConfigError(f"{path}:1: engines: name at least one engine")
-    click.echo(
-        f"{path} is valid. Engines: {', '.join(loaded.engines) or 'none'}. Tiers: {', '.join(loaded.tiers)}."
-    )
+    engines, tiers = ", ".join(loaded.engines) or "none", ", ".join(loaded.tiers)
+    click.echo(f"{path} is valid. Engines: {engines}. Tiers: {tiers}.")
 
 
 @click.command("doctor")

@@ -98,9 +98,8 @@ class Checker:
                 self._fail((*place, "launch", "args", index), f"llm-server sets {argument} itself")
         if engine.get("reserved_slots", 0) >= engine.get("slots", EngineSettings.slots):
             self._fail((*place, "reserved_slots"), "must be less than `slots`")
-        if engine.get("kind") == "petals":
-            if "models" not in engine:
-                self._fail(place, "Petals does not list its models; name them in `models`")
+        if engine.get("kind") == "petals" and "models" not in engine:
+            self._fail(place, "Petals does not list its models; name them in `models`")
 
     def _models(self, models: Document) -> None:
         owners = {name: name for name in models}

@@ -127,7 +127,7 @@ class Accounts:
         record = self._store.call("HGET", f"{self._prefix}keys", identifier)
         return Key(**orjson.loads(record)) if record else None
 
-    def keys(self, owner: str | None = None) -> list[Key]:
+    def list_keys(self, owner: str | None = None) -> list[Key]:
         if owner is None:
             return [
                 Key(**orjson.loads(record)) for record in self._store.scan_hash("keys").values()

@@ -13,7 +13,7 @@ from llm_server.engines.control import Cancellation, ClientGoneError, Events
 from llm_server.policy.changes import Changes
 from llm_server.policy.dialects.base import Dialect
 from llm_server.policy.plan import Plan, plan_request
-from llm_server.policy.validation import request_schema
+from llm_server.policy.validation import pick, request_schema
 from llm_server.protocol.errors import ApiError, invalid, shorten
 from llm_server.protocol.events import Delta, Json
 from llm_server.protocol.json_body import parse_object
@@ -215,7 +215,7 @@ class Exchange:
         self._left = turn.settle(error, receipt) or self._left
         counters = self._node.counters
         counters.observe("queue_wait_seconds", self._queued_seconds)
-        self._visit.log["queued_ms"] = receipt["queued_ms"]
+        self._visit.log.update(pick(receipt, "queued_ms", "expected_wait_ms"))
         for kind in ("prompt", "completion"):
             self._visit.log[f"{kind}_tokens"] = count = receipt[f"{kind}_tokens"]
             counters.add(f"tokens\t{receipt['model']}\t{kind}", count)

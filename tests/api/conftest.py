@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 from tokenizers import Tokenizer, models, pre_tokenizers
 
-from tests.conftest import Stack
+from tests.support.stack import Stack
 
 TIERS = {
     "default": {"max_output_tokens": 2000, "concurrent": 4},

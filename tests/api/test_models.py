@@ -17,13 +17,16 @@ openai.api_base, openai.api_key, call = sys.argv[1:]
 ask = dict(model="gpt-4o-mini", max_tokens=2, temperature=None)
 hello = [{"role": "user", "content": "Hello"}]
 assert openai.ChatCompletion.create(messages=hello, **ask).choices[0].message.content == "w0 w1"
-assert "".join(c.choices[0].text for c in openai.Completion.create(prompt="a", stream=True, **ask)) == "w0 w1"
+chunks = openai.Completion.create(prompt="a", stream=True, **ask)
+assert "".join(chunk.choices[0].text for chunk in chunks) == "w0 w1"
 ask["functions"] = [{"name": "depth", "parameters": {"type": "object"}}]
 asked = [{"role": "user", "content": call}]
-choice = openai.ChatCompletion.create(messages=asked, function_call={"name": "depth"}, **ask).choices[0]
-assert (choice.finish_reason, dict(choice.message.function_call)) == ("function_call", {"name": "depth", "arguments": "{}"})
+chat = openai.ChatCompletion.create
+choice = chat(messages=asked, function_call={"name": "depth"}, **ask).choices[0]
+assert choice.finish_reason == "function_call"
+assert dict(choice.message.function_call) == {"name": "depth", "arguments": "{}"}
 result = {"role": "function", "name": "depth", "content": "12"}
-assert openai.ChatCompletion.create(messages=[*asked, choice.message, result], **ask).choices[0].message.content
+assert chat(messages=[*asked, choice.message, result], **ask).choices[0].message.content
 try:
     openai.Completion.create(model="nope", prompt="a")
 except openai.error.InvalidRequestError as error:
@@ -149,8 +152,12 @@ def test_petals(site, client):
     )
     assert reply["usage"] == {"prompt_tokens": 3, "completion_tokens": 4, "total_tokens": 7}
     assert site.other.last == {
-        **{"model": "bloom", "inputs": "User: Hello\nAssistant:", "max_new_tokens": "4"},
-        **{"do_sample": "1", "temperature": "0.5", "top_k": "9"},
+        "model": "bloom",
+        "inputs": "User: Hello\nAssistant:",
+        "max_new_tokens": "4",
+        "do_sample": "1",
+        "temperature": "0.5",
+        "top_k": "9",
     }
     assert (
         streamed_text(client.chat(script(say=[" Hi", "\nUser: no"]), model="bloom", stream=True))

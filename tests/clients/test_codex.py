@@ -43,7 +43,10 @@ def test_codex_makes_a_tool_call_with_the_documented_settings(stack, member, nee
     codex = npm_tool("codex", "@openai/codex@0.177.3") / "codex"
     done = subprocess.run(
         [codex, "exec", "--skip-git-repo-check", prompt],
-        **{"cwd": work, "env": environ, "timeout": 90, "text": True},
+        cwd=work,
+        env=environ,
+        timeout=90,
+        text=True,
         stdin=subprocess.DEVNULL,
         capture_output=True,
     )
@@ -51,5 +54,5 @@ def test_codex_makes_a_tool_call_with_the_documented_settings(stack, member, nee
     *_, call, result = engine.last["messages"]
     assert json.loads(call["tool_calls"][0]["function"]["arguments"]) == json.loads(arguments)
     assert (result["role"], result["tool_call_id"]) == ("tool", call["tool_calls"][0]["id"])
-    print(result)
+    assert "42x" in result["content"]
     assert [receipt["outcome"] for receipt in client.usage()["recent"]] == ["ok", "ok"]

@@ -140,7 +140,7 @@ def test_an_admin_watches_and_acts(browser, server, member):
     browser.submit("sign-in", key=server.key("root", admin=True))
     browser.shows(HOSTILE, "#top")
     with client.hold(), client.hold():
-        browser.shows("waiting", "#queue")
+        browser.shows(f"{HOSTILE}\twaiting", "#queue")
         browser.check_looks("admin")
 
     def act(action, *steps):

@@ -6,14 +6,13 @@ import sys
 import time
 from pathlib import Path
 
-
 import pytest
 import requests
 
 from tests.support.client import Client
 from tests.support.processes import (
     COMMAND,
-    ENGINE_SCRIPT,
+    ENGINE_COMMAND,
     ROOT,
     Process,
     alive,
@@ -22,7 +21,11 @@ from tests.support.processes import (
     wait_for,
 )
 
-LAUNCH = {"model": "tiny", "command": [sys.executable, ENGINE_SCRIPT, "--port", "{port}"]}
+LAUNCH = {
+    "model": "tiny",
+    "command": [*ENGINE_COMMAND, "--port", "{port}"],
+    "env": {"PYTHONPATH": str(ROOT)},
+}
 
 
 def launched(stack, start=True, **engine):

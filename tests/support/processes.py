@@ -23,7 +23,7 @@ from llm_server.store.connection import client_for
 from llm_server.store.core import Store
 
 ROOT = Path(__file__).parents[2]
-ENGINE_SCRIPT = str(Path(__file__).with_name("scripted_engine.py"))
+ENGINE_COMMAND = [sys.executable, "-m", "tests.support.scripted_engine"]
 COMMAND = [sys.executable, str(ROOT / "server.py")]
 
 
@@ -104,7 +104,7 @@ class Engine(Process):
         self.start()
 
     def start(self):
-        self.spawn([sys.executable, ENGINE_SCRIPT, "--port", self.port, *self.arguments])
+        self.spawn([*ENGINE_COMMAND, "--port", self.port, *self.arguments], cwd=ROOT)
         wait_for(self.state)
 
     def state(self):
@@ -213,7 +213,7 @@ end
 for _, packed in ipairs(redis.call('HVALS', ARGV[1] .. 'pools')) do
   local pool = cmsgpack.unpack(packed)
   local busy = pool.waiting ~= 0
-  for _, engine in pairs(pool.engines) do busy = busy or engine.used ~= 0 or engine.idle_used ~= 0 end
+  for _, one in pairs(pool.engines) do busy = busy or one.used ~= 0 or one.idle_used ~= 0 end
   if busy then found[#found + 1] = 'pool ' .. pool.name end
 end
 return found

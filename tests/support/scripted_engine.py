@@ -9,12 +9,13 @@ import asyncio
 import base64
 import os
 import struct
-import time
 from collections import deque
 from urllib.parse import parse_qsl
 
-import httptools
 import orjson
+
+from tests.support.scripted_http import Peer
+from tests.support.scripted_reply import Generation, Refusal, text_of
 
 SETTINGS = {
     "say": None,  # the tokens
@@ -42,14 +43,6 @@ SETTINGS = {
 VOCABULARY = 49152
 
 
-class Refusal(Exception):
-    def __init__(self, message, param=None, status=400):
-        self.status = status
-        self.body = {
-            "error": {"message": message, "type": "BadRequestError", "param": param, "code": status}
-        }
-
-
 def check_like_vllm(body, chat):
     stop = body.get("stop") or []
     rules = {
@@ -68,14 +61,6 @@ def check_like_vllm(body, chat):
     for name, broken in rules.items():
         if broken:
             raise Refusal(f"{name} is not valid", name)
-
-
-def text_of(prompt):
-    if isinstance(prompt, str):
-        return prompt
-    if prompt and isinstance(prompt[0], int):
-        return " ".join(f"t{token}" for token in prompt)
-    return "\n".join(text_of(part.get("content") or part.get("text") or "") for part in prompt)
 
 
 def prompts_of(value):
@@ -258,194 +243,6 @@ class Engine:
         finally:
             self.counts["running"] -= sequences
         return None
-
-
-class Generation:
-    def __init__(self, engine, peer, body, chat, script, prompts, sizes, limit):
-        self.engine, self.peer, self.body, self.chat, self.script = engine, peer, body, chat, script
-        self.prompts, self.sizes, self.n = prompts, sizes, body.get("n", 1)
-        self.stream = body.get("stream")
-        said, self.finish, self.stop = engine.tokens(script, limit, body.get("stop") or ())
-        self.steps = [{"reasoning": piece} for piece in script["reasoning"]]
-        self.steps += [{"content": token} for token in said]
-        for index, (name, pieces) in enumerate(script["calls"]):
-            opening = {
-                "index": index,
-                "id": f"call{index}",
-                "type": "function",
-                "function": {"name": name},
-            }
-            self.steps += [{"tool_calls": [opening]}]
-            self.steps += [
-                {"tool_calls": [{"index": index, "function": {"arguments": p}}]} for p in pieces
-            ]
-        self.steps = self.steps or [{"content": ""}]
-        self.head = {
-            "id": "engine-id",
-            "created": 1,
-            "model": body.get("model"),
-            "prompt_token_ids": None,
-        }
-
-    async def run(self):
-        script, indexes = self.script, range(len(self.prompts) * self.n)
-        if self.stream:
-            self.peer.begin_stream()
-        due = time.monotonic() + script["first"] + script["prefill"] * sum(self.sizes)
-        for made, step in enumerate(self.steps):
-            if made == script["hang_after"]:
-                await asyncio.sleep(3600)
-            if due > time.monotonic():
-                await asyncio.sleep(due - time.monotonic())
-            due += script["pause"]
-            if made == script["cut_after"]:
-                return self.peer.transport.close()
-            if made == script["error_after"]:
-                await self.peer.event(Refusal("EngineCore died", status=500).body)
-                return self.peer.end_stream()
-            self.engine.counts["tokens"] += len(indexes)
-            for index in indexes if self.stream else ():
-                if self.chat and not made:
-                    await self.chunk(index, {"role": "assistant", "content": ""}, 0, False)
-                await self.chunk(index, step, made + 1, made + 1 == len(self.steps))
-        usage = {
-            "prompt_tokens": sum(self.sizes),
-            "completion_tokens": len(self.steps) * len(indexes),
-        }
-        usage["total_tokens"] = usage["prompt_tokens"] + usage["completion_tokens"]
-        usage["prompt_tokens_details"] = {"cached_tokens": script["cached"]}
-        last = {**self.head, "usage": usage, "system_fingerprint": "vllm-0.32.0-abc"}
-        if not self.stream:
-            kind = "chat.completion" if self.chat else "text_completion"
-            return self.peer.reply(
-                {**last, "object": kind, "choices": list(map(self.whole, indexes))}
-            )
-        if (self.body.get("stream_options") or {}).get("include_usage"):
-            await self.peer.event({**last, "choices": []})
-        return self.peer.end_stream()
-
-    def choice(self, index, message, tokens, first, last, name):
-        choice = {"index": index, "logprobs": None, "finish_reason": None, "token_ids": None}
-        if last:
-            choice.update(finish_reason=self.finish, stop_reason=self.stop)
-        wanted = self.body.get("logprobs")
-        if self.chat:
-            if wanted and tokens:
-                entries = [
-                    {"token": token, "logprob": -0.5, "bytes": list(token.encode())}
-                    for token in tokens
-                ]
-                choice["logprobs"] = {
-                    "content": [{**entry, "top_logprobs": [entry]} for entry in entries]
-                }
-            return {**choice, name: message}
-        echo = [text_of(self.prompts[index // self.n])] if first and self.body.get("echo") else []
-        if wanted is not None:
-            choice["logprobs"] = {
-                "tokens": echo + tokens,
-                "token_logprobs": [None] * len(echo) + [-0.5] * len(tokens),
-                "top_logprobs": [None] * len(echo) + [{token: -0.5} for token in tokens],
-                "text_offset": [
-                    len("".join((echo + tokens)[:i])) for i in range(len(echo + tokens))
-                ],
-            }
-        return {**choice, "text": "".join(echo) + message["content"]}
-
-    async def chunk(self, index, step, made, last):
-        tokens = [step["content"]] if made and "content" in step else []
-        chunk = {**self.head, "object": "chat.completion.chunk" if self.chat else "text_completion"}
-        chunk["choices"] = [self.choice(index, step, tokens, made == 1, last, "delta")]
-        if (self.body.get("stream_options") or {}).get("continuous_usage_stats"):
-            size = self.sizes[index // self.n]
-            chunk["usage"] = {
-                "prompt_tokens": size,
-                "completion_tokens": made,
-                "total_tokens": size + made,
-            }
-        await self.peer.event(chunk, self.script["bytewise"])
-
-    def whole(self, index):
-        tokens = [step["content"] for step in self.steps if "content" in step]
-        message = {"role": "assistant", "content": "".join(tokens), "audio": None}
-        message["reasoning"] = "".join(self.script["reasoning"]) or None
-        if self.script["calls"]:
-            message["tool_calls"] = [
-                {
-                    "id": f"call{i}",
-                    "type": "function",
-                    "function": {"name": name, "arguments": "".join(pieces)},
-                }
-                for i, (name, pieces) in enumerate(self.script["calls"])
-            ]
-        return self.choice(index, message, tokens, True, True, "message")
-
-
-class Peer(asyncio.Protocol):
-    def __init__(self, engine):
-        self.engine, self.task = engine, None
-        self.parser = httptools.HttpRequestParser(self)
-        self.writable = asyncio.Event()
-        self.writable.set()
-        self.pause_writing, self.resume_writing = self.writable.clear, self.writable.set
-
-    def connection_made(self, transport):
-        self.transport = transport
-
-    def connection_lost(self, error):
-        if self.task:
-            self.task.cancel()
-
-    def data_received(self, data):
-        self.parser.feed_data(data)
-
-    def on_message_begin(self):
-        self.url, self.headers, self.body = b"", {}, []
-
-    def on_url(self, url):
-        self.url += url
-
-    def on_header(self, name, value):
-        self.headers[name.decode().lower()] = value.decode("latin-1")
-
-    def on_body(self, body):
-        self.body.append(body)
-
-    def on_message_complete(self):
-        request = (
-            self.parser.get_method().decode(),
-            self.url.decode(),
-            self.headers,
-            b"".join(self.body),
-        )
-        self.task = asyncio.create_task(self.engine.handle(self, *request))
-        self.task.add_done_callback(self.on_done)
-
-    def on_done(self, task):
-        if not task.cancelled() and task.exception():
-            self.reply({"error": {"message": repr(task.exception()), "code": 500}}, 500)
-
-    def reply(self, payload, status=200):
-        body = orjson.dumps(payload)
-        head = b"HTTP/1.1 %d X\r\ncontent-type: application/json\r\ncontent-length: %d\r\n\r\n"
-        self.transport.write(head % (status, len(body)) + body)
-
-    def begin_stream(self):
-        self.transport.write(
-            b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\n\r\n"
-        )
-
-    async def event(self, payload, bytewise=False):
-        data = b"data: %b\n\n" % orjson.dumps(payload)
-        for piece in (data[i : i + 1] for i in range(len(data))) if bytewise else (data,):
-            await self.writable.wait()
-            if self.transport.is_closing():
-                raise asyncio.CancelledError
-            self.transport.write(b"%x\r\n%b\r\n" % (len(piece), piece))
-            if bytewise and piece > b"\x7f":
-                await asyncio.sleep(0.002)
-
-    def end_stream(self):
-        self.transport.write(b"e\r\ndata: [DONE]\n\n\r\n0\r\n\r\n")
 
 
 async def main():

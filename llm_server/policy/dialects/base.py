@@ -36,7 +36,7 @@ class Transcript:
     """Collects chat messages in a form that strict chat templates take.
 
     There is one system message, at the start. A later one becomes user text, since moving it
-    forward would void the engine's prefix cache. Turns of one role that follow each other are joined.
+    forward would void the engine's prefix cache. Adjacent turns of one role are joined.
     """
 
     def __init__(self) -> None:

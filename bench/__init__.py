@@ -1,0 +1,1 @@
+"""Benchmarks. All load goes to loopback, and is bounded in count and time."""

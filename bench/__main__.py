@@ -1,0 +1,45 @@
+import asyncio
+import resource
+import sys
+import tempfile
+from pathlib import Path
+
+from bench import capacity, chaos, fairness, overhead, real_vllm, store_cost, traces
+from tests.support.processes import Redis
+from tests.support.stack import Stack
+
+BENCHMARKS = {
+    "overhead": overhead.compare,
+    "large": capacity.large_requests,
+    "waiting": capacity.waiting_streams,
+    "memory": capacity.memory,
+    "users": store_cost.many_users,
+    "redis": store_cost.time_a_request,
+    "vllm": real_vllm.throughput,
+    "flood": fairness.flood,
+    "shares": fairness.shares,
+    "exact": fairness.exact_limit,
+    "traces": traces.replay,
+    "chaos": chaos.chaos,
+}
+
+
+def main() -> None:
+    names = list(BENCHMARKS) if sys.argv[1:] == ["all"] else sys.argv[1:]
+    if not names or not set(names) <= BENCHMARKS.keys():
+        listed = "".join(f"\n  {name:9} {run.__doc__}" for name, run in BENCHMARKS.items())
+        sys.exit(f"usage: bench/run NAME... | all\n{listed}")
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 65536), most))
+    for name in names:
+        print(f"\n## {name}: {BENCHMARKS[name].__doc__}", flush=True)
+        with (
+            tempfile.TemporaryDirectory() as folder,
+            Redis(Path(folder) / "redis") as redis,
+            Stack(Path(folder), redis) as stack,
+        ):
+            asyncio.run(BENCHMARKS[name](stack))
+            stack.check()
+
+
+main()

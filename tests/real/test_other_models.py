@@ -1,0 +1,101 @@
+"""Adapters, a model without a chat template and embeddings on real vLLM, and real llama.cpp."""
+
+import json
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+
+import openai
+import pytest
+
+from tests.support import spec
+from tests.support.client import error_of, streamed_text
+from tests.support.real_engines import (
+    CHAT_MODEL,
+    START_SECONDS,
+    direct,
+    make_model_file,
+    serve_model,
+)
+
+pytestmark = pytest.mark.timeout(START_SECONDS + 300)
+
+
+def test_lora_adapters(stack, member, tmp_path):
+    plain = make_model_file("adapter", tmp_path / "plain")
+    templated = shutil.copytree(plain, tmp_path / "templated")
+    (templated / "chat_template.jinja").write_text("{{ messages[-1].content }}")
+    models = {"odd": {"adapter": {"path": plain}}, "bare": {"adapter": {"path": str(templated)}}}
+    arguments = ["--max-model-len", 512, "--max-num-seqs", 8]
+    server = serve_model(stack, CHAT_MODEL, *arguments, engine={"max_adapters": 1}, models=models)
+    client, engine = member(server), direct(server)
+
+    def ask(model):
+        reply = client.chat("Hello", model=model, temperature=0, logprobs=True).json()
+        assert reply.get("model") == (model or CHAT_MODEL), reply
+        return reply["usage"]["prompt_tokens"], reply["choices"][0]["logprobs"]["content"][0]
+
+    def loaded():
+        return [card["id"] for card in engine.get("/v1/models").json()["data"][1:]]
+
+    base = ask("")
+    with ThreadPoolExecutor() as pool:
+        adapted, *_ = pool.map(ask, ["odd"] * 4)
+    assert adapted[0] == base[0] and abs(adapted[1]["logprob"] - base[1]["logprob"]) > 0.01
+    assert loaded() == ["odd"]
+    assert (ask("bare")[0], loaded()) == (1, ["bare"])
+    engine.post("/v1/unload_lora_adapter", {"lora_name": "bare"})  # as after a restart
+    assert (ask("bare")[0], loaded()) == (1, ["bare"])
+    assert error_of(client.chat(model=plain), 404)["code"] == "model_not_found"
+
+
+def test_chat_on_a_model_without_a_template(stack, member):
+    server = serve_model(stack, "distilbert/distilgpt2", "--max-num-seqs", 8)
+    client, fields = member(server), {"temperature": 0, "max_tokens": 8, "repetition_penalty": 2}
+    completed = client.complete("User: Hello\nAssistant:", **fields).json()["choices"][0]["text"]
+    reply = spec.check("CreateChatCompletionResponse", client.chat(logprobs=True, **fields).json())
+    text = reply["choices"][0]["message"]["content"]
+    assert text and not text[0].isspace() and completed.lstrip().startswith(text)
+    assert reply["choices"][0]["logprobs"]["content"] and reply["usage"]["prompt_tokens"] == 6
+    assert streamed_text(client.chat(stream=True, **fields)) == text
+    assert client.chat(max_tokens=None, stop=list("aeiou \n")).ok
+
+
+def test_embeddings(stack, member):
+    model = "sentence-transformers/all-MiniLM-L6-v2"
+    client = member(serve_model(stack, model))
+    sdk = openai.OpenAI(base_url=f"{client.url}/v1", api_key=client.key)
+    texts = ["a cat", "a kitten", "tax law"]
+    cat, kitten, tax = (
+        one.embedding for one in sdk.embeddings.create(model=model, input=texts).data
+    )
+    assert sum(map(float.__mul__, cat, kitten)) > sum(map(float.__mul__, cat, tax)) + 0.3
+    by_ids = client.post("/v1/embeddings", {"input": [[101, 1037, 4937, 102]]}).json()
+    spec.check("CreateEmbeddingResponse", by_ids)
+    assert by_ids["data"][0]["embedding"] == pytest.approx(cat, abs=1e-3)
+    assert client.post("/v1/token_count", {"prompt": "a cat"}).json()["input_tokens"] == 4
+    assert "/v1/embeddings" in error_of(client.chat(), 400)["message"]
+    for case in json.loads((spec.DATA / "client-cases.json").read_text()):
+        if "embeddings" in case["path"]:
+            response = client.post(case["path"], {**case["body"], "model": model})
+            assert response.status_code == case["status"], response.text
+
+
+def test_llama_cpp_as_the_openai_kind(stack, member, tmp_path):
+    if not (program := shutil.which("llama-server")):
+        pytest.skip("llama.cpp is not installed")
+    command = [program, "--model", "{model}", "--port", "{port}", "--alias", "smol", "-np", "2"]
+    launch = {"model": make_model_file("gguf", tmp_path / "smol.gguf"), "command": command}
+    server = serve_model(stack, "", engine={"launch": launch, "kind": "openai", "slots": 2})
+    client, fields = member(server), {"temperature": 0, "max_tokens": 12, "min_p": 0.1}
+    reply = client.chat("What is the capital of France?", logprobs=True, **fields)
+    whole = spec.check("CreateChatCompletionResponse", reply.json())
+    text = whole["choices"][0]["message"]["content"]
+    assert "Paris" in text and reply.headers["X-Changed-Fields"] == "min_p"
+    assert (
+        streamed_text(client.chat("What is the capital of France?", stream=True, **fields)) == text
+    )
+    assert client.usage()["today"]["prompt_tokens"] == 2 * whole["usage"]["prompt_tokens"]
+    completions = client.complete(["One, two,", "A, B,"], logprobs=1).json()
+    assert len(spec.check("CreateCompletionResponse", completions)["choices"]) == 2
+    assert error_of(client.chat("word " * 3000), 400)["code"] == "context_length_exceeded"
+    assert client.post("/v1/responses", {"input": "Hi", "max_output_tokens": 4}).json()["output"]

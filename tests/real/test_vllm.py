@@ -1,0 +1,228 @@
+"""A chat model on real vLLM."""
+
+import json
+import re
+
+import anthropic
+import openai
+import pytest
+
+from tests.support import spec
+from tests.support.client import CHAT, Client, chat_body, error_of, events, streamed_text
+from tests.support.processes import wait_for
+from tests.support.real_engines import CHAT_MODEL, START_SECONDS, direct, serve_model
+
+pytestmark = pytest.mark.timeout(START_SECONDS + 300)
+
+CONTEXT = 2048
+QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
+SHAPE = {
+    "type": "object",
+    "properties": {"city": {"enum": ["Paris", "Rome"]}},
+    "required": ["city"],
+    "additionalProperties": False,
+}
+TOOL = {"name": "visit", "parameters": SHAPE, "strict": True}  # else vLLM lets it ramble
+CASES = json.loads((spec.DATA / "client-cases.json").read_text())
+
+
+@pytest.fixture(scope="module")
+def server(module_stack):
+    arguments = ["--max-model-len", CONTEXT, "--max-num-seqs", 8]
+    arguments += ["--enable-auto-tool-choice", "--tool-call-parser", "hermes"]
+    tiers = {"default": {"max_output_tokens": 80}, "brief": {"max_output_tokens": 3}, "long": {}}
+    return serve_model(module_stack, CHAT_MODEL, *arguments, tiers=tiers)
+
+
+@pytest.fixture
+def client(server, member):
+    return member(server)
+
+
+@pytest.fixture
+def sdk(client):
+    return openai.OpenAI(base_url=f"{client.url}/v1", api_key=client.key, max_retries=0)
+
+
+def test_the_openai_sdk_gets_the_engines_own_answer_plain_and_streamed(server, client, sdk):
+    request = {"model": CHAT_MODEL, "messages": QUESTION, "temperature": 0, "max_tokens": 12}
+    own = direct(server).post(CHAT, request).json()
+    reply = sdk.chat.completions.create(**request)
+    usage = {"include_usage": True}
+    *chunks, last = sdk.chat.completions.create(**request, stream=True, stream_options=usage)
+    text = own["choices"][0]["message"]["content"]
+    assert "Paris" in text and reply.choices[0].message.content == text
+    assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == text
+    assert reply.choices[0].finish_reason == own["choices"][0]["finish_reason"]
+    assert reply.usage.total_tokens == last.usage.total_tokens == own["usage"]["total_tokens"]
+    assert client.usage()["today"]["prompt_tokens"] == 2 * own["usage"]["prompt_tokens"]
+
+
+def test_replies_and_chunks_fit_the_spec(client):
+    fields = {"n": 2, "logprobs": True, "top_logprobs": 2, "temperature": 0}
+    reply = client.chat(**fields)
+    assert len(spec.check("CreateChatCompletionResponse", reply.json())["choices"]) == 2
+    assert not re.search("vllm|token_ids|stop_reason", reply.text)
+    for chunk in events(client.chat(stream=True, **fields))[:-1]:
+        spec.check("CreateChatCompletionStreamResponse", chunk)
+
+
+def test_scoring_token_ids_with_echo(client):
+    reply = client.complete([[504, 3575, 282], [57, 744]], echo=True, logprobs=1, max_tokens=0)
+    choices = spec.check("CreateCompletionResponse", reply.json())["choices"]
+    for choice, count in zip(choices, (3, 2), strict=True):
+        logprobs = choice["logprobs"]
+        assert [len(column) for column in logprobs.values()] == [count] * 4
+        assert "".join(logprobs["tokens"]) == choice["text"] and logprobs["token_logprobs"][1] < 0
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_fifth_stop_gives_what_the_engines_own_stop_gives(client, stream):
+    def text(*stops):
+        reply = client.chat(
+            messages=QUESTION, temperature=0, max_tokens=20, stop=stops, stream=stream
+        )
+        return streamed_text(reply) if stream else reply.json()["choices"][0]["message"]["content"]
+
+    assert text("1a", "2a", "3a", "4a", "ce is") == text("ce is") == "The capital of Fran"
+
+
+def test_json_schema_and_a_tool_call(sdk):
+    request = {"model": CHAT_MODEL, "messages": QUESTION, "temperature": 0}
+    layout = {"type": "json_schema", "json_schema": {"name": "a", "schema": SHAPE}}
+    reply = sdk.chat.completions.create(**request, response_format=layout)
+    assert json.loads(reply.choices[0].message.content).keys() == {"city"}
+    request["tools"] = [{"type": "function", "function": TOOL}]
+    request["tool_choice"] = {"type": "function", "function": {"name": "visit"}}
+    with sdk.chat.completions.stream(**request) as stream:
+        streamed = stream.get_final_completion()
+    for (choice,) in (streamed.choices, sdk.chat.completions.create(**request).choices):
+        (call,) = choice.message.tool_calls
+        assert (choice.finish_reason, call.function.name) == ("tool_calls", "visit")
+        assert json.loads(call.function.arguments).keys() == {"city"}
+
+
+def test_responses(client, sdk):
+    request = {"model": CHAT_MODEL, "input": QUESTION, "temperature": 0}
+    assert "Paris" in sdk.responses.create(**request, instructions="Be brief.").output_text
+    request["tools"] = [{"type": "function", **TOOL}]
+    forced = {**request, "tool_choice": {"type": "function", "name": "visit"}}
+    for event in events(client.post("/v1/responses", {**forced, "stream": True})):
+        spec.check("ResponseStreamEvent", event)
+    with sdk.responses.stream(**forced) as stream:
+        (call,) = stream.get_final_response().output
+    result = {"type": "function_call_output", "call_id": call.call_id, "output": "Sunny"}
+    request["input"] = [*QUESTION, call.model_dump(exclude_none=True), result]
+    assert spec.check("Response", client.post("/v1/responses", request).json())["output"]
+
+
+def test_messages(client):
+    messages = anthropic.Anthropic(base_url=client.url, api_key=client.key, max_retries=0).messages
+    request = {"model": CHAT_MODEL, "messages": QUESTION}
+    request["system"] = [{"type": "text", "text": "Be brief."}]
+    with messages.stream(**request, max_tokens=12, extra_body={"temperature": 0}) as stream:
+        reply = stream.get_final_message()
+    assert "Paris" in reply.content[0].text
+    assert reply.usage.input_tokens == messages.count_tokens(**request).input_tokens
+    tools = [{"name": "visit", "input_schema": SHAPE, "strict": True}]
+    choice = {"type": "tool", "name": "visit"}
+    called = messages.create(
+        **request, max_tokens=80, tools=tools, tool_choice=choice, extra_body={"temperature": 0}
+    )
+    assert (called.stop_reason, called.content[-1].input.keys()) == ("tool_use", {"city"})
+
+
+def test_the_prefix_cache_is_cheaper_and_is_not_shared(server, client, member):
+    def cached(caller):
+        usage = caller.chat("a long story " * 100, max_tokens=1).json()["usage"]
+        return usage.get("prompt_tokens_details", {}).get("cached_tokens", 0)
+
+    assert [bool(cached(one)) for one in (client, client, member(server))] == [False, True, False]
+    second, first = client.usage()["recent"]
+    assert second["charged_tokens"] < first["charged_tokens"] / 2
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_client_that_leaves_stops_the_engine(server, member, stream):
+    def running():
+        metrics = direct(server).get("/metrics").text
+        return float(re.search(r"(?m)^vllm:num_requests_running\S* (.*)", metrics)[1])
+
+    client = member(server, tier="long")
+    with client.open(chat_body(max_tokens=1900, ignore_eos=True, stream=stream)):
+        wait_for(running)
+    wait_for(lambda: not running(), 5)
+    assert client.usage()["recent"][0]["charged_tokens"] > 0
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_the_engines_refusals_are_real_400s(client, stream):
+    too_long = client.chat("word " * CONTEXT, stream=stream)
+    assert error_of(too_long, 400)["code"] == "context_length_exceeded"
+    assert error_of(client.chat(logit_bias={"999999": 1}, stream=stream), 400)["param"]
+    assert client.usage()["today"]["requests"] == 0
+
+
+@pytest.mark.parametrize(
+    "case",
+    [case for case in CASES if "embeddings" not in case["path"]],
+    ids=lambda case: case["name"],
+)
+def test_what_real_clients_send(server, member, case):
+    body = json.dumps(case["body"]).replace("MODEL", CHAT_MODEL).encode()
+    path = case["path"].replace("MODEL", CHAT_MODEL)
+    response = member(server, tier="brief").post(path, body, case.get("headers"))
+    assert response.status_code == case["status"], response.text
+    if response.ok and case["body"].get("stream"):
+        assert not any("error" in event for event in events(response))
+
+
+def outline(response):
+    """The status, and for a reply, the parts that llm-server reads."""
+    if not response.ok:
+        return response.status_code, sorted(response.json()["error"])
+    is_stream = "event-stream" in response.headers["Content-Type"]
+    parts = events(response)[:-1] if is_stream else [response.json()]
+    choices = [choice for part in parts for choice in part.get("choices", ())]
+    return {
+        "error": any("error" in part for part in parts),
+        "ends": sorted(
+            (one["index"], one["finish_reason"]) for one in choices if one["finish_reason"]
+        ),
+        "roles": sum("role" in (one.get("delta") or one.get("message")) for one in choices),
+        "made": {part["usage"]["completion_tokens"] for part in parts if part.get("usage")},
+    }
+
+
+LIVE_USAGE = {"include_usage": True, "continuous_usage_stats": True}
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {},
+        {"n": 2, "stream": True},
+        {"n": 2, "stream": True, "stream_options": LIVE_USAGE},
+        {"stop": list("abcde")},
+        {"stop": [""]},
+        {"top_p": 0},
+        {"tools": []},
+        {"tool_choice": "auto"},
+        {"top_logprobs": 2},
+        {"n": 2, "temperature": 0},
+        {"repetition_penalty": 0},
+        {"frequency_penalty": 3},
+        {"max_tokens": 0},
+        {"min_tokens": 9},
+        {"stream_options": LIVE_USAGE},
+        {"model": "other"},
+        {"logit_bias": {"999999": 1}},
+        {"logit_bias": {"999999": 1}, "stream": True},
+        {"messages": [{"role": "user", "content": "word " * CONTEXT}]},
+    ],
+    ids=lambda fields: str(fields)[:50],
+)
+def test_the_scripted_engine_refuses_and_answers_as_vllm_does(server, stack, fields):
+    scripted = Client(stack.engine("--context", CONTEXT).url, "")
+    body = chat_body(ignore_eos=True, max_tokens=2) | fields
+    assert outline(scripted.post(CHAT, body)) == outline(direct(server).post(CHAT, body))
