@@ -13,6 +13,7 @@ services:
       - >-
         sed 's/llm.example.org/${DOMAIN:?set DOMAIN}/g; s/127.0.0.1:5000/172.30.50.3:5000/;
         s,/var/log/nginx/llm-server.log,/dev/stdout,' /site.conf >/etc/nginx/conf.d/default.conf
+        && sed -i 's/worker_connections .*/worker_connections 16384;/' /etc/nginx/nginx.conf
         && exec nginx -g 'daemon off; worker_rlimit_nofile 65536;'
     volumes:
       - ../nginx/llm-server.conf:/site.conf:ro

@@ -14,6 +14,8 @@ from llm_server.store.core import Store, StoreFormatError
 
 
 def write_backup(store: Store, target: Path, keep: int | None) -> Path:
+    if keep:
+        target.mkdir(mode=0o700, parents=True, exist_ok=True)
     folder = target if target.is_dir() else None
     path = folder / f"llm-server-{datetime.now(UTC):%Y%m%d-%H%M%S}.json" if folder else target
     content = orjson.dumps(archive.export(store))

@@ -62,12 +62,10 @@ def check_store(store: Store, config: Config) -> Iterator[Finding]:
         text = f"users of the unknown tiers {sorted(gone)} get the tier '{config.default_tier}'"
         yield Finding("warn", text, "move them with `llm-server users tier`")
     cards, _ = Registry(Queue(store)).read()
-    if cards and all(card.pool for card in cards):
-        catalog = Catalog(config, cards, ABILITIES)
-        for name in filter(None, {*config.models, config.default_model, config.catch_all_model}):
-            if catalog.find(name, ()) is None:
-                text = f"the config names the model '{name}', which no engine serves"
-                yield Finding("warn", text, "compare with `llm-server engines list`")
+    catalog = Catalog(config, cards, ABILITIES)
+    for place, cause in catalog.unserved() if catalog.complete else ():
+        text = f"{'.'.join(map(str, place))}: {cause}"
+        yield Finding("warn", text, "compare with `llm-server engines list`")
 
 
 def check_engine(settings: EngineSettings, config: Config) -> Iterator[Finding]:

@@ -126,9 +126,13 @@ class Keys:
         def edit(old: Key) -> list[Key]:
             if old.revoked:
                 raise invalid("key", "this key is revoked; create a new one")
+            if old.declared:
+                raise invalid(
+                    "key", "this key is in the config file; the operator changes it there"
+                )
             identity = replace(old, hash=fresh.hash, hint=fresh.hint, created=fresh.created)
             return [
-                replace(identity, declared=False, lineage=old.meter),
+                replace(identity, lineage=old.meter),
                 replace(old, revoked=True),
             ]
 
@@ -171,4 +175,9 @@ class Keys:
     def _described(self, keys: list[Key]) -> list[Json]:
         names = self._accounts.names(key.user for key in keys)
         keys.sort(key=lambda key: (names[key.user].casefold(), key.created))
-        return [describe_key(key, names[key.user]) for key in keys]
+        return [describe_key(self._as_declared(key), names[key.user]) for key in keys]
+
+    def _as_declared(self, key: Key) -> Key:
+        if declared := self._config.keys.get(key.hash):
+            return replace(key, admin=declared.admin)
+        return replace(key, revoked=True) if key.declared else key

@@ -4,6 +4,11 @@ import json
 
 from llm_server.config.bundled import bundled_text
 
+_LAUNCH = """launch:
+      model: {}
+      # For tool calls; the parser depends on the model.
+      # args: [--enable-auto-tool-choice, --tool-call-parser, hermes]"""
+
 
 def starter_config(
     engine: str | None,
@@ -15,7 +20,7 @@ def starter_config(
     text = bundled_text("config/llm-server.yaml")
     choices = [
         ("url: http://127.0.0.1:8000", "url: {}", engine if not model else None),
-        ("url: http://127.0.0.1:8000", "launch:\n      model: {}", model),
+        ("url: http://127.0.0.1:8000", _LAUNCH, model),
         ("data_dir: ./data", "data_dir: {}", data_dir),
         ("# redis: redis://127.0.0.1:6379/0", "redis: {}", redis),
         ("# public_url: https://llm.example.org", "public_url: {}", public_url),

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from llm_server.admin.values import clean_name, future_time, known_tier, missing, time_text
-from llm_server.config.settings import Config
+from llm_server.config.settings import Config, DeclaredKey
 from llm_server.protocol.errors import invalid
 from llm_server.protocol.events import Json
 from llm_server.store.accounts import Accounts, ConflictError, Key, User, user_id
@@ -60,6 +60,8 @@ class Users:
 
     def set_tier(self, user: str, tier: str) -> Json:
         known_tier(tier, self._config)
+        if any(key.tier for key in self._declared_keys(self.existing(user))):
+            raise invalid("user", "the config file sets this user's tier; change it there")
         return self._change(user, lambda found: replace(found, tier=tier))
 
     def ban(self, user: str, reason: str = "", until: str | None = None) -> Json:
@@ -75,12 +77,16 @@ class Users:
 
     def delete(self, user: str) -> Json:
         found = self.existing(user)
-        if any(user_id(key.user) == found.id for key in self._config.keys.values()):
+        if self._declared_keys(found):
             raise invalid(
                 "user", "the config file declares a key of this user; remove it there first"
             )
         self._accounts.delete(found.id)
         return {"user": found.name, "status": "deleted"}
+
+    def _declared_keys(self, user: User) -> list[DeclaredKey]:
+        declared = self._config.keys.values()
+        return [key for key in declared if user_id(clean_name(key.user)) == user.id]
 
     def _change(self, name: str, edit: Callable[[User], User]) -> Json:
         def change(before: User | None) -> tuple[User, Sequence[Key]]:

@@ -11,6 +11,7 @@ import orjson
 
 from llm_server.admin.operations import Admin
 from llm_server.admin.tables import as_csv, as_table
+from llm_server.config.problems import ConfigError
 from llm_server.config.settings import Config
 from llm_server.config.source import CONFIG_VARIABLE, ConfigSource
 from llm_server.launch.private_redis import open_store
@@ -42,7 +43,11 @@ def listing_options(command: Command) -> Command:
 
 
 def load(path: Path | None) -> Config:
-    return ConfigSource(path).load()
+    config = ConfigSource(path).load()
+    if path is None and not (Path(config.data_dir) / "redis.lock").exists():
+        # Else a command in the wrong folder would work on a new, empty store.
+        raise ConfigError(f"There is no {DEFAULT_FILE} and no store here; give --config FILE.")
+    return config
 
 
 def actor() -> str:

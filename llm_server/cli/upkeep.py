@@ -72,7 +72,7 @@ def examine(path: Path | None, url: str | None) -> None:
 @click.command()
 @config_option
 @click.argument("target", type=click.Path(path_type=Path))
-@click.option("--keep", type=click.IntRange(1), help="In a folder, keep only this many backups.")
+@click.option("--keep", type=click.IntRange(1), help="TARGET is a folder; keep this many backups.")
 def backup(path: Path | None, target: Path, keep: int | None) -> None:
     """Save users, keys, invites and usage to a file, or to a dated file in a folder."""
     with open_store(load(path)) as store:

@@ -3,10 +3,12 @@
 The checks also put values into their one form: absolute paths, bare URLs, template text.
 """
 
+import json
+import os
 import re
 from ipaddress import ip_network
 from pathlib import Path
-from urllib.parse import urlsplit
+from urllib.parse import parse_qs, urlsplit
 
 from jinja2 import TemplateSyntaxError
 
@@ -15,6 +17,7 @@ from llm_server.config.settings import Document, EngineSettings
 from llm_server.config.templates import compile_template
 
 _REDIS_SCHEMES = ("redis", "rediss", "unix", "redis+sentinel", "rediss+sentinel")
+_REDIS_OPTIONS = ("db", "username", "password", "sentinel_password", "client_name")
 _OWN_FORMAT = frozenset({"opening", "closing", "system", "user", "assistant", "tool"})
 
 
@@ -36,7 +39,7 @@ class Checker:
         self._tier_names(document)
 
     def _path(self, text: str) -> Path:
-        return (self._folder / Path(text).expanduser()).resolve()
+        return (self._folder / os.path.expanduser(text)).resolve()
 
     def _addresses(self, document: Document) -> None:
         if "listen" in document:
@@ -60,6 +63,16 @@ class Checker:
         hosts = r"(?:[^/]*@)?(?:(?:\[[\da-fA-F:]+\]|[\w.-]+)(?::\d{1,5})?,?)"
         if scheme not in _REDIS_SCHEMES:
             self._fail(("redis",), "expected a URL such as redis://127.0.0.1:6379/0")
+        elif "#" in url or re.search(r"://[^@]*:[^@]*[/?][^@=]*@", url):
+            self._fail(("redis",), "in a password, write # as %23, / as %2F and ? as %3F")
+        elif any(int(port) > 65535 for port in re.findall(r":(\d+)(?=[,/?]|$)", url)):
+            self._fail(("redis",), "a port is at most 65535")
+        elif unknown := [
+            name
+            for name in parse_qs(url.partition("?")[2])
+            if name not in _REDIS_OPTIONS and not (name.startswith("ssl_") and "rediss" in scheme)
+        ]:
+            self._fail(("redis",), f"unknown option '{unknown[0]}'; for TLS, start with rediss://")
         elif "sentinel" in scheme:
             if not re.fullmatch(rf"[^/]+//{hosts}++/[\w.-]+(/\d+)?(\?.*)?", url):
                 self._fail(("redis",), f"expected {scheme}://HOST:PORT,HOST:PORT/SERVICE")
@@ -92,7 +105,7 @@ class Checker:
             launch["model"] = str(self._path(launch["model"]))
         if "/" in launch.get("python", ""):
             # Not resolved: a venv's interpreter is a link, and the link's place matters.
-            launch["python"] = str(self._folder / Path(launch["python"]).expanduser())
+            launch["python"] = str(self._folder / os.path.expanduser(launch["python"]))
         for index, argument in enumerate(launch.get("args", [])):
             if argument.partition("=")[0] in ("--host", "--port", "--api-key", "--uds"):
                 self._fail((*place, "launch", "args", index), f"llm-server sets {argument} itself")
@@ -146,6 +159,11 @@ class Checker:
             adapter["path"] = str(folder := self._path(adapter["path"]))
             if not (folder / "adapter_config.json").is_file():
                 self._fail((*place, "path"), f"there is no adapter_config.json in {folder}")
+            for file in filter(Path.is_file, [folder / "tokenizer_config.json"]):
+                try:
+                    json.loads(file.read_bytes())
+                except (OSError, ValueError) as error:
+                    self._fail((*place, "path"), f"cannot read {file}: {error}")
 
     def _tier_names(self, document: Document) -> None:
         tiers = list(document.get("tiers") or ["default"])
@@ -160,6 +178,8 @@ class Checker:
             if key["sha256"] in hashes:
                 self._fail(("keys", index, "sha256"), "this key is declared twice")
             hashes.add(key["sha256"])
+            if not (name := " ".join(key["user"].split())).isprintable() or not 0 < len(name) < 129:
+                self._fail(("keys", index, "user"), "must be 1 to 128 printable characters")
         for place, tier in named.items():
             if tier is not None and tier not in tiers:
                 self._fail(place, f"unknown tier '{tier}'; {nearest(tier, tiers)}")

@@ -17,18 +17,20 @@ class Problems:
         self._found: list[tuple[int, str]] = []
 
     def add(self, place: Place, cause: str, line: int | None = None) -> None:
-        known = place
-        while known and known not in self.lines:
-            known = known[:-1]
-        where = ".".join(map(str, place))
-        self._found.append(
-            (line or self.lines.get(known, 1), f"{where}: {cause}" if where else cause)
-        )
+        self._found.append((line or self._line_of(place), self.describe(place, cause, line)))
+
+    def describe(self, place: Place, cause: str, line: int | None = None) -> str:
+        where = f"{'.'.join(map(str, place))}: " if place else ""
+        return f"{self.file}:{line or self._line_of(place)}: {where}{cause}"
 
     def raise_any(self) -> None:
         if self._found:
-            report = (f"{self.file}:{line}: {cause}" for line, cause in sorted(self._found))
-            raise ConfigError("\n".join(report))
+            raise ConfigError("\n".join(text for _, text in sorted(self._found)))
+
+    def _line_of(self, place: Place) -> int:
+        while place and place not in self.lines:
+            place = place[:-1]
+        return self.lines.get(place, 1)
 
 
 def nearest(word: str, valid: Iterable[str]) -> str:

@@ -6,14 +6,17 @@ from pathlib import Path
 
 from llm_server.config.bundled import bundled_schema
 from llm_server.config.checks import Checker
-from llm_server.config.problems import ConfigError, Problems
+from llm_server.config.problems import ConfigError, Place, Problems
 from llm_server.config.reader import read_document
 from llm_server.config.settings import MIB, Config, Document, from_document
 
 CONFIG_VARIABLE = "LLM_SERVER_CONFIG"
 RESOLVED_VARIABLE = "LLM_SERVER_RESOLVED_CONFIG"
 MAX_FILE_BYTES = 16 * MIB
-_NEED_RESTART = ("listen", "processes", "data_dir", "redis", "redis_prefix")
+_NEED_RESTART = (
+    *("listen", "processes", "data_dir", "redis", "redis_prefix"),
+    "shutdown_grace_seconds",  # gunicorn reads it once
+)
 
 
 class ConfigSource:
@@ -22,12 +25,20 @@ class ConfigSource:
     def __init__(self, path: Path | None, overrides: Document | None = None) -> None:
         self.path = path.absolute() if path else None
         self._overrides = overrides or {}
+        self._problems = Problems(str(self.path))
         self._watched = [self.path] if self.path else []
         self._loaded = self._seen = self._stamp()
 
     def load(self) -> Config:
         self._loaded = self._stamp()
-        return from_document(self._document())
+        try:
+            return from_document(self._document())
+        except (OSError, ValueError, RuntimeError) as error:  # such as a path with a NUL in it
+            raise ConfigError(f"{self.path}: {error}") from None
+
+    def describe(self, place: Place, cause: str) -> str:
+        """For a mistake that shows only later: its file, line and cause."""
+        return self._problems.describe(place, cause)
 
     def changed(self) -> bool:
         """True once a change has rested from one call to the next, so no half save is read."""
@@ -72,6 +83,7 @@ class ConfigSource:
         self._watched[1:] = checker.files
         self._loaded[1:] = map(_stamp, checker.files)
         problems.raise_any()
+        self._problems = problems
         return document
 
     def _read(self) -> bytes:

@@ -9,6 +9,7 @@ from pathlib import Path
 import requests
 
 from llm_server.protocol.errors import engine_error
+from llm_server.protocol.events import Json
 
 _log = logging.getLogger(__name__)
 
@@ -33,12 +34,18 @@ def read_model_file(source: str, name: str) -> str | None:
 
 
 @lru_cache(maxsize=1024)
-def own_chat_template(source: str) -> str | None:
-    if template := read_model_file(source, "chat_template.jinja"):
-        return template
-    found = json.loads(read_model_file(source, "tokenizer_config.json") or "{}").get(
-        "chat_template"
-    )
-    if isinstance(found, list):  # several, by name
-        found = {entry["name"]: entry["template"] for entry in found}.get("default")
-    return str(found) if found else None
+def own_prompt_format(source: str) -> Json | None:
+    """Its chat template, if it has one, with the tokens that templates refer to."""
+    try:
+        config = json.loads(read_model_file(source, "tokenizer_config.json") or "{}")
+        template = read_model_file(source, "chat_template.jinja") or config.get("chat_template")
+        if isinstance(template, list):  # several, by name
+            template = {entry["name"]: entry["template"] for entry in template}.get("default")
+        spec = {"template": str(template)}
+        for name in ("bos_token", "eos_token"):
+            token = config.get(name) or ""
+            spec[name] = token["content"] if isinstance(token, dict) else token
+    except (ValueError, TypeError, KeyError, AttributeError) as error:
+        _log.error("cannot read tokenizer_config.json of %s: %r", source, error)
+        raise engine_error("The model's files could not be read.") from None
+    return spec if template else None

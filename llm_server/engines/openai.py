@@ -61,7 +61,7 @@ class OpenAiEngine(Engine):
             prompt = orjson.loads(job.body)["prompt"]
             tokenizer = job.tokenizer or job.model
             totals.prompt = yield from while_ticking(
-                lambda: count_tokens(tokenizer, prompt), cancellation
+                lambda: count_tokens(tokenizer, prompt, cancellation), cancellation
             )
             return
         call = self.client.prepare(_PATHS[job.operation], self._body(job))

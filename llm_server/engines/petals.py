@@ -40,7 +40,9 @@ class PetalsEngine(Engine):
     def run(self, job: Job, totals: Usage, cancellation: Cancellation) -> Events:
         body, tokenizer = orjson.loads(job.body), job.tokenizer or job.model
         prompt = body["prompt"] if isinstance(body["prompt"], str) else body["prompt"][0]
-        size = yield from while_ticking(lambda: count_tokens(tokenizer, prompt), cancellation)
+        size = yield from while_ticking(
+            lambda: count_tokens(tokenizer, prompt, cancellation), cancellation
+        )
         if job.operation == "count":
             totals.prompt = size
             return
@@ -48,7 +50,7 @@ class PetalsEngine(Engine):
         call = self.client.prepare(_PATH.encode(), form, b"application/x-www-form-urlencoded")
         reply = yield from self.whole_body(call, job, cancellation)
         output = _output(reply)
-        made = min(count_tokens(tokenizer, output, add_special=False), job.max_tokens)
+        made = min(count_tokens(tokenizer, output, cancellation, add_special=False), job.max_tokens)
         totals.prompt, totals.completion = size, made
         text = without_end_token(tokenizer, output)
         finish = "length" if text == output and made == job.max_tokens else "stop"

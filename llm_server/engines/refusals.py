@@ -9,9 +9,15 @@ from llm_server.engines.control import EngineFaultError
 from llm_server.protocol.errors import ApiError, shorten
 from llm_server.protocol.events import Job
 
-_CONTEXT = re.compile(r"maximum (context|model) length|context (size|length|window)|max_model_len")
-_CONTEXT_SIZE = re.compile(r"maximum context length is (\d+)|max_total_tokens=(\d+)")
-_PROMPT_SIZE = re.compile(r"(?<!least )\b(\d+) (?:in the (?:messages|prompt)|input tokens)\b(?!\))")
+# The wordings of vLLM, llama.cpp, SGLang and LoRAX.
+_CONTEXT = re.compile(
+    r"maximum (context|model) length|context (size|length|window)|max_model_len|`inputs` tokens"
+)
+_CONTEXT_SIZE = re.compile(r"(?:context length (is|of) |max_total_tokens=|must be <= )(\d+)")
+_PROMPT_SIZE = re.compile(
+    r"(?<!least )\b(\d+) "
+    r"(?:in the (?:messages|prompt)|input tokens|`inputs`|tokens from the input)(?![\w)])"
+)
 _FIRST_PROBLEM = re.compile(r"""'msg': (?:'([^']*)'|"([^"]*)")""")
 _INTERNALS = re.compile(r'Traceback \(most.*|File "/.*|\(parameter=.*|\[type=.*', re.DOTALL)
 _PATH = re.compile(r"""(?<![\w.:/#-])/(?!v1/)[\w.@+-]+(?:/[\w.@+-]+)+""")
@@ -70,6 +76,7 @@ def _context_error(message: str, job: Job) -> ContextError:
     error = ContextError(400, "context_length_exceeded", message, job.input_field)
     context, prompt = _CONTEXT_SIZE.search(message), _PROMPT_SIZE.search(message)
     if context and prompt:
-        error.room = int(context[1] or context[2]) - int(prompt[1])
+        spare = context[1] == "of"  # SGLang refuses an exact fit too
+        error.room = int(context[2]) - int(prompt[1]) - spare
     error.blames_output = f"requested {job.max_tokens} output tokens" in message
     return error

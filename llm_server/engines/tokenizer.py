@@ -2,13 +2,17 @@
 
 import logging
 import os
+from collections.abc import Iterator
 from functools import lru_cache
 from typing import Any
 
 import gevent
 
+from llm_server.engines.control import Cancellation
 from llm_server.engines.model_files import read_model_file
 from llm_server.protocol.errors import engine_error
+
+PIECE_CHARACTERS = 65536  # tokenizing takes up to 400 bytes for each
 
 _log = logging.getLogger(__name__)
 
@@ -29,10 +33,28 @@ def _load(source: str) -> Any:
     return tokenizer
 
 
-def count_tokens(source: str, text: str, add_special: bool = True) -> int:
+def count_tokens(
+    source: str, text: str, cancellation: Cancellation, add_special: bool = True
+) -> int:
     # The batch call frees the GIL, so a long text stalls no stream.
-    encode = _load(source).encode_batch
-    return len(gevent.get_hub().threadpool.apply(encode, ([text], False, add_special))[0])
+    encode, count = _load(source).encode_batch, 0
+    for piece in _pieces(text):
+        cancellation.check()
+        count += len(gevent.get_hub().threadpool.apply(encode, ([piece], False, add_special))[0])
+        add_special = False
+    return count
+
+
+def _pieces(text: str) -> Iterator[str]:
+    """Cut before a space where there is one, so that a cut rarely changes the count."""
+    start = 0
+    while len(text) - start > PIECE_CHARACTERS:
+        end = start + PIECE_CHARACTERS
+        space = text.rfind(" ", end - 1000, end)
+        end = space if space > start else end
+        yield text[start:end]
+        start = end
+    yield text[start:]
 
 
 def without_end_token(source: str, text: str) -> str:

@@ -112,10 +112,11 @@ def open_store(config: Config) -> Iterator[Store]:
         url = config.redis
         if not url:
             private = PrivateRedis(config)
-            cleanup.enter_context(private.turn())
+            is_owner = os.geteuid() == Path(config.data_dir).stat().st_uid
+            if is_owner or private.answers():  # else we would leave files that the owner cannot use
+                cleanup.enter_context(private.turn())
             if not private.answers():
-                if os.geteuid() != Path(config.data_dir).stat().st_uid:
-                    # Redis would leave files that the service cannot write.
+                if not is_owner:
                     raise LaunchError(f"run this as the user who owns {config.data_dir}")
                 private.start(cleanup.enter_context(closing(Janitor())), cleanup, or_join=True)
             url = private.url

@@ -3,6 +3,7 @@
 import copy
 import hashlib
 import json
+import logging
 import os
 import signal
 import sys
@@ -16,10 +17,11 @@ import gevent
 from llm_server.admin.doctor import is_serving, port_problem
 from llm_server.config.settings import Config
 from llm_server.config.source import RESOLVED_VARIABLE, ConfigSource
+from llm_server.engines import ABILITIES
 from llm_server.launch.children import Child, Janitor, LaunchError
 from llm_server.launch.engines import LaunchedEngine
 from llm_server.launch.private_redis import PrivateRedis, make_data_dir, open_lock, try_lock
-from llm_server.policy.catalog import EngineCard
+from llm_server.policy.catalog import Catalog, EngineCard
 from llm_server.store.connection import StoreUnavailableError
 from llm_server.store.core import Store
 from llm_server.store.ledger import Ledger
@@ -37,6 +39,8 @@ _GUNICORN = (
     "python:llm_server.web.gunicorn_conf",
     "llm_server.web.app:create_app()",
 )
+
+_log = logging.getLogger(__name__)
 
 
 def resolved_path(config: Config, role: str = "serve") -> Path:
@@ -65,6 +69,7 @@ class Supervisor:
         self._engines: dict[str, LaunchedEngine] = {}
         self._stop_requests = 0
         self._hung_up = False
+        self._names_checked = False
 
     def run(self) -> None:
         self._check_config()
@@ -157,7 +162,7 @@ class Supervisor:
         started = reported = time.monotonic()
         while not self._stop_requests:
             cards: list[EngineCard] = []
-            if self._engines or not ready:
+            if self._engines or not ready or not self._names_checked:
                 with suppress(StoreUnavailableError):
                     cards = [card for card in registry.read()[0] if card.workers]
             janitor.tend()
@@ -166,6 +171,8 @@ class Supervisor:
             for name, engine in self._engines.items():
                 card = next((card for card in cards if card.id == engine.id), None)
                 engine.tend(card, self._config.engines[name].restart_after_seconds)
+            if not self._names_checked:
+                self._check_names(cards)
             if self._hung_up or self._source.changed():
                 self._reload(store)
             if not ready and (ready := self._is_ready(cards)):
@@ -184,8 +191,17 @@ class Supervisor:
         self._hung_up = False
         config = reloaded(self._source, self._config, count)
         if config is not self._config:
-            self._config = config
+            self._config, self._names_checked = config, False
             self._write_resolved()
+
+    def _check_names(self, cards: list[EngineCard]) -> None:
+        """Only the engines know whether the config's model names are right."""
+        catalog = Catalog(self._config, cards, ABILITIES)
+        expected = self._config.engines.keys() if self._with_workers else set()
+        if catalog.complete and expected <= {card.name for card in cards}:
+            self._names_checked = True
+            for place, cause in catalog.unserved():
+                _log.warning("%s", self._source.describe(place, cause))
 
     def _is_ready(self, cards: list[EngineCard]) -> bool:
         for child in [*self._children, *(engine.child for engine in self._engines.values())]:

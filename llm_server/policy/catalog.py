@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+from llm_server.config.problems import Place, nearest
 from llm_server.config.settings import Config, Limits, ModelSettings
 from llm_server.protocol.errors import ApiError, engine_unavailable, shorten
 
@@ -36,6 +37,7 @@ class EngineCard:
     up: bool = False
     stalled: bool = False  # it answers health checks, but made no token when asked
     workers: Sequence[str] = ()
+    healthy: Sequence[str] = ()  # the workers that it answers
     hold: str | None = None  # pause or drain
     message: str = ""
 
@@ -101,8 +103,7 @@ class Catalog:
 
     def resolve(self, name: str, operation: str, limits: Sequence[Limits]) -> Model:
         model = self._by_name.get(name) if name else self._default(operation, limits)
-        starting = not self._models or any(card.workers and not card.pool for card in self.cards)
-        if model is None and starting:
+        if not self._models or self._may_yet_come(name or self._config.default_model):
             raise engine_unavailable()
         if model is None and self._config.catch_all_model:
             model = self._by_name.get(self._config.catch_all_model)
@@ -128,6 +129,43 @@ class Catalog:
                 and any(engine.workers for engine in model.engines)
             ),
             key=lambda model: model is not default,
+        )
+
+    @property
+    def complete(self) -> bool:
+        """Every engine has said what it serves."""
+        return bool(self.cards) and all(card.pool or not card.workers for card in self.cards)
+
+    def unserved(self) -> list[tuple[Place, str]]:
+        """Each name in the config that no engine serves: where it stands, and what is wrong."""
+        config = self._config
+        named: dict[Place, str | None] = {
+            ("default_model",): config.default_model,
+            ("catch_all_model",): config.catch_all_model,
+        }
+        for name, settings in config.models.items():
+            if settings.adapter and settings.adapter.base:
+                named["models", name, "adapter", "base"] = settings.adapter.base
+            else:
+                named["models", name] = name
+        return [
+            (place, f"no engine serves '{name}'; {nearest(name, self._models)}")
+            for place, name in named.items()
+            if name and name not in self._by_name
+        ]
+
+    def _may_yet_come(self, name: str | None) -> bool:
+        """The config knows this model, and an engine that might serve it is still starting."""
+        if not name or name in self._by_name or self.complete:
+            return False
+        config = self._config
+        return (
+            name == config.default_model
+            or any(name in (own, *model.aliases) for own, model in config.models.items())
+            or any(
+                name in engine.models or (engine.launch and engine.launch.model == name)
+                for engine in config.engines.values()
+            )
         )
 
     def _default(self, operation: str, limits: Sequence[Limits]) -> Model | None:
@@ -173,7 +211,10 @@ class Catalog:
             if adapter := settings.adapter:
                 base = served.get(adapter.base) if adapter.base else fallback
                 if base and base.abilities.adapters:
-                    self._models[name] = replace(base, id=name, settings=settings)
+                    context = min(
+                        filter(None, [settings.context_length, base.context]), default=None
+                    )
+                    self._models[name] = replace(base, id=name, context=context, settings=settings)
 
 
 def _allowed(model: Model, limits: Sequence[Limits]) -> bool:

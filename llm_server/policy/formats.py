@@ -41,7 +41,7 @@ _CHAT_ONLY = (
 )
 
 
-def as_completion(job: Job, spec: Json) -> Job:
+def as_completion(job: Job, spec: Json, for_vllm: bool) -> Job:
     """The same job, with its messages rendered in the format `spec`."""
     body = orjson.loads(job.body)
     if body.get("tools") and body.get("tool_choice") != "none":
@@ -51,7 +51,7 @@ def as_completion(job: Job, spec: Json) -> Job:
     rendered = {name: value for name, value in body.items() if name not in _CHAT_ONLY}
     if "template" in spec:
         rendered["prompt"] = _from_template(spec, messages, body)
-        if spec.get("bos_token") and rendered["prompt"].startswith(spec["bos_token"]):
+        if for_vllm and spec.get("bos_token") and rendered["prompt"].startswith(spec["bos_token"]):
             rendered["add_special_tokens"] = False
     else:
         rendered["prompt"] = _from_parts(_BUILT_IN.get(spec.get("name", ""), spec), messages, body)
@@ -68,6 +68,7 @@ def as_completion(job: Job, spec: Json) -> Job:
         body=orjson.dumps(rendered),
         stops=list(dict.fromkeys([*job.stops, *(own_stops or ())])),
         as_chat=True,
+        continues=bool(body.get("continue_final_message")),
         top_logprobs=body.get("top_logprobs", 0),
     )
 

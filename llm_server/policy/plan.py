@@ -14,7 +14,7 @@ from llm_server.policy.dialects import DIALECTS
 from llm_server.policy.dialects.base import Dialect
 from llm_server.policy.formats import PLAIN, as_completion
 from llm_server.policy.messages import Conversation
-from llm_server.policy.validation import note_dropped, pick, request_schema
+from llm_server.policy.validation import note_dropped, out_of_bounds, pick, request_schema
 from llm_server.protocol.errors import ApiError, invalid
 from llm_server.protocol.events import Job, Json
 from llm_server.protocol.replies.base import ReplyOptions
@@ -23,9 +23,13 @@ BYTES_PER_TOKEN = 4
 IMAGE_TOKENS = 1000
 MAX_PROMPTS = 1024
 
+_STREAM_OPTIONS = frozenset({"include_usage"})
 _TEMPLATE_SWITCHES = frozenset({"enable_thinking", "thinking"})
 # Leaving one of these out would answer another question than the one asked.
 _ESSENTIAL = frozenset({"tools", "response_format", "structured_outputs", "echo", "suffix"})
+_FOR_TEMPLATES = frozenset(
+    {"add_generation_prompt", "continue_final_message", "chat_template_kwargs", "documents"}
+)
 _ALWAYS_SENT = frozenset({"messages", "prompt", "input"})
 
 
@@ -95,24 +99,30 @@ class _Planner:
             fields |= sampling.sampler_fields(body, self._changes)
             fields |= tools.format_fields(body, self._changes)
             limit_field = self._set_output(body, reply)
-            slots = self._set_batches(body)
-        fields = self._within_abilities(fields)
+            slots = self._set_batches(body, fields)
+        spec = self._prompt_format() if "messages" in fields else None
+        fields = self._within_abilities(fields, _FOR_TEMPLATES if spec else frozenset())
         if model.abilities.fields is None and job.operation != "count":
             fields["cache_salt"] = salt
         if adapter := model.settings.adapter:
             job.adapter = adapter.path or adapter.hub
         job.keep_stop = bool(fields.get("include_stop_str_in_output"))
         job.body = orjson.dumps({"model": model.id, **fields})
-        if "messages" in fields:
-            # Where we count for the engine, we cannot see its template.
-            own_count = job.operation == "count" and not model.abilities.counts
-            spec = model.settings.prompt_format
-            if spec or own_count or not model.abilities.chat:
-                job = as_completion(job, spec or PLAIN)
+        if spec:
+            job = as_completion(job, spec, model.abilities.fields is None)
+        applied = {**fields, "max_output_tokens": job.max_tokens}
+        for name in reply.echo.keys() & {"temperature", "top_p", "max_output_tokens"}:
+            reply.echo[name] = applied.get(name)
         affinity = _affinity(fields, salt) if len(model.engines) > 1 else None
         idle_lane = body.get("service_tier") == "flex"
         job.prompt_estimate = self._estimate()
         return Plan(job, model, reply, slots, idle_lane, limit_field, affinity)
+
+    def _prompt_format(self) -> Json | None:
+        """None where the engine renders the chat. Where we count for it, we cannot see how."""
+        abilities = self._model.abilities
+        ours = not abilities.chat or (self._job.operation == "count" and not abilities.counts)
+        return self._model.settings.prompt_format or (PLAIN if ours else None)
 
     def _tightest(self, name: str, *others: int | None) -> int | None:
         return min(
@@ -178,11 +188,12 @@ class _Planner:
         job.stream = body.get("stream", False)
         if "stream_options" in body and not job.stream:
             changes.note("stream_options", "dropped: this is not a stream")
+        note_dropped(body.get("stream_options", {}), _STREAM_OPTIONS, "stream_options", changes)
         reply.include_usage = bool(body.get("stream_options", {}).get("include_usage"))
         reply.legacy_functions = tools.uses_legacy_functions(body)
         return field
 
-    def _set_batches(self, body: Json) -> int:
+    def _set_batches(self, body: Json, fields: Json) -> int:
         job = self._job
         job.n = body.get("n", 1)
         most = self._tightest("concurrent", self._model.widest) or 1
@@ -191,15 +202,16 @@ class _Planner:
         if not self._model.abilities.batches:
             most = 1
         if job.n > most:
-            raise invalid("n", f"{job.n} is greater than the maximum of {most}")
+            rules = self._config.out_of_range
+            job.n = fields["n"] = out_of_bounds("n", job.n, most, rules, self._changes)
         job.prompts_at_once = min(job.prompts, most // job.n)
         return int(job.prompts_at_once * job.n)
 
-    def _within_abilities(self, fields: Json) -> Json:
+    def _within_abilities(self, fields: Json, used_by_us: frozenset[str]) -> Json:
         taken = self._model.abilities.fields
         if taken is None:
             return fields
-        for name in sorted(fields.keys() - taken - _ALWAYS_SENT):
+        for name in sorted(fields.keys() - taken - _ALWAYS_SENT - used_by_us):
             value = fields.pop(name)
             if name in _ESSENTIAL and value:
                 raise invalid(name, "this model's engine does not support this")

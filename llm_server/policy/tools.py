@@ -13,6 +13,7 @@ MAX_FORMAT_BYTES = 128 * 1024
 MAX_TOOLS_BYTES = 1024 * 1024
 
 _OUTSIDE_REFERENCE = re.compile(rb'"\$(?:ref|dynamicRef|recursiveRef)":"(?!#)')
+_FUNCTION_KEYS = ("name", "description", "parameters", "strict")
 _CONSTRAINTS = ("json", "regex", "choice", "json_object")
 
 
@@ -25,15 +26,20 @@ def tool_fields(body: Json, changes: Changes) -> Json:
         choice, choice_field = body.get("function_call"), "function_call"
         choice = {"function": choice} if isinstance(choice, dict) else choice
         fields["parallel_tool_calls"] = False
+    else:
+        for name in ("functions", "function_call"):
+            if functions and body.get(name):
+                changes.change(name, "dropped: `tools` is set")
     if not functions:
         if choice not in (None, "auto", "none"):
             raise invalid(choice_field, "a tool call is required, but no tools were given")
         for name in pick(body, "tools", "tool_choice", "parallel_tool_calls"):
             changes.note(name, "dropped: there are no tools")
         return {}
+    for function in functions:
+        note_dropped(function, frozenset(_FUNCTION_KEYS), "tools[].function", changes)
     fields["tools"] = [
-        {"type": "function", "function": pick(tool, "name", "description", "parameters", "strict")}
-        for tool in functions
+        {"type": "function", "function": pick(function, *_FUNCTION_KEYS)} for function in functions
     ]
     _check_schemas("tools", fields["tools"], MAX_TOOLS_BYTES)
     if isinstance(choice, dict):

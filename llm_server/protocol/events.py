@@ -28,6 +28,7 @@ class Job:
     echoed: list[int] | None = None  # each echoed prompt's length; -1 for token ids
     as_chat: bool = False  # a chat that was rendered to a completion
     top_logprobs: int = 0  # of such a chat
+    continues: bool = False  # it goes on with a given answer, so a leading blank matters
     adapter: str | None = None  # its folder or hub id
     tokenizer: str | None = None
     exact_within: int | None = None  # the context length, if the limit may not be lowered to fit

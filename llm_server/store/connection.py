@@ -116,7 +116,7 @@ class Pipeline:
             batch, self._pending = self._pending, []
             try:
                 self._exchange(batch)
-            except (redis.RedisError, OSError) as error:
+            except Exception as error:  # whatever it is, nobody may be left waiting
                 self._outage = error
                 for _, result in batch + self._pending:
                     if not result.ready():
@@ -155,7 +155,7 @@ class Pipeline:
             try:
                 self._open()
                 self._outage = None
-            except (redis.RedisError, OSError) as error:
+            except Exception as error:
                 self._outage = error
         _log.info("Redis is back")
 

@@ -39,6 +39,7 @@ class Registry:
                     **{name: record[name] for name in _READ_BY_SCRIPTS},
                     **orjson.loads(record["card"]),
                     workers=sorted(record["workers"]),
+                    healthy=sorted(worker for worker, up in record["workers"].items() if up),
                     hold=hold.get("hold"),
                     message=hold.get("message", ""),
                 )

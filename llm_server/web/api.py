@@ -61,10 +61,11 @@ def api_routes(service: Service) -> Blueprint:
 
     @routes.get("/v1/models/<path:name>")
     def model(name: str) -> Response:
-        found = node.fleet.catalog.find(name, service.caller(request.environ).limits)
-        if found is None:
-            raise not_found(name)
-        return json_response(card(found, name))
+        limits = service.caller(request.environ).limits
+        for meant in (name, f"/{name}"):  # an id that is a path has lost its first slash
+            if found := node.fleet.catalog.find(meant, limits):
+                return json_response(card(found, meant))
+        raise not_found(name)
 
     @routes.get("/v1/usage")
     def usage() -> Response:

@@ -64,7 +64,7 @@ class Exchange:
             self._visit.client.watch_for_leaving(
                 lambda: self._cancellation.cancel(ClientGoneError())
             )
-            self._events = turn.events()
+            self._events = turn.events(lambda: self._service.caller(self._environ))
             if plan.job.stream:
                 return self._begin_stream(turn, self._events, reply)
             payload = reply.whole([choice for choices in self._events for choice in choices])

@@ -68,12 +68,12 @@ class Node:
 
     def run(self, ticket: Ticket, job: Job) -> Events:
         engine = ticket.engine or ""
-        if station := self.fleet.stations.get(engine):
+        if (station := self.fleet.stations.get(engine)) and not station.cut_off:
             return station.run(job, ticket.usage, ticket.cancellation)
-        if not (card := self.fleet.card(engine)) or not card.workers:
+        if not (card := self.fleet.card(engine)) or not card.healthy:
             self.fleet.refresh()
             card = self.fleet.card(engine)
-        workers = card.workers if card else ()
+        workers = (card.healthy or card.workers) if card else ()
         return self._relay_front.run(engine, workers, job, ticket.usage, ticket.cancellation)
 
     def drain(self, busy: Callable[[], object] = bool) -> None:

@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Callable
 
-from llm_server.config.problems import ConfigError
 from llm_server.config.settings import Config
 from llm_server.config.source import ConfigSource
 
@@ -14,7 +13,7 @@ def reloaded(source: ConfigSource, running: Config, count: Callable[[str], None]
     """The new settings, or `running` after a bad edit."""
     try:
         config, need_restart = source.reload(running)
-    except ConfigError as error:
+    except Exception as error:  # no edit may end the server
         _log.error("config not applied; the old one stays in force: %s", error)
         count("config_reloads\trefused")
         return running

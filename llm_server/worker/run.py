@@ -7,14 +7,15 @@ import orjson
 
 from llm_server.engines.base import Engine
 from llm_server.engines.control import Cancellation, EngineFaultError, Events, while_ticking
-from llm_server.engines.model_files import own_chat_template
+from llm_server.engines.model_files import own_prompt_format
 from llm_server.engines.refusals import ContextError, ModelMissingError, TemplateRefusedError
+from llm_server.engines.tokenizer import count_tokens
 from llm_server.engines.vllm import VllmEngine
 from llm_server.policy.formats import PLAIN, as_completion
-from llm_server.protocol.errors import ApiError
-from llm_server.protocol.events import Job, Usage
+from llm_server.protocol.events import Job, Json, Usage
 from llm_server.store.adapters import LoadedAdapters
 from llm_server.worker.adapters import ensure_loaded
+from llm_server.worker.room import check_room, check_room_first
 from llm_server.worker.shaping import Shaper
 
 ALL_THAT_FITS = -1  # as max_tokens: send no limit
@@ -29,7 +30,7 @@ class JobRun:
         self._adapters = adapters
         self._usage = usage
         self._cancellation = cancellation
-        self._template: str | None = None
+        self._own_format: Json | None = None
         self._answered = False
 
     def events(self, job: Job) -> Events:
@@ -37,12 +38,14 @@ class JobRun:
             yield from self._load_adapter(job, reported_missing=False)
             if job.operation in ("chat", "count") and not job.as_chat:
                 source = job.adapter
-                self._template = yield from while_ticking(
-                    lambda: own_chat_template(source), self._cancellation
+                self._own_format = yield from while_ticking(
+                    lambda: own_prompt_format(source), self._cancellation
                 )
-            if self._template:
-                body = b'%b,"chat_template":%b}' % (job.body[:-1], orjson.dumps(self._template))
-                job = replace(job, body=body)
+            if self._own_format:
+                template = orjson.dumps(self._own_format["template"])
+                job = replace(job, body=b'%b,"chat_template":%b}' % (job.body[:-1], template))
+        if job.exact_within:
+            yield from check_room_first(self._engine, job, self._cancellation)
         if job.operation != "completions" or job.prompts <= job.prompts_at_once:
             yield from self._with_remedies(job, 0)
             return
@@ -78,7 +81,8 @@ class JobRun:
             except TemplateRefusedError:
                 if self._answered or job.as_chat:
                     raise
-                job = as_completion(job, {"template": self._template} if self._template else PLAIN)
+                for_vllm = isinstance(self._engine, VllmEngine)
+                job = as_completion(job, self._own_format or PLAIN, for_vllm)
             except ContextError as error:
                 room = error.room
                 if room is None and error.blames_output and job.operation == "chat":
@@ -108,10 +112,8 @@ class JobRun:
             for deltas in events:
                 if deltas:
                     deltas = shaper.shape(deltas)
-                    if job.exact_within and not self._answered:
-                        _check_room(
-                            job, job.exact_within, totals.prompt or usage.prompt - prompt_before
-                        )
+                    if job.exact_within and job.prompts == 1 and not self._answered:
+                        check_room(job, totals.prompt or usage.prompt - prompt_before)
                     self._answered = True
                 yield deltas
                 if shaper.cut_short and not shaper.unfinished:
@@ -123,16 +125,13 @@ class JobRun:
             if not shaper.cut_short:
                 usage.completion = completion_before + totals.completion
         elif usage.prompt == prompt_before:
-            usage.prompt += job.prompt_estimate
+            usage.prompt += self._uncounted_prompt(job)
         usage.cached += totals.cached
         usage.reasoning += totals.reasoning
 
-
-def _check_room(job: Job, context: int, prompt_tokens: int) -> None:
-    """vLLM lowers a limit that does not fit, silently. A strict client asked to be told."""
-    if job.prompts == 1 and prompt_tokens + job.max_tokens > context:
-        message = (
-            f"X-Strict is set, and {prompt_tokens} prompt tokens plus an output limit of "
-            f"{job.max_tokens} do not fit the context of {context}."
-        )
-        raise ApiError(400, "context_length_exceeded", message, "max_tokens")
+    def _uncounted_prompt(self, job: Job) -> int:
+        """Most engines count only at a reply's end, which a stop of ours cuts off."""
+        prompt = orjson.loads(job.body).get("prompt") if job.tokenizer else None
+        if job.tokenizer and isinstance(prompt, str):
+            return count_tokens(job.tokenizer, prompt, self._cancellation)
+        return job.prompt_estimate

@@ -44,7 +44,7 @@ class Shaper:
                 self._enforce_stops(choice, choice.matcher, delta)
             if delta.logprobs:
                 self._shape_logprobs(choice, delta, delta.logprobs)
-            if self._job.as_chat and not choice.has_text:
+            if self._job.as_chat and not choice.has_text and not self._job.continues:
                 delta.text = delta.text.lstrip()
                 choice.has_text = bool(delta.text)
             if delta.finish:

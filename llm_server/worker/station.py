@@ -13,7 +13,7 @@ from gevent.event import Event
 
 from llm_server.config.settings import EngineSettings
 from llm_server.engines import KINDS
-from llm_server.engines.control import Cancellation, EngineFaultError, Events
+from llm_server.engines.control import Cancellation, ClientGoneError, EngineFaultError, Events
 from llm_server.policy.catalog import EngineCard
 from llm_server.protocol.events import Job, Usage
 from llm_server.store.adapters import LoadedAdapters
@@ -25,6 +25,7 @@ from llm_server.worker.run import JobRun
 CHECK_SECONDS = 1.0
 DISCOVERY_SECONDS = 10.0
 RECENT_PROGRESS_SECONDS = 2.0
+CUT_OFF_CHECKS = 3
 
 _log = logging.getLogger(__name__)
 
@@ -58,13 +59,25 @@ class Station:
         self._discovered_at = 0.0
         self._trouble: str | None = None
         self._closed = Event()
+        self._lone_failures = 0
+        self._unanswered_since = 0.0
+
+    @property
+    def cut_off(self) -> bool:
+        """Other workers can use the engine, and this one cannot."""
+        return self._lone_failures >= CUT_OFF_CHECKS
 
     def run(self, job: Job, usage: Usage, cancellation: Cancellation) -> Events:
+        started = time.monotonic()
         try:
             yield from JobRun(self.engine, self._adapters, usage, cancellation).events(job)
         except EngineFaultError as fault:
             # Before the slot is freed, so that no waiting ticket is sent to a dead engine.
             fault.engine_is_well = self._check(after_timeout=fault.timed_out)
+            raise
+        except ClientGoneError:
+            if self._unanswered_since <= self.engine.progress_at:
+                self._unanswered_since = started
             raise
 
     def watch(self) -> None:
@@ -102,9 +115,14 @@ class Station:
             return "it cannot be reached", stalled
         except (requests.RequestException, LookupError, TypeError, ValueError) as error:
             return str(error), stalled
-        if stalled and not self.engine.makes_tokens():
+        if (stalled or self._outlasts_its_clients()) and not self.engine.makes_tokens():
             return "it stopped making tokens", True
         return None, False
+
+    def _outlasts_its_clients(self) -> bool:
+        """Clients that give up before our timeout must not hide a hang."""
+        since, patience = self._unanswered_since, self.engine.settings.first_token_timeout_seconds
+        return self.engine.progress_at < since < time.monotonic() - patience
 
     def _progressing(self) -> bool:
         recent = min(
@@ -137,8 +155,10 @@ class Station:
             _log.log(level, "engine %s is %s", card.name, state)
         self._trouble = trouble
         shared = self._published(self.id)
-        if shared and self._process in shared.workers and was_up == card.up:
-            seen = replace(shared, workers=(), hold=None, message="")
-            if seen == card or (not card.pool and not seen.up):
+        self._lone_failures = self._lone_failures + 1 if shared and shared.up and trouble else 0
+        listed = shared and self._process in shared.workers
+        if shared and listed and was_up == card.up == (self._process in shared.healthy):
+            seen = replace(shared, workers=(), healthy=(), hold=None, message="")
+            if seen == card or (trouble and (seen.up or not card.pool)):
                 return
         self._registry.publish(card)

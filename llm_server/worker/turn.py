@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Callable
 from contextlib import closing, suppress
 from dataclasses import replace
 
@@ -81,11 +82,14 @@ class Turn:
             return self._node.tickets.queue.place(self._ticket.spec.id)
         return None
 
-    def events(self) -> Events:
+    def events(self, check_caller: Callable[[], object]) -> Events:
         """A stream's pieces as they come; a plain reply's whole choices, once."""
         retried = False
         while True:
             yield from self._wait()
+            if self._admission.forecast is not None:  # a ban must also stop a backlog
+                with suppress(StoreUnavailableError):
+                    check_caller()
             try:
                 yield from self._run()
                 return
@@ -104,7 +108,7 @@ class Turn:
             and settlement.end in ("done", "aborted")
             and self._job.operation != "count"
         ):
-            self._count(settlement, self._started)
+            self._count(settlement, self._started, isinstance(error, ClientGoneError))
         receipt.update(
             queued_ms=round(self.queued_seconds * 1000),
             prompt_tokens=settlement.prompt,
@@ -173,18 +177,18 @@ class Turn:
         if isinstance(error, ClientGoneError):
             return "aborted"
         if isinstance(error, ApiError) and error.status < 500:
-            # Earlier batches of a list were served, and a stream has had them.
-            return "aborted" if self._output_sent else "refused"
+            # What the engine made before, such as a list's earlier batches, is paid for.
+            return "aborted" if self._output_sent or self.usage.completion else "refused"
         # A request that fails on a healthy engine still pays for its slot time in fair order.
         return "refused" if self._fault and self._fault.engine_is_well else "failed"
 
-    def _count(self, settlement: Settlement, started: float) -> None:
+    def _count(self, settlement: Settlement, started: float, client_left: bool) -> None:
         usage, spec, job = self.usage, self._ticket.spec, self._job
         prompt, completion = usage.prompt, usage.completion
         if settlement.end == "aborted":
             share = job.prompts_at_once / job.prompts if job.operation == "completions" else 1
             prompt = prompt or math.ceil(spec.prompt * share)
-            if not usage.live:
+            if client_left and not usage.live:
                 by_time = (time.monotonic() - started) * self._admission.token_rate * spec.slots
                 completion = max(completion, min(math.ceil(by_time), spec.output * spec.sequences))
         weight = self._node.config.queue.cached_token_weight

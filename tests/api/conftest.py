@@ -24,7 +24,8 @@ def write_model_files(folder):
         (folder / name).mkdir()
         (folder / name / "adapter_config.json").write_text("{}")
     template = "{% for m in messages %}<{{ m.role }}>{{ m.content }}\n{% endfor %}<poem>"
-    (folder / "poet" / "tokenizer_config.json").write_text(json.dumps({"chat_template": template}))
+    own = {"chat_template": "{{ bos_token }}" + template, "bos_token": {"content": "<s>"}}
+    (folder / "poet" / "tokenizer_config.json").write_text(json.dumps(own))
 
 
 @pytest.fixture(scope="session", params=["in-process", "relayed"])

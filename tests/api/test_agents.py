@@ -213,3 +213,17 @@ def test_an_aborted_stream_is_charged_for_what_it_made(client, engine, path):
         read_until(connection, b" w2")
     wait_for(lambda: client.usage()["today"]["charged_tokens"] == 53)
     wait_for(lambda: engine.state()["running"] == 0, 1)
+
+
+def test_a_response_repeats_the_values_that_were_used(client):
+    reply = respond(client, script(length=1), max_output_tokens=99_999, top_p=0).json()
+    assert (reply["max_output_tokens"], reply["top_p"]) == (2000, 0.01)
+
+
+def test_only_the_last_call_of_a_cut_response_is_incomplete(client):
+    turn = script(calls=[["depth", []], ["depth", ["{"]]])
+    found = checked_events(respond(client, turn, max_output_tokens=1, stream=True))
+    done = [event["item"] for event in found if event["type"] == "response.output_item.done"]
+    assert done == found[-1]["response"]["output"]
+    calls = [(item["status"], item["arguments"]) for item in done[1:]]
+    assert calls == [("completed", "{}"), ("incomplete", "{")]

@@ -163,10 +163,15 @@ def test_an_engine_that_refuses_prompt_plus_limit_gets_what_fits(client, engine)
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_strict_client_is_told_when_the_context_would_lower_its_limit(client, stream):
-    response = client.chat(
-        script(prompt_tokens=4000), {"X-Strict": "1"}, max_tokens=500, stream=stream
-    )
-    assert error_of(response, 400)["code"] == "context_length_exceeded"
+    options = {"headers": {"X-Strict": "1"}, "max_tokens": 500, "stream": stream}
+    for response in (
+        client.chat(script(prompt_tokens=4000), **options),
+        client.complete(["a", "x" * 16_000], **options),
+        client.complete([[1], [1] * 4000], **options),
+    ):
+        assert error_of(response, 400)["code"] == "context_length_exceeded"
+    assert client.usage()["today"]["requests"] == 0
+    assert client.complete(["a", "x" * 8000], **options).ok
 
 
 @pytest.mark.parametrize("fault", ["cut_after", "error_after"])
@@ -248,3 +253,8 @@ def test_receipts(client):
 def test_a_large_reply_arrives_whole(client):
     reply = client.complete("x" * 12000, echo=True, n=4, logprobs=1, max_tokens=1000).json()
     assert [choice["text"][-5:] for choice in reply["choices"]] == [" w999"] * 4
+
+
+def test_batches_that_ran_before_a_refusal_are_paid_for(client):
+    error_of(client.complete(["a"] * 4 + ["x" * 20_000]), 400)
+    assert client.usage()["today"]["completion_tokens"] == 16

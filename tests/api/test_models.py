@@ -123,7 +123,7 @@ def test_an_adapter_is_prompted_with_its_own_template(client, engine):
         assert client.chat("{{ 7 * 7 }}", model="poet").json()["choices"][0]["message"]["content"]
     finally:
         engine.set(trust_templates=True)
-    assert engine.last["prompt"] == "<user>{{ 7 * 7 }}\n<poem>"
+    assert engine.last["prompt"] == "<s><user>{{ 7 * 7 }}\n<poem>"
 
 
 def test_the_openai_kind_gets_no_vllm_fields(site, client):
@@ -216,3 +216,23 @@ def test_token_counts_are_rate_limited_and_cost_no_tokens(site, member):
         assert client.post("/v1/token_count", body).json()["input_tokens"] == count
     error_of(client.post("/v1/token_count", {"prompt": "a"}), 429)
     assert client.usage()["today"]["charged_tokens"] == 0
+
+
+@pytest.mark.parametrize("model", ["base", "bloom"])
+def test_a_rendered_chat_goes_on_with_a_prefilled_answer(site, client, model):
+    messages = [{"role": "user", "content": script(say=[" two"])}]
+    messages += [{"role": "assistant", "content": "One,"}]
+    reply = client.post("/v1/messages", {"model": model, "messages": messages, "max_tokens": 4})
+    assert reply.json()["content"][0]["text"] == " two"
+    sent = site.base.last["prompt"] if model == "base" else site.other.last["inputs"]
+    assert sent.endswith("\nAssistant: One,")
+
+
+def test_a_text_longer_than_one_piece_is_counted_exactly(client):
+    body = {"model": "llama", "prompt": "word " * 50_000}
+    assert client.post("/v1/token_count", body).json()["input_tokens"] == 50_000
+
+
+def test_the_tokenizer_counts_a_prompt_whose_reply_we_cut_short(client):
+    reply = client.complete(f"a b {script(pause=0.5)}", model="llama", stop=[*"ABCD", "w1"])
+    assert reply.json()["usage"]["prompt_tokens"] == 5

@@ -115,3 +115,48 @@ def test_a_ticket_that_its_engine_failed_keeps_its_place(make_queue):
     assert queue.ask("bob")[1].refused.cause == "no_engine"
     queue.publish("one", 1)
     assert list(queue.running) == [first]
+
+
+@pytest.mark.parametrize("up", [True, False])
+def test_a_ticket_for_one_engine_does_not_block_the_others(make_queue, up):
+    queue = make_queue(slots=2, engines=("one", "two"))
+    queue.end(queue.add("bob", prompt=6000)[0])
+    queue.add("ann", 3, only=["two"])
+    queue.publish("two", 2, up=up)
+    assert [queue.running.get(ticket) for ticket in queue.add("bob", 3)] == ["one", "one", None]
+
+
+def test_a_wide_ticket_that_gives_up_pays_for_the_slots_that_were_held(make_queue):
+    queue = make_queue(slots=4)
+    queue.add("long", 2)
+    (wide,) = queue.add("wide", slots=3)
+    queue.advance(80)
+    queue.end(wide, "failed")
+    queue.add("wide", slots=3)
+    assert queue.add("chat")[0] in queue.running
+
+
+def test_a_grant_that_redis_lost_is_restored(make_queue):
+    queue = make_queue(slots=1)
+    first, second = queue.add("ann", 2)
+    assert queue.queue.heartbeat({first: 0, second: 5})[0] == [second]
+    queue.queue.restore(queue.tickets[second], "one")
+    pool = queue.queue.snapshot()["pools"]["m"]
+    assert (pool["waiting"], pool["engines"]["one"]["used"]) == (0, 2)
+
+
+def test_the_forecast_learns_how_often_newcomers_pass_a_heavy_user(make_queue):
+    queue = make_queue(slots=1)
+    queue.add("heavy", 40)
+    for turn in range(100):
+        if turn % 4:
+            queue.add(f"newcomer{turn}")
+        queue.advance(1)
+        queue.serve(1)
+    ticket, admission = queue.ask("heavy")
+    place, _ = queue.queue.place(ticket)
+    assert admission.forecast == pytest.approx(4 * place, rel=0.2)
+    queue.serve(len(queue.tickets))
+    queue.advance(60)
+    queue.add("other")
+    assert queue.ask("heavy")[1].forecast < 2

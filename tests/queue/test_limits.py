@@ -78,3 +78,10 @@ def test_scripts_that_are_sent_twice_act_once(make_queue):
     queue.queue.restore(spec, "one")
     queue.tickets[ticket] = spec
     assert queue.end(ticket) is None
+
+
+def test_a_day_that_running_requests_hold_leads_to_the_idle_lane_too(make_queue):
+    queue, limits = make_queue(), {"tokens_per_day": 30}
+    queue.add("ann", limits=limits)
+    assert refused(queue, limits=limits)[0] == "tokens_held"
+    assert queue.ask("ann", limits=limits, options={"over_quota": "idle"})[1].lane == "idle"

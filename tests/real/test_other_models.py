@@ -45,6 +45,8 @@ def test_lora_adapters(stack, member, tmp_path):
     assert (ask("bare")[0], loaded()) == (1, ["bare"])
     engine.post("/v1/unload_lora_adapter", {"lora_name": "bare"})  # as after a restart
     assert (ask("bare")[0], loaded()) == (1, ["bare"])
+    assert client.chat(model="bare", headers={"X-Strict": "1"}, max_tokens=511).ok
+    assert error_of(client.chat(headers={"X-Strict": "1"}, max_tokens=511), 400)
     assert error_of(client.chat(model=plain), 404)["code"] == "model_not_found"
 
 

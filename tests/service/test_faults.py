@@ -157,3 +157,12 @@ def test_a_client_that_sends_slowly_holds_no_slot_and_is_cut_off(stack, member):
         assert client.chat().ok
         assert read_until(slow, b"request_timeout").startswith(b"HTTP/1.1 408")
         assert slow.recv(1) == b""
+
+
+def test_a_hang_is_found_although_every_client_gives_up_first(stack, member):
+    engine = stack.engine(hang_after=0)
+    timeouts = {"first_token_timeout_seconds": 2, "between_tokens_timeout_seconds": 1}
+    server = stack.server(engine, engine_options=timeouts)
+    with member(server).open(chat_body()):
+        wait_for(lambda: engine.state()["running"])
+    server.wait_for_engines("down")

@@ -2,7 +2,7 @@ import hashlib
 import signal
 
 from tests.support.client import Client, error_of, events, script, streamed_text
-from tests.support.processes import wait_for
+from tests.support.processes import free_port, wait_for
 
 
 def test_an_edit_reaches_every_process_and_cuts_no_stream(stack, member, background):
@@ -60,3 +60,32 @@ def test_reasoning_can_be_sent_as_reasoning_content(stack, member):
     for parts in ([message], deltas):
         assert [part.get("reasoning_content") for part in parts].count("Hm") == 1
         assert not any("reasoning" in part for part in parts)
+
+
+def test_a_declared_key_is_changed_only_in_the_file(stack):
+    declared = {"user": "ann", "sha256": hashlib.sha256(b"old").hexdigest()}
+    server = stack.server(stack.engine(), keys=[{**declared, "admin": True, "tier": "default"}])
+    client = Client(server.url, "old")
+    for path, body in (
+        ("/member/api/rotate", {}),
+        ("/admin/api/users/tier", {"user": "ann", "tier": "default"}),
+    ):
+        assert "config file" in error_of(client.post(path, body), 400)["message"]
+    assert server.admin("keys/list")[0]["admin"]
+    server.write(keys=[])
+    assert server.admin("keys/list")[0]["status"] == "revoked"
+
+
+def test_a_model_name_that_no_engine_serves_is_reported_with_its_line(stack, member):
+    server = stack.server(stack.engine(), default_model="tinyy")
+    line = server.path.read_text().splitlines().index("default_model: tinyy") + 1
+    report = f"config.yaml:{line}: default_model: no engine serves 'tinyy'; did you mean 'tiny'?"
+    wait_for(lambda: report in server.log, what=lambda: server.log)
+
+
+def test_an_engine_that_never_answered_holds_up_only_its_own_models(stack, member):
+    engines = {"main": {"url": stack.engine().url}}
+    engines["dead"] = {"url": f"http://127.0.0.1:{free_port()}", "models": ["big"]}
+    client = member(server := stack.server(engines=engines))
+    server.wait_for_engines("down", "up")
+    assert [client.chat(model=name).status_code for name in ("big", "gpt-4")] == [503, 404]

@@ -139,3 +139,14 @@ def test_a_sentinel_failover_under_load(stack, member, background, how):
     assert outcomes.keys() <= {WHOLE, "store_unavailable"}
     server.wait_for_queue(0)
     assert outcomes[WHOLE] - 60 <= client.usage()["today"]["requests"] <= outcomes[WHOLE]
+
+
+def test_a_host_that_cannot_use_a_shared_engine_goes_through_one_that_can(stack, member):
+    engine = stack.engine(env={"VLLM_API_KEY": "right"})
+    good = stack.server(engine, engine_options={"api_key": "right"})
+    bad = stack.server(engine, engine_options={"api_key": "wrong"})
+    clients = [member(good), member(bad)]
+    wait_for(lambda: clients[1].chat().ok)
+    for _ in range(30):
+        assert all(client.chat(script(first=0.05)).ok for client in clients)
+    assert "engine main is down: 401" in bad.log

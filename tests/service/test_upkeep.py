@@ -100,3 +100,9 @@ def test_the_doctor_names_each_fault_and_its_remedy(stack):
     server.write(listen=f"127.0.0.1:{engine.port}", engines={"main": {"url": server.url}})
     report = cli("doctor", "--config", server.path, check=False).stdout
     assert all(text in report for text in ("Redis does not", "main does not", "cannot listen"))
+
+
+def test_a_command_in_the_wrong_folder_makes_no_store_and_prunes_no_backup(tmp_path):
+    (old := tmp_path / "llm-server-20200101-000000.json").touch()
+    done = cli("backup", ".", "--keep", 1, cwd=tmp_path, check=False)
+    assert "give --config" in done.stderr and list(tmp_path.iterdir()) == [old]

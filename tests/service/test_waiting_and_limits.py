@@ -128,3 +128,16 @@ def test_waiting_bodies_have_a_budget_for_each_user(stack, member):
     server.wait_for_queue(0)
     assert wait_for(lambda: client.chat("x" * 7000).ok)
     assert all(json.loads(line) for line in server.log.splitlines() if line.startswith("{"))
+
+
+def test_a_ban_stops_requests_that_are_waiting(stack, member, background):
+    engine = stack.engine()
+    server = stack.server(engine, slots=1)
+    client = member(server, "flood")
+    with client.hold():
+        server.wait_for_queue(1)
+        backlog = [background.submit(client.chat) for _ in range(3)]
+        server.wait_for_queue(1, 3)
+        server.admin("users/ban", user="flood")
+    assert [reply.result().status_code for reply in backlog] == [403] * 3
+    assert len(engine.bodies) == 1

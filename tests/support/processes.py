@@ -98,13 +98,14 @@ class Redis(Process):
 
 
 class Engine(Process):
-    def __init__(self, *arguments, **settings):
+    def __init__(self, *arguments, env=None, **settings):
+        self.env = {**os.environ, **(env or {})}
         self.arguments, self.port = [*arguments, "--settings", json.dumps(settings)], free_port()
         self.url = f"http://127.0.0.1:{self.port}"
         self.start()
 
     def start(self):
-        self.spawn([*ENGINE_COMMAND, "--port", self.port, *self.arguments], cwd=ROOT)
+        self.spawn([*ENGINE_COMMAND, "--port", self.port, *self.arguments], cwd=ROOT, env=self.env)
         wait_for(self.state)
 
     def state(self):

@@ -116,9 +116,9 @@ class Engine:
                 raise Refusal(f"The model `{body['model']}` does not exist.", "model", 404)
             self.check_template(body)
             if path == "/tokenize":
-                return peer.reply(
-                    {"count": size_of(body.get("messages") or body["prompt"]), "tokens": [1]}
-                )
+                text = body.get("messages") or body["prompt"]
+                count = self.script(text_of(text))["prompt_tokens"] or size_of(text)
+                return peer.reply({"count": count, "tokens": [1]})
             if path == "/v1/embeddings":
                 return peer.reply(self.embed(body))
             return await self.generate(peer, body, "chat" in path)

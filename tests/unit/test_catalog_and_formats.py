@@ -91,3 +91,8 @@ def test_a_template_that_refuses_or_leaves_its_sandbox_gives_a_400(template):
     with pytest.raises(ApiError) as caught:
         chat(tiny(prompt_format={"template": template}))
     assert (caught.value.status, caught.value.param) == (400, "messages")
+
+
+def test_an_adapter_may_have_a_shorter_context():
+    config = {"models": {"poet": {"adapter": {"hub": "a/b"}, "context_length": 100}}}
+    assert chat(config, model="poet", max_tokens=300).job.max_tokens == 100

@@ -177,3 +177,14 @@ def test_any_request_is_refused_or_becomes_one_that_vllm_takes(path, data):
     if job.operation != "embeddings":
         full = {**sent, "max_tokens": job.max_tokens, "stop": job.stops[:4]}
         check_like_vllm(full, job.operation == "chat")
+
+
+def test_n_can_be_clamped_to_the_tiers_limit():
+    outcome = chat({"out_of_range": {"n": "clamp"}}, n=8)
+    assert (outcome.sent["n"], outcome.plan.slots, list(outcome.changed)) == (4, 4, ["n"])
+
+
+def test_nested_fields_that_are_dropped_are_named():
+    tool = {"type": "function", "function": {"name": "f", "x": 1}}
+    outcome = chat(tools=[tool], functions=[{"name": "g"}], stream=True, stream_options={"y": 1})
+    assert set(outcome.changed) == {"functions", "tools[].function.x", "stream_options.y"}

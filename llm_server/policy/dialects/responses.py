@@ -6,7 +6,7 @@ import orjson
 
 from llm_server.policy.changes import Changes
 from llm_server.policy.dialects.base import Transcript, image_part, text_part
-from llm_server.policy.validation import pick
+from llm_server.policy.validation import note_dropped, pick
 from llm_server.protocol.errors import invalid, shorten
 from llm_server.protocol.events import Json
 from llm_server.protocol.replies.base import ReplyOptions
@@ -35,6 +35,8 @@ def to_chat(body: Json, reply: ReplyOptions, changes: Changes) -> Json:
         raise invalid("input", '"input" is a required property')
     if "message.output_text.logprobs" in body.get("include", ()):
         changes.change("include", "dropped: use /v1/chat/completions for logprobs")
+    note_dropped(body.get("text", {}), frozenset({"format"}), "text", changes)
+    note_dropped(body.get("reasoning", {}), frozenset({"effort"}), "reasoning", changes)
     chat = pick(body, *_SAME_AS_CHAT)
     chat["messages"] = _messages(body)
     if "max_output_tokens" in body:

@@ -88,6 +88,6 @@ class BlockReply(Reply):
         return out + self.extend_block(self.blocks[-1], text)
 
     def _open(self, kind: str, call: Json) -> bytes:
-        out = self.close_block(self.blocks[-1]) if self.blocks else b""
         self.blocks.append(Block(kind, len(self.blocks), call))
+        out = self.close_block(self.blocks[-2]) if len(self.blocks) > 1 else b""
         return out + self.open_block(self.blocks[-1])

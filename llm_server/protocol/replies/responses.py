@@ -146,7 +146,7 @@ class ResponsesReply(BlockReply):
         item.update(type="function_call", call_id=block.call["id"], name=name)
         item.update(self.options.tools.get(name, {}))
         if not self._is_custom(block):
-            return {**item, "arguments": block.text}
+            return {**item, "arguments": block.text or ("{}" if status == "completed" else "")}
         text = (object_or_none(block.text) or {}).get("input")
         return {**item, "input": text if isinstance(text, str) else block.text}
 

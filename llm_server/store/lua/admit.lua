@@ -68,7 +68,7 @@ end
 if ticket.lane == 'idle' and not has_idle_lane() then refuse('no_idle_lane') end
 if ticket.lane == 'main' and ticket.sequences > 0 then
   each_scope(check_tokens)
-  local quota_spent = refusal and string.find(refusal.cause, 'tokens_per_day')
+  local quota_spent = refusal and (refusal.cause == 'tokens_held' or refusal.cause:find('per_day'))
   if quota_spent and args.over_quota == 'idle' and has_idle_lane() then
     refusal, ticket.lane, ticket.output = nil, 'idle', asked
   end

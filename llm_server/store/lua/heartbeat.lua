@@ -41,6 +41,8 @@ for id, grant in pairs(known) do
     grants[id] = grant
   elseif grant ~= '' then
     raise_charge(find_ticket(id), made)
+  elseif made >= 0 then
+    missing[id] = true -- it runs, and Redis has lost its grant
   end
 end
 for id in pairs(args.live) do

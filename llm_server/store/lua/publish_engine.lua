@@ -1,14 +1,19 @@
 -- Records what the caller sees of an engine, and that it runs jobs for it.
 -- In:  id, name, pool, slots, reserved, up, card (JSON, kept as it is), lease (ms)
 -- An engine that has not answered the caller yet keeps the models that it was last seen with.
+-- It is up while any worker says so. A new failure makes them all say so again, so that a dead
+-- engine is closed at once, and one that only the caller cannot reach is closed only briefly.
 --#include state meter lines dispatch registry
 
 local records = read_engines()
 local old = records[args.id]
 local record = args
 record.workers = old and old.workers or {}
-record.workers[caller] = true
-if old and record.pool == '' then
+if record.workers[caller] and not record.up then
+  for process in pairs(record.workers) do record.workers[process] = false end
+end
+record.workers[caller] = record.up
+if old and (record.pool == '' or (not record.up and is_up(record))) then
   record.pool, record.card = old.pool, old.card
 elseif old and old.pool ~= record.pool then
   leave_pool(old)

@@ -42,8 +42,11 @@ local service = 0
 if ticket.engine and args['end'] ~= 'failed' then
   service = math.max(args.service, slot_time_service(ticket))
   if counts then measure(ticket) end
-  if counts and user_exists then book_usage(ticket) end
+elseif ticket.held_since then
+  -- It left while slots stood empty for it, half of them on average. Else a retry would be free.
+  charge(ticket, slot_time_service(ticket, ticket.held_since) / 2)
 end
+if counts and user_exists and (ticket.engine or args.prompt > 0) then book_usage(ticket) end
 withdraw(ticket, service)
 settle_meters(ticket, args.charged, counts)
 delete_ticket(ticket)

@@ -1,6 +1,7 @@
 -- Gives free slots to waiting tickets, in O(log users) for each grant.
 
 local AFFINITY_MILLISECONDS = '1800000'
+local MAX_PASSED_USERS = 64
 
 local function serves(ticket, engine_id)
   if not ticket.only then return true end
@@ -24,13 +25,14 @@ local function fits(ticket, engine, from_reserve)
 end
 
 -- The engine that last served this conversation if it has room, else the least loaded.
-local function choose_engine(ticket, from_reserve)
+local function choose_engine(ticket, from_reserve, held)
   local wanted_state = has_open_engine(ticket) and 'open' or 'drain'
   local affinity_key = ticket.affinity and prefix .. 'affinity:' .. ticket.affinity
   local last = affinity_key and redis.call('GET', affinity_key)
   local best, best_load
   for id, engine in pairs(pool(ticket.pool).engines) do
-    if engine.state == wanted_state and serves(ticket, id) and fits(ticket, engine, from_reserve) then
+    local usable = engine.state == wanted_state and not (held and held[id]) and serves(ticket, id)
+    if usable and fits(ticket, engine, from_reserve) then
       local load = id == last and -1 or engine.used / engine.slots
       if id == ticket.failed_on then load = 2 end
       if not best or load < best_load then best, best_load = id, load end
@@ -40,14 +42,16 @@ local function choose_engine(ticket, from_reserve)
   return best
 end
 
-local function try_grant(user_id, lane_name, from_reserve, lowest_counter)
+-- Returns whether it granted, and the user's next ticket.
+local function try_grant(user_id, lane_name, from_reserve, lowest_counter, held)
   local user = scope(user_id)
   local ticket = next_ticket(user.lanes[lane_name], user)
-  local engine_id = choose_engine(ticket, from_reserve)
-  if not engine_id then return false end
+  local engine_id = choose_engine(ticket, from_reserve, held)
+  if not engine_id then return false, ticket end
   local own_pool = pool(ticket.pool)
   own_pool.virtual_time[ticket.lane] = math.max(own_pool.virtual_time[ticket.lane], lowest_counter)
   own_pool.granted_at = now
+  note_turn(user.lanes[lane_name])
   leave_line(ticket)
   take_slots(ticket, engine_id)
   rank_user(user)
@@ -60,9 +64,23 @@ local function try_grant(user_id, lane_name, from_reserve, lowest_counter)
   return true
 end
 
-local function lowest(set, lane_name)
-  local first = redis.call('ZRANGE', prefix .. set .. ':' .. lane_name, '0', '0', 'WITHSCORES')
-  return first[1], tonumber(first[2])
+local function ready_at(rank, lane_name)
+  local found = redis.call('ZRANGE', prefix .. 'ready:' .. lane_name, rank, rank, 'WITHSCORES')
+  return found[1], tonumber(found[2])
+end
+
+-- A ticket whose model only some engines have holds back those engines, and no others.
+local function try_grant_past(blocked, lane_name)
+  local held = {}
+  for rank = 1, MAX_PASSED_USERS do
+    if not blocked.only then return false end
+    for _, id in ipairs(blocked.only) do held[id] = true end
+    local user_id, counter = ready_at(rank, lane_name)
+    if not user_id then return false end
+    local granted, ticket = try_grant(user_id, lane_name, false, counter, held)
+    if granted then return true end
+    blocked = ticket
+  end
 end
 
 local function has_free_slot(own_pool)
@@ -74,13 +92,18 @@ end
 local function grant_one(own_pool)
   if own_pool.waiting == 0 or not has_free_slot(own_pool) then return false end
   local main = 'main:' .. own_pool.name
-  local user_id, counter = lowest('ready', main)
+  local user_id, counter = ready_at('0', main)
   if not user_id then
     local idle = 'idle:' .. own_pool.name
-    user_id, counter = lowest('ready', idle)
+    user_id, counter = ready_at('0', idle)
     return user_id and try_grant(user_id, idle, false, counter)
   end
-  if try_grant(user_id, main, false, counter) then return true end
+  local granted, first = try_grant(user_id, main, false, counter)
+  if granted or try_grant_past(first, main) then return true end
+  if first.slots > 1 and not first.held_since and has_open_engine(first) then
+    first.held_since = now
+    keep_ticket(first)
+  end
   -- Freed slots are now held for that ticket. Only a user with nothing running may pass it.
   if scope(user_id).running == 0 and try_grant(user_id, main, true, counter) then return true end
   local fresh = redis.call('ZRANGEBYSCORE', prefix .. 'fresh:' .. main,

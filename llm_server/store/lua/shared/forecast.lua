@@ -19,9 +19,11 @@ local function forecast(ticket)
   local place = redis.call('ZRANK', line_key(lane, user), ticket.id) + 1
   local users = math.max(1, redis.call('ZCARD', ready))
   local first_turn = (redis.call('ZRANK', ready, user.id) or 0) + 1
-  local turns = math.min(own_pool.waiting, first_turn + (place - 1) * users)
+  local turns = first_turn + (place - 1) * users
   if ticket.lane == 'idle' then turns = own_pool.waiting end
   local per_grant, hold = seconds_per_grant(own_pool)
   local at_own_cap = user.concurrent and place * hold / user.concurrent or 0
-  return place, math.max(turns * per_grant, at_own_cap) * ticket.slots
+  -- Newcomers pass a heavy user, and only the pace of that user's own line shows how often.
+  local at_own_pace = place * (lane.pace or 0)
+  return place, math.max(math.max(turns * per_grant, at_own_cap) * ticket.slots, at_own_pace)
 end

@@ -6,6 +6,7 @@
 local RESERVED_SLACK = 4096
 local KEY_CAP_LOOKAHEAD = 100
 local UNMEASURED_TOKEN_RATE = 20
+local PACE_MEMORY = 30000
 
 local function lane_of(ticket)
   local user, name = scope(ticket.user), ticket.lane .. ':' .. ticket.pool
@@ -77,9 +78,20 @@ local function join_line(ticket)
     own_pool.sequence = own_pool.sequence + 1
     ticket.sequence = own_pool.sequence
   end
-  redis.call('ZADD', line_key(lane_of(ticket)), ticket.sequence, ticket.id)
+  local lane, user = lane_of(ticket)
+  if lane.waiting == 0 then
+    if now - (lane.moved_at or 0) > PACE_MEMORY then lane.pace = 0 end
+    lane.moved_at = now
+  end
+  redis.call('ZADD', line_key(lane, user), ticket.sequence, ticket.id)
   count_waiting(ticket, 1)
   keep_ticket(ticket)
+end
+
+-- `pace` is the running mean of the seconds that the line's first ticket waits.
+local function note_turn(lane)
+  local pace, seconds = lane.pace or 0, (now - (lane.moved_at or now)) / 1000
+  lane.pace, lane.moved_at = pace + (seconds - pace) * 0.1, now
 end
 
 local function leave_line(ticket)
@@ -104,13 +116,13 @@ local function charge(ticket, service)
 end
 
 -- The service that the ticket's slots could have given in the time it has held them.
-local function slot_time_service(ticket)
+local function slot_time_service(ticket, since)
   local rate = pool(ticket.pool).token_rate or UNMEASURED_TOKEN_RATE
-  return 2 * rate * ticket.slots * (now - ticket.granted) / 1000
+  return 2 * rate * ticket.slots * (now - (since or ticket.granted)) / 1000
 end
 
 local function take_slots(ticket, engine_id)
-  ticket.engine, ticket.granted = engine_id, now
+  ticket.engine, ticket.granted, ticket.held_since = engine_id, now, nil
   count_running(ticket, 1)
   local expected = math.min(lane_of(ticket).mean_output, ticket.output) * ticket.sequences
   charge(ticket, ticket.prompt + 2 * expected)

@@ -22,8 +22,16 @@ local function leave_pool(record)
   end
 end
 
+local function is_up(record)
+  for _, up in pairs(record.workers) do
+    if up then return true end
+  end
+  return false
+end
+
 local function write_engine(record)
   local attended = next(record.workers) ~= nil
+  record.up = is_up(record)
   record.left_at = not attended and (record.left_at or now) or nil
   redis.call('HSET', prefix .. 'engines', record.id, cmsgpack.pack(record))
   if record.pool ~= '' then
@@ -32,7 +40,7 @@ local function write_engine(record)
     local hold = redis.call('HGET', prefix .. 'holds', record.name)
     hold = hold and cjson.decode(hold).hold
     engine.slots, engine.reserved = record.slots, record.reserved
-    engine.state = (not record.up or not attended or hold == 'pause') and 'closed' or hold or 'open'
+    engine.state = (not record.up or hold == 'pause') and 'closed' or hold or 'open'
     engines[record.id] = engine
   end
   announce_engines()
@@ -40,7 +48,7 @@ end
 
 local function remove_worker(process, only_engine)
   for id, record in pairs(read_engines()) do
-    if record.workers[process] and (only_engine or id) == id then
+    if record.workers[process] ~= nil and (only_engine or id) == id then
       record.workers[process] = nil
       write_engine(record)
     end
