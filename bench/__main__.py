@@ -4,12 +4,13 @@ import sys
 import tempfile
 from pathlib import Path
 
-from bench import capacity, chaos, fairness, overhead, real_vllm, store_cost, traces
+from bench import capacity, chaos, fairness, http_clients, overhead, real_vllm, store_cost, traces
 from tests.support.processes import Redis
 from tests.support.stack import Stack
 
 BENCHMARKS = {
     "overhead": overhead.compare,
+    "clients": http_clients.compare,
     "large": capacity.large_requests,
     "waiting": capacity.waiting_streams,
     "memory": capacity.memory,
