@@ -112,8 +112,9 @@ async def keep_open(
     connections: int,
     seconds: float,
     rest: Callable[[], Awaitable[None]] | None = None,
+    cut: bool = True,
 ) -> list[Result]:
-    """Each connection sends its next request when the last is done. At the end, all are cut."""
+    """Each connection sends its next request when the last is done, until the time is over."""
     results: list[Result] = []
     deadline = time.monotonic() + seconds
 
@@ -124,7 +125,8 @@ async def keep_open(
                 await rest()
             if (left := deadline - time.monotonic()) <= 0:
                 break
-            results.append(result := await connection.send(body(), left))
+            patience = left if cut else MAX_REQUEST_SECONDS
+            results.append(result := await connection.send(body(), patience))
             assert result.status in (0, 200), result.body
             result.body.clear()
         connection.close()

@@ -1,10 +1,11 @@
 """One load on one scripted engine: directly, through us, and through two other proxies."""
 
+import asyncio
 import json
 import os
-from collections import defaultdict
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
-from statistics import median
+from statistics import median, quantiles
 from typing import Any
 
 import orjson
@@ -16,7 +17,6 @@ from tests.support.processes import Process, free_port, wait_for
 from tests.support.tools import python_tool
 
 LITELLM, ROUTER = "litellm[proxy]==1.108.*", "vllm-router==0.1.17"
-ROUNDS, SECONDS = 7, 4
 TALK = [
     {"role": role, "content": f"Message {number} of an ordinary conversation. " * 6}
     for number, role in enumerate(["system", *["user", "assistant"] * 3, "user", "user"])
@@ -60,52 +60,61 @@ def _router(stack: Any, engine: str) -> Target:
     return _start(stack, free_port(), command, "/health")
 
 
-async def _round(target: Target) -> dict[str, float]:
+async def _cpu_a_request(target: Target) -> float:
     before = cpu_seconds(target.process)
-    plain = await keep_open(target.url, target.key, lambda: PLAIN, 32, SECONDS)
-    request = (cpu_seconds(target.process) - before) / sum(one.whole for one in plain)
-    await keep_open(target.url, target.key, lambda: PLAIN, 1, 1)  # until the cut ones are gone
-    single = await keep_open(target.url, target.key, lambda: PLAIN, 1, SECONDS / 2)
+    served = await keep_open(target.url, target.key, PLAIN.__bytes__, 32, 2, cut=False)
+    return (cpu_seconds(target.process) - before) / len(served)
+
+
+async def _cpu_a_token(target: Target) -> float:
     before = cpu_seconds(target.process)
-    streams = await keep_open(target.url, target.key, lambda: STREAM, 32, 2 * SECONDS)
-    token = (cpu_seconds(target.process) - before) / sum(len(one.arrivals) for one in streams)
-    latency = median(one.ended - one.started for one in single)
-    return {"request": request * 1e6, "token": token * 1e6, "latency": latency * 1e6}
+    streams = await keep_open(target.url, target.key, STREAM.__bytes__, 32, 8)
+    spent = cpu_seconds(target.process) - before
+    await asyncio.sleep(0.5)  # until the cut streams are gone
+    return spent / sum(len(one.arrivals) for one in streams)
+
+
+async def _latency(target: Target) -> float:
+    served = await keep_open(target.url, target.key, PLAIN.__bytes__, 1, 0.4, cut=False)
+    return median(one.ended - one.started for one in served)
+
+
+async def _interleaved(
+    measure: Callable[[Target], Awaitable[float]], targets: dict[str, Target], rounds: int
+) -> list[dict[str, float]]:
+    """Microseconds. The rounds are short, since a shared machine's speed drifts."""
+    results = [
+        {name: 1e6 * await measure(target) for name, target in targets.items()}
+        for _ in range(rounds + 1)
+    ]
+    return results[1:]  # the first warms up
+
+
+def _row(label: str, rounds: list[dict[str, float]], other: str) -> list[object]:
+    ratios = [one["llm-server"] / one[other] for one in rounds]
+    low, middle, high = (
+        f"1/{1 / ratio:.1f}" if other == "LiteLLM" else f"{ratio:.2f} x"
+        for ratio in quantiles(ratios)
+    )
+    medians = (median(one[name] for one in rounds) for name in rounds[0])
+    return [label, *medians, f"{middle} of {other}'s", f"{low} to {high}", len(rounds)]
 
 
 async def compare(stack: Any) -> None:
     """CPU and latency, beside LiteLLM and vllm-router"""
     engine = stack.engine("--context", 8192, record=False)
     server = stack.server(engine, slots=64, redis=None, tiers=ALL_POLICY)
-    targets = {
-        "direct": Target(engine.url, "", engine.process),
+    proxies = {
         "llm-server": Target(server.url, server.key(), server.process),
         "LiteLLM": _litellm(stack, engine.url),
         "vllm-router": _router(stack, engine.url),
     }
-    rounds: dict[str, list[dict[str, float]]] = defaultdict(list)
-    for target in targets.values():
-        await _round(target)  # warms up
-    for _ in range(ROUNDS):
-        for name, target in targets.items():
-            rounds[name].append(await _round(target))
-            rounds[name][-1]["added"] = (
-                rounds[name][-1]["latency"] - rounds["direct"][-1]["latency"]
-            )
-    direct = median(one["latency"] for one in rounds.pop("direct"))
-
-    def row(label: str, measure: str, other: str) -> list[object]:
-        values = {name: [one[measure] for one in rounds[name]] for name in rounds}
-        ratios = [a / b for a, b in zip(values["llm-server"], values[other], strict=True)]
-        low, middle, high = (
-            f"1/{1 / ratio:.1f}" if other == "LiteLLM" else f"{ratio:.2f} x"
-            for ratio in (min(ratios), median(ratios), max(ratios))
-        )
-        return [label, *map(median, values.values()), f"{middle} of {other}'s", f"{low} to {high}"]
-
-    rows = [
-        row("CPU a request", "request", "LiteLLM"),
-        row("CPU a streamed token", "token", "vllm-router"),
-        row(f"latency added to {direct:.0f} µs", "added", "LiteLLM"),
-    ]
-    table(["µs", *rounds, "ratio", f"range of {ROUNDS} rounds"], rows)
+    rows = [_row("CPU a request", await _interleaved(_cpu_a_request, proxies, 15), "LiteLLM")]
+    direct = {"direct": Target(engine.url, "", engine.process)}
+    latencies = await _interleaved(_latency, direct | proxies, 60)
+    added = [{name: one[name] - one["direct"] for name in proxies} for one in latencies]
+    label = f"latency added to the direct {median(one['direct'] for one in latencies):.0f}"
+    rows.append(_row(label, added, "LiteLLM"))
+    tokens = await _interleaved(_cpu_a_token, proxies, 5)
+    rows.append(_row("CPU a streamed token", tokens, "vllm-router"))
+    table(["µs", *proxies, "median ratio", "quartiles", "rounds"], rows)

@@ -7,8 +7,9 @@ from typing import Any
 from urllib.parse import unquote, urlsplit
 
 import gevent
+import hiredis
 import redis
-from gevent.event import AsyncResult
+from gevent.event import AsyncResult, Event
 from redis.backoff import NoBackoff
 from redis.connection import parse_url
 from redis.retry import Retry
@@ -93,6 +94,7 @@ class Pipeline:
         self._link: _Link | None = None
         self._pending: list[tuple[Command, AsyncResult[Any]]] = []
         self._sender: gevent.Greenlet[..., None] | None = None
+        self._wanted = Event()
         self._outage: Exception | None = None
 
     def send(self, command: Command) -> "AsyncResult[Any]":
@@ -103,16 +105,22 @@ class Pipeline:
             return result
         self._pending.append((command, result))
         if self._sender is None:
-            self._sender = gevent.spawn(self._send_pending)
+            self._sender = gevent.spawn(self._keep_sending)
+        self._wanted.set()
         return result
 
     def close(self) -> None:
         if self._sender:
             self._sender.kill()
+            self._sender = None
         self._disconnect()
 
-    def _send_pending(self) -> None:
-        while self._pending:
+    def _keep_sending(self) -> None:
+        # One greenlet for good, since each new one maps and unmaps memory for its frames.
+        while True:
+            while not self._pending:
+                self._wanted.clear()
+                self._wanted.wait()
             batch, self._pending = self._pending, []
             try:
                 self._exchange(batch)
@@ -123,13 +131,13 @@ class Pipeline:
                         result.set_exception(StoreUnavailableError(error))
                 self._pending = []
                 self._await_redis()
-        self._sender = None
 
     def _exchange(self, batch: list[tuple[Command, "AsyncResult[Any]"]]) -> None:
         if self._link and self._link.demoted:
             self._disconnect()
         connection = self._link.connection if self._link else self._open()
-        connection.send_packed_command(connection.pack_commands([command for command, _ in batch]))
+        commands: list[Any] = [tuple(command) for command, _ in batch]
+        connection.send_packed_command([b"".join(map(hiredis.pack_command, commands))])
         for _, result in batch:
             try:
                 result.set(connection.read_response())

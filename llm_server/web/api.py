@@ -2,8 +2,7 @@
 
 import math
 import time
-from collections.abc import Iterator
-from functools import partial
+from collections.abc import Callable, Iterator
 from itertools import groupby
 
 import gevent
@@ -11,7 +10,6 @@ from flask import Blueprint, Response, request
 
 from llm_server.admin.keys import describe_key
 from llm_server.policy.catalog import Model, not_found
-from llm_server.policy.dialects import DIALECTS
 from llm_server.policy.dialects.base import Dialect
 from llm_server.protocol.errors import engine_unavailable
 from llm_server.protocol.events import Json
@@ -33,15 +31,16 @@ _ALLOWANCES = {
 }
 
 
+def job_view(service: Service, dialect: Dialect) -> Callable[[], Response]:
+    def run() -> Response:
+        return Exchange(service, dialect, request.environ).respond()
+
+    return run
+
+
 def api_routes(service: Service) -> Blueprint:
     routes = Blueprint("api", __name__)
     node, started = service.node, int(time.time())
-
-    def run(dialect: Dialect) -> Response:
-        return Exchange(service, dialect, request.environ).respond()
-
-    for dialect in DIALECTS:
-        routes.add_url_rule(dialect.path, dialect.path, partial(run, dialect), methods=["POST"])
 
     def card(model: Model, name: str) -> Json:
         return {

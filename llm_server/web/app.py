@@ -14,7 +14,7 @@ from llm_server.policy.dialects import DIALECTS
 from llm_server.policy.validation import request_schema
 from llm_server.protocol.errors import ApiError, shorten
 from llm_server.web.accounts_api import account_routes
-from llm_server.web.api import api_routes
+from llm_server.web.api import api_routes, job_view
 from llm_server.web.envelope import Envelope, visit_of
 from llm_server.web.pages import page_routes
 from llm_server.web.responses import error_response
@@ -34,14 +34,16 @@ def create_app() -> Flask:
     service = Service(node)
     app = Flask(__name__)
     for routes in (api_routes, account_routes, page_routes):
-        app.register_blueprint(routes(service))
-    app.before_request(_note_route)
+        blueprint = routes(service)
+        blueprint.before_request(_note_route)
+        app.register_blueprint(blueprint)
+    for dialect in DIALECTS:  # with no blueprint and no hook, which each request would pay for
+        app.add_url_rule(dialect.path, dialect.path, job_view(service, dialect), methods=["POST"])
+        request_schema(dialect.schema)
     app.register_error_handler(Exception, _on_error)
     envelope = Envelope(app.wsgi_app, node)
     app.wsgi_app = envelope  # type: ignore[method-assign]
     app.extensions["llm_server.drain"] = lambda: node.drain(lambda: envelope.open_requests)
-    for dialect in DIALECTS:
-        request_schema(dialect.schema)
     node.start(serves_clients=True)
     gc.freeze()  # what start-up made lives for ever, and need not be scanned again
     return app

@@ -48,6 +48,7 @@ class Exchange:
         self._dialect = dialect
         self._environ = environ
         self._visit = visit_of(environ)
+        self._visit.log["route"] = dialect.path
         self._visit.on_close = self._close
         self._cancellation = Cancellation()
         self._changes = Changes()

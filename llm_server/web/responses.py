@@ -1,9 +1,10 @@
 """JSON replies, errors and rate-limit headers."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from http import HTTPStatus
 from typing import Any
+from wsgiref.types import StartResponse, WSGIEnvironment
 
 import orjson
 from flask import Response
@@ -15,11 +16,22 @@ from llm_server.store.queue import Allowance
 Headers = Sequence[tuple[str, str]]
 
 
+class _JsonResponse(Response):
+    """Hands its headers to gunicorn, which checks them. Werkzeug would check each twice more."""
+
+    def __init__(self, body: bytes, status: str, headers: Headers) -> None:
+        super().__init__((body,), status, content_type="application/json")
+        self._body = body
+        self._more_headers = [*headers, ("Content-Length", str(len(body)))]
+
+    def __call__(self, environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
+        start_response(self.status, [*self.headers, *self._more_headers])
+        return () if environ["REQUEST_METHOD"] == "HEAD" else (self._body,)
+
+
 def json_response(payload: Any, status: int = 200, headers: Headers = ()) -> Response:
-    body = orjson.dumps(payload)
     # The reason phrase is all that some clients show of an error.
-    line = f"{status} {HTTPStatus(status).phrase}"
-    return Response(body, line, list(headers), content_type="application/json")
+    return _JsonResponse(orjson.dumps(payload), f"{status} {HTTPStatus(status).phrase}", headers)
 
 
 def error_response(error: ApiError, body: Json, headers: Headers = ()) -> Response:

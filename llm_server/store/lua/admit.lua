@@ -91,9 +91,11 @@ if refusal then return finish({refused = refusal, left = allowance(ticket)}) end
 local user, own_pool = scope(ticket.user), pool(ticket.pool)
 user.concurrent, user.weight = ticket.limits.concurrent, ticket.weight
 ticket.process = caller
-join_line(ticket)
-rank_user(user)
-dispatch()
+if not grant_at_once(ticket) then
+  join_line(ticket)
+  rank_user(user)
+  dispatch()
+end
 
 local expected
 if not ticket.engine then

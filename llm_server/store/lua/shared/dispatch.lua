@@ -42,25 +42,41 @@ local function choose_engine(ticket, from_reserve, held)
   return best
 end
 
--- Returns whether it granted, and the user's next ticket.
-local function try_grant(user_id, lane_name, from_reserve, lowest_counter, held)
-  local user = scope(user_id)
-  local ticket = next_ticket(user.lanes[lane_name], user)
-  local engine_id = choose_engine(ticket, from_reserve, held)
-  if not engine_id then return false, ticket end
+local function grant(ticket, engine_id, lowest_counter)
   local own_pool = pool(ticket.pool)
   own_pool.virtual_time[ticket.lane] = math.max(own_pool.virtual_time[ticket.lane], lowest_counter)
   own_pool.granted_at = now
-  note_turn(user.lanes[lane_name])
-  leave_line(ticket)
+  note_turn(lane_of(ticket))
   take_slots(ticket, engine_id)
-  rank_user(user)
   if ticket.process == caller then
     grants[ticket.id] = grant_text(ticket)
   else
     local message = 'grant ' .. ticket.id .. ' ' .. grant_text(ticket)
     redis.call('PUBLISH', prefix .. 'inbox:' .. ticket.process, message)
   end
+end
+
+-- Where nobody waits, a new ticket gets what the line would give it, without going through it.
+local function grant_at_once(ticket)
+  local own_pool, lane, user = pool(ticket.pool), lane_of(ticket)
+  local alone = own_pool.waiting + user.waiting == 0
+  local engine_id = alone and may_start(ticket, user) and choose_engine(ticket, false)
+  if not engine_id then return false end
+  arrive(ticket)
+  lane.counter = math.max(lane.counter, own_pool.virtual_time[ticket.lane])
+  grant(ticket, engine_id, lane.counter)
+  return true
+end
+
+-- Returns whether it granted, and the user's next ticket.
+local function try_grant(user_id, lane_name, from_reserve, lowest_counter, held)
+  local user = scope(user_id)
+  local ticket = next_ticket(user.lanes[lane_name], user)
+  local engine_id = choose_engine(ticket, from_reserve, held)
+  if not engine_id then return false, ticket end
+  leave_line(ticket)
+  grant(ticket, engine_id, lowest_counter)
+  rank_user(user)
   return true
 end
 

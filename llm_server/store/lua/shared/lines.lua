@@ -29,6 +29,10 @@ local function key_has_room(ticket)
     or has_room(scope('key:' .. ticket.key), ticket.key_limits.concurrent, ticket.slots)
 end
 
+local function may_start(ticket, user)
+  return key_has_room(ticket) and has_room(user, user.concurrent, ticket.slots)
+end
+
 -- The user's oldest ticket, passing those whose key is at its own cap.
 local function next_ticket(lane, user)
   if lane.waiting == 0 then return end
@@ -39,7 +43,7 @@ local function next_ticket(lane, user)
       if key_has_room(ticket) then break end
     end
   end
-  if key_has_room(ticket) and has_room(user, user.concurrent, ticket.slots) then return ticket end
+  if may_start(ticket, user) then return ticket end
 end
 
 -- Brings `ready` and `fresh` in line with the user's state. Becoming ready lifts a counter to V.
@@ -72,18 +76,21 @@ local function count_waiting(ticket, change)
   for _, holder in ipairs(metered_scopes(ticket)) do holder.waiting = holder.waiting + change end
 end
 
-local function join_line(ticket)
-  local own_pool = pool(ticket.pool)
+local function arrive(ticket)
+  local own_pool, lane = pool(ticket.pool), lane_of(ticket)
   if not ticket.sequence then
     own_pool.sequence = own_pool.sequence + 1
     ticket.sequence = own_pool.sequence
   end
-  local lane, user = lane_of(ticket)
   if lane.waiting == 0 then
     if now - (lane.moved_at or 0) > PACE_MEMORY then lane.pace = 0 end
     lane.moved_at = now
   end
-  redis.call('ZADD', line_key(lane, user), ticket.sequence, ticket.id)
+end
+
+local function join_line(ticket)
+  arrive(ticket)
+  redis.call('ZADD', line_key(lane_of(ticket)), ticket.sequence, ticket.id)
   count_waiting(ticket, 1)
   keep_ticket(ticket)
 end
