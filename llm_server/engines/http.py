@@ -116,7 +116,8 @@ class Call:
     def send(self) -> None:
         try:
             self._connection.settimeout(SEND_SECONDS)
-            self._connection.sendall(self._request)
+            if (sent := self._connection.send(self._request)) < len(self._request):
+                self._connection.sendall(memoryview(self._request)[sent:])
             self._connection.settimeout(TICK_SECONDS)
         except OSError:
             raise EngineFaultError("The engine did not take the request.") from None

@@ -22,6 +22,7 @@ RECONNECT_SECONDS = 0.1
 MASTER_CHECK_SECONDS = 0.5
 
 Command = Sequence[str | bytes | int | float]
+_Batch = list[tuple[Command, "AsyncResult[Any]"]]
 _log = logging.getLogger(__name__)
 
 
@@ -92,9 +93,10 @@ class Pipeline:
         self._url = url
         self._on_connect = on_connect
         self._link: _Link | None = None
-        self._pending: list[tuple[Command, AsyncResult[Any]]] = []
+        self._pending: _Batch = []
         self._sender: gevent.Greenlet[..., None] | None = None
         self._wanted = Event()
+        self._written = Event()  # of the pending commands
         self._outage: Exception | None = None
 
     def send(self, command: Command) -> "AsyncResult[Any]":
@@ -109,6 +111,11 @@ class Pipeline:
         self._wanted.set()
         return result
 
+    def flush(self) -> None:
+        """Returns once the queued commands are on their way to Redis, or have failed."""
+        if self._pending:
+            self._written.wait()
+
     def close(self) -> None:
         if self._sender:
             self._sender.kill()
@@ -121,23 +128,31 @@ class Pipeline:
             while not self._pending:
                 self._wanted.clear()
                 self._wanted.wait()
-            batch, self._pending = self._pending, []
+            batch, written = self._take_pending()
             try:
-                self._exchange(batch)
+                self._exchange(batch, written)
             except Exception as error:  # whatever it is, nobody may be left waiting
                 self._outage = error
-                for _, result in batch + self._pending:
+                later, later_written = self._take_pending()
+                for _, result in batch + later:
                     if not result.ready():
                         result.set_exception(StoreUnavailableError(error))
-                self._pending = []
+                written.set()
+                later_written.set()
                 self._await_redis()
 
-    def _exchange(self, batch: list[tuple[Command, "AsyncResult[Any]"]]) -> None:
+    def _take_pending(self) -> tuple[_Batch, Event]:
+        taken = self._pending, self._written
+        self._pending, self._written = [], Event()
+        return taken
+
+    def _exchange(self, batch: _Batch, written: Event) -> None:
         if self._link and self._link.demoted:
             self._disconnect()
         connection = self._link.connection if self._link else self._open()
         commands: list[Any] = [tuple(command) for command, _ in batch]
         connection.send_packed_command([b"".join(map(hiredis.pack_command, commands))])
+        written.set()
         for _, result in batch:
             try:
                 result.set(connection.read_response())

@@ -94,9 +94,15 @@ class Store:
         yield from [result.get() for result in batch]
 
     def run(self, script: str, arguments: object, *more: bytes) -> Json:
-        header = ("EVALSHA", self._digests[script], b"0", self.prefix, self.process)
-        result: Json = orjson.loads(self.call(*header, orjson.dumps(arguments), *more))
+        result: Json = orjson.loads(self.start(script, arguments, *more).get())
         return result
+
+    def start(self, script: str, arguments: object, *more: bytes) -> "AsyncResult[Any]":
+        header = (b"EVALSHA", self._digests[script], b"0", self.prefix, self.process)
+        return self._pipeline.send((*header, orjson.dumps(arguments), *more))
+
+    def flush(self) -> None:
+        self._pipeline.flush()
 
     def transact(self, commands: Iterable[Command]) -> None:
         """One transaction of any size, on a connection of its own."""

@@ -2,7 +2,10 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
+
+import orjson
+from gevent.event import AsyncResult
 
 from llm_server.protocol.events import Json
 from llm_server.store.core import Store, without_none
@@ -98,6 +101,18 @@ class Queue:
         left: Allowance | None = self.run("settle", settlement, receipt).get("left")
         return left
 
+    def start_settling(
+        self, settlement: Settlement, receipt: bytes, on_settled: Callable[[], object]
+    ) -> None:
+        """Returns once the script is sent, so that it is ahead of the client's next request."""
+
+        def on_reply(reply: "AsyncResult[Any]") -> None:
+            if reply.successful() and "left" in self._pass_grants(orjson.loads(reply.get())):
+                on_settled()
+
+        self._store.start("settle", settlement, receipt).rawlink(on_reply)
+        self._store.flush()
+
     def refuse(self, user: str, version: str | None, receipt: bytes) -> bool:
         """False if the version is stale."""
         return "stale" not in self.run(
@@ -130,8 +145,10 @@ class Queue:
         return self.run("snapshot", {"tickets": tickets})
 
     def run(self, script: str, arguments: Json | Settlement, *more: bytes) -> Json:
+        return self._pass_grants(self._store.run(script, arguments, *more))
+
+    def _pass_grants(self, result: Json) -> Json:
         """Any script that frees a slot may grant one of this process's tickets."""
-        result = self._store.run(script, arguments, *more)
         for ticket_id, grant in result.pop("grants", {}).items():
             if self._on_grant:
                 self._on_grant(ticket_id, grant)

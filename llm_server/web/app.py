@@ -16,6 +16,7 @@ from llm_server.protocol.errors import ApiError, shorten
 from llm_server.web.accounts_api import account_routes
 from llm_server.web.api import api_routes, job_view
 from llm_server.web.envelope import Envelope, visit_of
+from llm_server.web.lean_flask import LeanFlask
 from llm_server.web.pages import page_routes
 from llm_server.web.responses import error_response
 from llm_server.web.service import Service
@@ -32,7 +33,7 @@ def create_app() -> Flask:
     set_up_logging()
     node = Node(source_from_environment())
     service = Service(node)
-    app = Flask(__name__)
+    app = LeanFlask(__name__)
     for routes in (api_routes, account_routes, page_routes):
         blueprint = routes(service)
         blueprint.before_request(_note_route)
@@ -46,6 +47,7 @@ def create_app() -> Flask:
     app.extensions["llm_server.drain"] = lambda: node.drain(lambda: envelope.open_requests)
     node.start(serves_clients=True)
     gc.freeze()  # what start-up made lives for ever, and need not be scanned again
+    gc.set_threshold(20_000)  # requests are freed by their counts; the default scans live ones
     return app
 
 

@@ -213,7 +213,7 @@ class Exchange:
         if turn is None:
             return
         self._queued_seconds = turn.queued_seconds
-        self._left = turn.settle(error, receipt) or self._left
+        self._left = turn.settle(error, receipt)
         counters = self._node.counters
         counters.observe("queue_wait_seconds", self._queued_seconds)
         self._visit.log.update(pick(receipt, "queued_ms", "expected_wait_ms"))

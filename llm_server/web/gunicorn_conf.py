@@ -22,6 +22,7 @@ keepalive = 75  # longer than nginx keeps an idle connection; also the time to s
 graceful_timeout = int(_config.shutdown_grace_seconds) + 5
 control_socket_disable = True
 forwarder_headers = ""  # else a header could change the path behind nginx's back
+forwarded_allow_ips = "*"  # all that this leaves to a header is the scheme in its own snippets
 loglevel = "warning"
 
 

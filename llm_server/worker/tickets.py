@@ -49,9 +49,15 @@ class Tickets:
             self._send_requeue(ticket)
 
     def settle(self, ticket: Ticket, settlement: Settlement, receipt: bytes) -> Allowance | None:
-        """If Redis is away, the heartbeat sends it again."""
-        del self.live[ticket.spec.id]
-        self._unsettled[ticket.spec.id] = (ticket, settlement, receipt)
+        """If Redis is away, the heartbeat sends it again. A whole reply waits for no answer."""
+        ticket_id = ticket.spec.id
+        del self.live[ticket_id]
+        self._unsettled[ticket_id] = (ticket, settlement, receipt)
+        if settlement.end == "done":
+            self.queue.start_settling(
+                settlement, receipt, lambda: self._unsettled.pop(ticket_id, None)
+            )
+            return None
         try:
             return self._send_settlement(ticket, settlement, receipt)
         except StoreUnavailableError:

@@ -100,8 +100,8 @@ class Turn:
                 retried = retried or fault.reached
                 self._prepare_retry(fault)
 
-    def settle(self, error: Exception | None, receipt: Json) -> Allowance | None:
-        """Completes the receipt, and stores it."""
+    def settle(self, error: Exception | None, receipt: Json) -> Allowance:
+        """Completes the receipt, stores it, and returns what is left of the limits."""
         settlement = Settlement(self._ticket.spec.id, self._ending(error))
         if (
             self._started
@@ -119,7 +119,19 @@ class Turn:
             receipt["idle_lane"] = True
         if self._admission.forecast is not None:
             receipt["expected_wait_ms"] = round(self._admission.forecast * 1000)
-        return self._node.tickets.settle(self._ticket, settlement, orjson.dumps(receipt))
+        left = self._node.tickets.settle(self._ticket, settlement, orjson.dumps(receipt))
+        return left or self._left_after(settlement.charged)
+
+    def _left_after(self, charged: int) -> Allowance:
+        """As at admission, with the charge in place of the reservation."""
+        spec, left = self._ticket.spec, {}
+        reserved = spec.prompt + spec.output * spec.sequences if spec.lane == "main" else 0
+        passed = round((time.monotonic() - self._arrived) * 1000)
+        for name, (limit, remaining, reset) in (self._admission.left or {}).items():
+            if name != "requests":
+                remaining = min(limit, max(0, remaining + reserved - charged))
+            left[name] = (limit, remaining, max(0, reset - passed))
+        return left
 
     def _wait(self) -> Events:
         ticket = self._ticket

@@ -37,12 +37,8 @@ def test_a_process_that_stalled_past_its_lease_still_books_its_usage(stack, memb
     stalled.web_processes()[0].suspend()
     other.wait_for_queue(0)
     stalled.web_processes()[0].resume()
-    assert spent_after(reply, client) == reply.result().json()["usage"]["total_tokens"]
-
-
-def spent_after(reply, client):
-    assert reply.result().ok, reply.result().text
-    return spent(client)
+    total = reply.result().json()["usage"]["total_tokens"]
+    wait_for(lambda: spent(client) == total)
 
 
 def test_when_the_engine_dies_the_waiting_keep_their_place(stack, member, background):

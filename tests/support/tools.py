@@ -17,7 +17,8 @@ def _once(name, *commands):
         done = folder / "installed"
         if not done.exists() or done.read_text() != repr(commands):
             for command in commands:
-                subprocess.run(command, cwd=folder, check=True, stdout=subprocess.DEVNULL)
+                step = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+                assert step.returncode == 0, step.stderr[-3000:]
             done.write_text(repr(commands))
     return folder
 

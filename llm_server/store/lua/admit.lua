@@ -58,8 +58,8 @@ local function check_tokens(meter, limits)
   elseif missing > 0 then
     refuse('tokens_held', day, 1000 * (pool(ticket.pool).hold_seconds or 5))
   end
-  missing = minute and fit('tokens_per_minute', minute, total(meter.tokens)) or 0
-  if missing > 0 then refuse('tokens_per_minute', minute, wait_for(meter, meter.tokens, missing)) end
+  missing = minute and fit('tokens_per_minute', minute, meter.tokens) or 0
+  if missing > 0 then refuse('tokens_per_minute', minute, wait_for(meter, TOKENS, missing)) end
 end
 
 if not has_open_engine(ticket) then
@@ -80,8 +80,8 @@ local new_network = args.network and redis.call('SISMEMBER', networks, args.netw
 local networks_used = new_network and redis.call('SCARD', networks)
 each_scope(function(meter, limits)
   local limit = limits.requests_per_minute
-  local excess = limit and total(meter.requests) + 1 - limit or 0
-  if excess > 0 then refuse('requests_per_minute', limit, wait_for(meter, meter.requests, excess)) end
+  local excess = limit and meter.requests + 1 - limit or 0
+  if excess > 0 then refuse('requests_per_minute', limit, wait_for(meter, REQUESTS, excess)) end
   if new_network and networks_used >= (limits.networks_per_day or math.huge) then
     refuse('networks_per_day', limits.networks_per_day, DAY - now % DAY)
   end

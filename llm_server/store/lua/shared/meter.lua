@@ -2,51 +2,57 @@
 -- 60 s after its last request. Tokens are booked at admission, and corrected when they are known.
 
 local MINUTE = 60000
+-- Time, requests, tokens. Packed in one string, since tables took a quarter of a script's time.
+local ENTRY, ENTRY_BYTES, REQUESTS, TOKENS = '<dI4d', 20, 2, 3
 
 local function metered_scopes(ticket)
   return {scope(ticket.user), ticket.key_limits and scope('key:' .. ticket.key) or nil}
 end
 
 local function age_meter(meter)
-  while meter.times[1] and meter.times[1] + MINUTE <= now do
-    table.remove(meter.times, 1)
-    table.remove(meter.requests, 1)
-    table.remove(meter.tokens, 1)
+  local at = 1
+  while at < #meter.log do
+    local moment, requests, tokens = struct.unpack(ENTRY, meter.log, at)
+    if moment + MINUTE > now then break end
+    meter.requests, meter.tokens, at = meter.requests - requests, meter.tokens - tokens, at + ENTRY_BYTES
   end
+  if at > 1 then meter.log = meter.log:sub(at) end
   if meter.day ~= today then
     meter.day, meter.spent, meter.held = today, 0, 0
   end
 end
 
-local function total(column)
-  local sum = 0
-  for i = 1, #column do sum = sum + column[i] end
-  return sum
-end
-
--- Milliseconds until `amount` has left the minute.
+-- Milliseconds until `amount` of the column (REQUESTS or TOKENS) has left the minute.
 local function wait_for(meter, column, amount)
   local wait = 0
-  for i = 1, #column do
+  for at = 1, #meter.log, ENTRY_BYTES do
     if amount <= 0 then break end
-    if column[i] > 0 then
-      amount, wait = amount - column[i], meter.times[i] + MINUTE - now
-    end
+    local entry = {struct.unpack(ENTRY, meter.log, at)}
+    if entry[column] > 0 then amount, wait = amount - entry[column], entry[1] + MINUTE - now end
   end
   return wait
 end
 
 local function entry_at(meter, moment)
-  for i = #meter.times, 1, -1 do
-    if math.floor(meter.times[i] / 1000) == math.floor(moment / 1000) then return i end
+  local second = moment - moment % 1000
+  for at = #meter.log + 1 - ENTRY_BYTES, 1, -ENTRY_BYTES do
+    local last = struct.unpack(ENTRY, meter.log, at)
+    if last < second + 1000 then return last >= second and at end
   end
 end
 
+-- `moment`, if given, becomes the entry's time.
+local function add_to_entry(meter, at, requests, tokens, moment)
+  local log, last, had_requests, had_tokens = meter.log, now, 0, 0
+  if at < #log then last, had_requests, had_tokens = struct.unpack(ENTRY, log, at) end
+  requests, tokens = math.max(requests, -had_requests), math.max(tokens, -had_tokens)
+  local entry = struct.pack(ENTRY, moment or last, had_requests + requests, had_tokens + tokens)
+  meter.log = log:sub(1, at - 1) .. entry .. log:sub(at + ENTRY_BYTES)
+  meter.requests, meter.tokens = meter.requests + requests, meter.tokens + tokens
+end
+
 local function book_now(meter, requests, tokens)
-  local i = entry_at(meter, now) or #meter.times + 1
-  meter.times[i] = now
-  meter.requests[i] = (meter.requests[i] or 0) + requests
-  meter.tokens[i] = (meter.tokens[i] or 0) + tokens
+  add_to_entry(meter, entry_at(meter, now) or #meter.log + 1, requests, tokens, now)
 end
 
 local function reserve(ticket)
@@ -64,11 +70,8 @@ local function settle_meters(ticket, tokens, counts_as_request)
   local excess = tokens - ticket.reserved
   for _, meter in ipairs(metered_scopes(ticket)) do
     age_meter(meter)
-    local i = entry_at(meter, ticket.admitted)
-    if i then
-      meter.tokens[i] = math.max(0, meter.tokens[i] + math.min(excess, 0))
-      if not counts_as_request then meter.requests[i] = math.max(0, meter.requests[i] - 1) end
-    end
+    local at = (excess < 0 or not counts_as_request) and entry_at(meter, ticket.admitted)
+    if at then add_to_entry(meter, at, counts_as_request and 0 or -1, math.min(excess, 0)) end
     if excess > 0 then book_now(meter, 0, excess) end
     if math.floor(ticket.admitted / DAY) == today then
       meter.spent = math.max(0, meter.spent + excess)
@@ -87,12 +90,13 @@ local function allowance(ticket)
   for i, meter in ipairs(metered_scopes(ticket)) do
     local limits = i == 1 and ticket.limits or ticket.key_limits
     age_meter(meter)
-    local reset = meter.times[1] and meter.times[#meter.times] + MINUTE - now or 0
+    local last = #meter.log + 1 - ENTRY_BYTES
+    local reset = last > 0 and struct.unpack(ENTRY, meter.log, last) + MINUTE - now or 0
     if limits.requests_per_minute then
-      offer('requests', limits.requests_per_minute, total(meter.requests), reset)
+      offer('requests', limits.requests_per_minute, meter.requests, reset)
     end
     if limits.tokens_per_minute then
-      offer('tokens', limits.tokens_per_minute, total(meter.tokens), reset)
+      offer('tokens', limits.tokens_per_minute, meter.tokens, reset)
     end
     if limits.tokens_per_day then
       offer('day', limits.tokens_per_day, meter.spent, DAY - now % DAY)

@@ -15,7 +15,7 @@ local function scope(id)
     local packed = redis.call('GET', prefix .. 'state:' .. id)
     scopes[id] = packed and cmsgpack.unpack(packed) or {
       id = id, running = 0, waiting = 0, lanes = {},
-      times = {}, requests = {}, tokens = {}, day = today, spent = 0, held = 0,
+      log = '', requests = 0, tokens = 0, day = today, spent = 0, held = 0,
     }
   end
   return scopes[id]
