@@ -94,7 +94,8 @@ class Store:
         yield from [result.get() for result in batch]
 
     def run(self, script: str, arguments: object, *more: bytes) -> Json:
-        result: Json = orjson.loads(self.start(script, arguments, *more).get())
+        reply: Any = self.start(script, arguments, *more).get()
+        result: Json = orjson.loads(reply)
         return result
 
     def start(self, script: str, arguments: object, *more: bytes) -> "AsyncResult[Any]":

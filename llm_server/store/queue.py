@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 import orjson
-from gevent.event import AsyncResult
 
 from llm_server.protocol.events import Json
 from llm_server.store.core import Store, without_none
@@ -106,7 +105,7 @@ class Queue:
     ) -> None:
         """Returns once the script is sent, so that it is ahead of the client's next request."""
 
-        def on_reply(reply: "AsyncResult[Any]") -> None:
+        def on_reply(reply: Any) -> None:
             if reply.successful() and "left" in self._pass_grants(orjson.loads(reply.get())):
                 on_settled()
 
