@@ -58,7 +58,7 @@ def _table(text: str, delimiter: str) -> list[tuple[int, list[str]]]:
         rows = [(reader.line_num, [cell.strip() for cell in cells]) for cells in reader]
     except csv.Error as error:
         raise _error(f"line {reader.line_num}: {error}") from None
-    return [(line, cells) for line, cells in rows if any(cells)]
+    return [(line, cells) for line, cells in rows if "".join(cells).strip("`-")]  # or a mere rule
 
 
 def _column(cell: str) -> str:

@@ -9,6 +9,7 @@ from llm_server.protocol.errors import ApiError
     "text",
     [
         "user,tier\nZoë,chat",
+        "```csv\nuser,tier\nZoë,chat\n```\n",
         "\ufeffUser;Tier\r\nZoë;chat\r\n;\r\n",
         "Members\n\ntier\tname\tphone\nchat\t Zoë \t1",
         '"user", "tier"\n"Zoë", "chat"\nuser,tier\n',
