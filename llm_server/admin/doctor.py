@@ -11,7 +11,7 @@ import requests
 from llm_server.config.settings import Config, EngineSettings
 from llm_server.engines import ABILITIES, KINDS
 from llm_server.engines.base import Engine
-from llm_server.policy.catalog import Catalog
+from llm_server.policy.catalog import Catalog, EngineCard
 from llm_server.store.accounts import Accounts
 from llm_server.store.core import Store
 from llm_server.store.health import server_facts
@@ -62,10 +62,21 @@ def check_store(store: Store, config: Config) -> Iterator[Finding]:
         text = f"users of the unknown tiers {sorted(gone)} get the tier '{config.default_tier}'"
         yield Finding("warn", text, "move them with `llm-server users tier`")
     cards, _ = Registry(Queue(store)).read()
+    yield from _check_remote_engines(cards, config)
     catalog = Catalog(config, cards, ABILITIES)
     for place, cause in catalog.unserved() if catalog.complete else ():
         text = f"{'.'.join(map(str, place))}: {cause}"
         yield Finding("warn", text, "compare with `llm-server engines list`")
+
+
+def _check_remote_engines(cards: list[EngineCard], config: Config) -> Iterator[Finding]:
+    remedy = "on its host, start `llm-server worker` and run `llm-server doctor`"
+    remote = [card for card in cards if card.name not in config.engines]
+    if not config.engines and not any(card.up for card in remote):
+        yield Finding("FAIL", "the config names no engine, and no worker offers one", remedy)
+    for card in remote:
+        name = f"engine {card.name}"
+        yield _judge(card.up, f"{name} is served by a worker", "warn", f"{name} is away", remedy)
 
 
 def check_engine(settings: EngineSettings, config: Config) -> Iterator[Finding]:

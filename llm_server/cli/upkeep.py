@@ -90,3 +90,4 @@ def restore(path: Path | None, file: Path, replace: bool) -> None:
         counts = backups.restore_backup(store, file, replace)
         Admin(store, settings).record("restore", counts, actor())
     click.echo(f"Restored {counts['users']} users and {counts['keys']} keys.")
+    click.echo("Revocations and bans since the backup are undone; repeat them.")

@@ -39,7 +39,9 @@ def explain(refusal: Refusal, plan: Plan) -> ApiError:
         return ApiError(status, code, message, retry_after=seconds)
     if cause == "no_engine":
         held = next((engine for engine in plan.model.engines if engine.hold), None)
-        return engine_unavailable(f"The model is paused. {held.message}".strip() if held else "")
+        return engine_unavailable(
+            f"The operator has stopped this model. {held.message}".strip() if held else ""
+        )
     if cause == "no_idle_lane":
         return invalid("service_tier", "this model has too few slots for an idle lane")
     if cause == "strict":

@@ -106,3 +106,11 @@ def test_a_command_in_the_wrong_folder_makes_no_store_and_prunes_no_backup(tmp_p
     (old := tmp_path / "llm-server-20200101-000000.json").touch()
     done = cli("backup", ".", "--keep", 1, cwd=tmp_path, check=False)
     assert "give --config" in done.stderr and list(tmp_path.iterdir()) == [old]
+
+
+def test_the_doctor_of_a_front_looks_for_workers(stack):
+    front = stack.server(None, "--no-workers")
+    report = front.cli("doctor", check=False)
+    assert report.returncode == 1 and "no worker offers one" in report.stdout
+    stack.worker(stack.engine())
+    assert "engine main is served by a worker" in front.cli("doctor").stdout
