@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from llm_server.admin.keys import describe_key, new_key
-from llm_server.admin.users import change_account
+from llm_server.admin.users import change_account, declared_keys
 from llm_server.admin.values import clean_name, future_time, known_tier, missing, time_text
 from llm_server.config.settings import Config
 from llm_server.protocol.errors import ApiError
@@ -92,7 +92,7 @@ class Invites:
         taken = ApiError(409, "name_taken", "This name is taken; choose another.", "user")
         if found is None or found.revoked or (found.expires or time.time() + 1) <= time.time():
             raise refused
-        if any(user_id(key.user) == user_id(name) for key in self._config.keys.values()):
+        if declared_keys(self._config, user_id(name)):
             raise taken
         member = User(name, found.tier, int(time.time()), invite=found.id)
         secret, key = new_key(member.id)

@@ -80,7 +80,7 @@ class Keys:
 
     def adopt(self, declared: DeclaredKey) -> None:
         """Gives a key from the config file a record, so that it can be banned and revoked."""
-        name = clean_name(declared.user)
+        name = declared.user
         stored = self._accounts.key(id_of_hash(declared.sha256))
         if stored is None or (stored.declared and stored.user != user_id(name)):
             key = stored or Key(declared.sha256, "", int(time.time()), label="in the config file")

@@ -26,6 +26,10 @@ def change_account(
         return user
 
 
+def declared_keys(config: Config, identifier: str) -> list[DeclaredKey]:
+    return [key for key in config.keys.values() if user_id(key.user) == identifier]
+
+
 def describe_user(user: User) -> Json:
     banned = user.is_banned(time.time())
     return {
@@ -60,7 +64,7 @@ class Users:
 
     def set_tier(self, user: str, tier: str) -> Json:
         known_tier(tier, self._config)
-        if any(key.tier for key in self._declared_keys(self.existing(user))):
+        if any(key.tier for key in declared_keys(self._config, self.existing(user).id)):
             raise invalid("user", "the config file sets this user's tier; change it there")
         return self._change(user, lambda found: replace(found, tier=tier))
 
@@ -77,16 +81,12 @@ class Users:
 
     def delete(self, user: str) -> Json:
         found = self.existing(user)
-        if self._declared_keys(found):
+        if declared_keys(self._config, found.id):
             raise invalid(
                 "user", "the config file declares a key of this user; remove it there first"
             )
         self._accounts.delete(found.id)
         return {"user": found.name, "status": "deleted"}
-
-    def _declared_keys(self, user: User) -> list[DeclaredKey]:
-        declared = self._config.keys.values()
-        return [key for key in declared if user_id(clean_name(key.user)) == user.id]
 
     def _change(self, name: str, edit: Callable[[User], User]) -> Json:
         def change(before: User | None) -> tuple[User, Sequence[Key]]:

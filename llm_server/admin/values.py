@@ -2,20 +2,19 @@
 
 import re
 import time
-import unicodedata
 from datetime import UTC, datetime
 
 from llm_server.config.problems import nearest
 from llm_server.config.settings import Config
+from llm_server.config.text import NAME_RULE, tidy_name
 from llm_server.protocol.errors import ApiError, invalid, shorten
 
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
 
 
 def clean_name(text: str) -> str:
-    name = " ".join(unicodedata.normalize("NFC", text).split())
-    if not name or not name.isprintable() or len(name) > 128:
-        raise invalid("user", "a name must be 1 to 128 printable characters")
+    if (name := tidy_name(text)) is None:
+        raise invalid("user", f"a name {NAME_RULE}")
     return name
 
 

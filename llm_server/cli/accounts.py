@@ -1,6 +1,5 @@
 """keys, users and invites."""
 
-import codecs
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +7,7 @@ import click
 
 from llm_server.cli.common import config_option, listing_options, perform, show
 from llm_server.config.reader import parse_number
+from llm_server.config.text import NotTextError, decode
 from llm_server.protocol.events import Json
 
 _WHEN = "A duration (30d), a date (2030-01-31), or never."
@@ -96,13 +96,10 @@ def update(path: Path | None, **arguments: Any) -> None:
 @click.option("--tier", help="For rows that name none.")
 def import_keys(path: Path | None, layout: str | None, file: Any, tier: str | None) -> None:
     """Make a key for each row of a CSV (columns: user, tier, label, expires), and print them."""
-    raw = file.read()
     try:
-        wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        text = raw.decode("utf-16" if wide else "utf-8")
-    except UnicodeDecodeError as error:
-        line = raw.count(b"\n", 0, error.start) + 1
-        raise click.ClickException(f"line {line}: save the file as CSV UTF-8") from None
+        text = decode(file.read())
+    except NotTextError as error:
+        raise click.ClickException(f"line {error.line}: save the file as CSV UTF-8") from None
     show(perform(path, "keys/import", csv=text, tier=tier), layout or "csv")
 
 

@@ -15,6 +15,7 @@ from jinja2 import TemplateSyntaxError
 from llm_server.config.problems import Place, Problems, nearest
 from llm_server.config.settings import Document, EngineSettings
 from llm_server.config.templates import compile_template
+from llm_server.config.text import NAME_RULE, tidy_name
 
 _REDIS_SCHEMES = ("redis", "rediss", "unix", "redis+sentinel", "rediss+sentinel")
 _REDIS_OPTIONS = ("db", "username", "password", "sentinel_password", "client_name")
@@ -159,7 +160,7 @@ class Checker:
             adapter["path"] = str(folder := self._path(adapter["path"]))
             if not (folder / "adapter_config.json").is_file():
                 self._fail((*place, "path"), f"there is no adapter_config.json in {folder}")
-            for file in filter(Path.is_file, [folder / "tokenizer_config.json"]):
+            if (file := folder / "tokenizer_config.json").is_file():
                 try:
                     json.loads(file.read_bytes())
                 except (OSError, ValueError) as error:
@@ -178,8 +179,9 @@ class Checker:
             if key["sha256"] in hashes:
                 self._fail(("keys", index, "sha256"), "this key is declared twice")
             hashes.add(key["sha256"])
-            if not (name := " ".join(key["user"].split())).isprintable() or not 0 < len(name) < 129:
-                self._fail(("keys", index, "user"), "must be 1 to 128 printable characters")
+            key["user"] = tidy_name(key["user"])
+            if key["user"] is None:
+                self._fail(("keys", index, "user"), NAME_RULE)
         for place, tier in named.items():
             if tier is not None and tier not in tiers:
                 self._fail(place, f"unknown tier '{tier}'; {nearest(tier, tiers)}")

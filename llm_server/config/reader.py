@@ -4,7 +4,6 @@ The schema, not YAML's guesswork, decides each value's type, so `no` stays a nam
 a number.
 """
 
-import codecs
 import math
 import re
 from collections.abc import Mapping
@@ -14,6 +13,7 @@ import yaml
 
 from llm_server.config.problems import Place, Problems, nearest
 from llm_server.config.settings import Document
+from llm_server.config.text import NotTextError, decode
 
 _NUMBER = re.compile(r"([-+]?(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?) ?(k|m|g|kb|mb|gb|kib|mib|gib)?")
 _SCALES = {"k": 1, "m": 2, "g": 3}
@@ -41,11 +41,10 @@ def read_document(
 
 
 def _decode(raw: bytes, problems: Problems) -> str:
-    wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        return re.sub(r"\r\n?", "\n", raw.decode("utf-16" if wide else "utf-8-sig"))
-    except UnicodeDecodeError as error:
-        problems.add((), "save the file as UTF-8", raw.count(b"\n", 0, error.start) + 1)
+        return re.sub(r"\r\n?", "\n", decode(raw))
+    except NotTextError as error:
+        problems.add((), "save the file as UTF-8", error.line)
         return ""
 
 

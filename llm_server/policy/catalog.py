@@ -21,6 +21,9 @@ class Abilities:
     adapters: bool = True
     batches: bool = True  # n, lists of prompts and token ids
 
+    def takes(self, name: str) -> bool:
+        return self.fields is None or name in self.fields
+
 
 @dataclass(frozen=True)
 class EngineCard:
@@ -69,6 +72,11 @@ class Model:
     @property
     def serving(self) -> bool:
         return any(engine.serving for engine in self.engines)
+
+    @property
+    def held(self) -> EngineCard | None:
+        """An engine of its that the operator has paused or drained."""
+        return next((engine for engine in self.engines if engine.hold), None)
 
     @property
     def operations(self) -> list[str]:

@@ -7,6 +7,7 @@ import orjson
 from jinja2 import TemplateError
 
 from llm_server.config.templates import compile_template
+from llm_server.policy.catalog import Abilities
 from llm_server.policy.validation import pick
 from llm_server.protocol.errors import invalid, shorten
 from llm_server.protocol.events import Job, Json
@@ -41,7 +42,7 @@ _CHAT_ONLY = (
 )
 
 
-def as_completion(job: Job, spec: Json, for_vllm: bool) -> Job:
+def as_completion(job: Job, spec: Json, abilities: Abilities) -> Job:
     """The same job, with its messages rendered in the format `spec`."""
     body = orjson.loads(job.body)
     if body.get("tools") and body.get("tool_choice") != "none":
@@ -51,7 +52,8 @@ def as_completion(job: Job, spec: Json, for_vllm: bool) -> Job:
     rendered = {name: value for name, value in body.items() if name not in _CHAT_ONLY}
     if "template" in spec:
         rendered["prompt"] = _from_template(spec, messages, body)
-        if for_vllm and spec.get("bos_token") and rendered["prompt"].startswith(spec["bos_token"]):
+        has_bos = spec.get("bos_token") and rendered["prompt"].startswith(spec["bos_token"])
+        if has_bos and abilities.takes("add_special_tokens"):
             rendered["add_special_tokens"] = False
     else:
         rendered["prompt"] = _from_parts(_BUILT_IN.get(spec.get("name", ""), spec), messages, body)

@@ -102,17 +102,16 @@ class _Planner:
             slots = self._set_batches(body, fields)
         spec = self._prompt_format() if "messages" in fields else None
         fields = self._within_abilities(fields, _FOR_TEMPLATES if spec else frozenset())
-        if model.abilities.fields is None and job.operation != "count":
+        if model.abilities.takes("cache_salt") and job.operation != "count":
             fields["cache_salt"] = salt
         if adapter := model.settings.adapter:
             job.adapter = adapter.path or adapter.hub
         job.keep_stop = bool(fields.get("include_stop_str_in_output"))
         job.body = orjson.dumps({"model": model.id, **fields})
         if spec:
-            job = as_completion(job, spec, model.abilities.fields is None)
-        applied = {**fields, "max_output_tokens": job.max_tokens}
+            job = as_completion(job, spec, model.abilities)
         for name in reply.echo.keys() & {"temperature", "top_p", "max_output_tokens"}:
-            reply.echo[name] = applied.get(name)
+            reply.echo[name] = job.max_tokens if name == "max_output_tokens" else fields.get(name)
         affinity = _affinity(fields, salt) if len(model.engines) > 1 else None
         idle_lane = body.get("service_tier") == "flex"
         job.prompt_estimate = self._estimate()
@@ -179,7 +178,7 @@ class _Planner:
         job.min_tokens = min(body.get("min_tokens", 0), job.max_tokens)
         if job.min_tokens < body.get("min_tokens", 0):
             changes.change("min_tokens", f"capped at {job.max_tokens}")
-        if job.min_tokens and self._model.abilities.fields is not None:
+        if job.min_tokens and not self._model.abilities.takes("min_tokens"):
             changes.change("min_tokens", "dropped: this model's engine does not take it")
             job.min_tokens = 0
         if changes.strict and field:

@@ -64,7 +64,7 @@ def page_routes(service: Service) -> Blueprint:
 
 
 def _status(model: Model, pools: Json | None) -> Json:
-    held = next((engine for engine in model.engines if engine.hold), None)
+    held = model.held
     up = model.serving and pools is not None
     pool = (pools or {}).get(model.pool, {})
     return {

@@ -38,7 +38,7 @@ def explain(refusal: Refusal, plan: Plan) -> ApiError:
         message = f"{text.format(limit=limit)} Try again in {math.ceil(seconds)} s."
         return ApiError(status, code, message, retry_after=seconds)
     if cause == "no_engine":
-        held = next((engine for engine in plan.model.engines if engine.hold), None)
+        held = plan.model.held
         return engine_unavailable(
             f"The operator has stopped this model. {held.message}".strip() if held else ""
         )

@@ -30,9 +30,10 @@ def check_room(job: Job, prompt_tokens: int) -> None:
 def check_room_first(engine: Engine, job: Job, cancellation: Cancellation) -> Events:
     """Counts the prompts that might not fit, so that the refusal comes before any work."""
     for body in _doubtful(job) if engine.abilities.counts else ():
-        count, counted = replace(job, operation="count", stream=False), Usage()
+        count = replace(job, operation="count", stream=False, body=orjson.dumps(body))
+        counted = Usage()
         try:
-            yield from engine.run(replace(count, body=orjson.dumps(body)), counted, cancellation)
+            yield from engine.run(count, counted, cancellation)
         except ApiError:
             return  # the request itself will meet this refusal, or its remedy
         check_room(job, counted.prompt)

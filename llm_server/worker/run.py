@@ -81,8 +81,7 @@ class JobRun:
             except TemplateRefusedError:
                 if self._answered or job.as_chat:
                     raise
-                for_vllm = isinstance(self._engine, VllmEngine)
-                job = as_completion(job, self._own_format or PLAIN, for_vllm)
+                job = as_completion(job, self._own_format or PLAIN, self._engine.abilities)
             except ContextError as error:
                 room = error.room
                 if room is None and error.blames_output and job.operation == "chat":

@@ -89,3 +89,15 @@ def test_an_engine_that_never_answered_holds_up_only_its_own_models(stack, membe
     client = member(server := stack.server(engines=engines))
     server.wait_for_engines("down", "up")
     assert [client.chat(model=name).status_code for name in ("big", "gpt-4")] == [503, 404]
+
+
+def test_nobody_can_join_under_a_declared_name_however_it_is_spaced(stack):
+    server = stack.server(stack.engine(), keys=[{"user": " Ann  Lee", "sha256": "a" * 64}])
+    body = {"invite": server.admin("invites/create")[0]["code"], "user": "ann lee"}
+    refusal = Client(server.url, "").post("/member/api/redeem", body)
+    assert error_of(refusal, 409)["code"] == "name_taken"
+
+
+def test_a_model_whose_id_is_a_path_can_be_retrieved(stack, member):
+    client = member(stack.server(stack.engine("--model", "/srv/gpt2")))
+    assert client.get("/v1/models/%2Fsrv%2Fgpt2").json()["id"] == "/srv/gpt2"

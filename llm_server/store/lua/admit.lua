@@ -56,7 +56,7 @@ local function check_tokens(meter, limits)
   if missing > meter.held then
     refuse('tokens_per_day', day, DAY - now % DAY)
   elseif missing > 0 then
-    refuse('tokens_held', day, 1000 * (pool(ticket.pool).hold_seconds or 5))
+    refuse('tokens_held', day, 1000 * (pool(ticket.pool).hold_seconds or UNMEASURED_HOLD_SECONDS))
   end
   missing = minute and fit('tokens_per_minute', minute, meter.tokens) or 0
   if missing > 0 then refuse('tokens_per_minute', minute, wait_for(meter, TOKENS, missing)) end
