@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from functools import cached_property
 from ipaddress import IPv4Network, IPv6Network, ip_network
+from itertools import dropwhile, takewhile
+from pathlib import PurePath
 from typing import Any
 
 Document = dict[str, Any]
@@ -19,6 +21,19 @@ class Launch:
     env: Mapping[str, str] = field(default_factory=dict)
     python: str | None = None
     command: Sequence[str] = ()
+
+    @property
+    def given_names(self) -> list[str]:
+        """The values of --served-model-name in `args`."""
+        words = (word for argument in self.args for word in argument.split("=", 1))
+        rest = list(dropwhile(lambda word: word.replace("_", "-") != "--served-model-name", words))
+        return list(takewhile(lambda word: not word.startswith("-"), rest[1:]))
+
+    @property
+    def names(self) -> list[str]:
+        """What the model will be called. A folder goes by its name: members need not see paths."""
+        path = PurePath(self.model)
+        return self.given_names or [path.name if path.is_absolute() else self.model]
 
 
 @dataclass(frozen=True)

@@ -103,8 +103,8 @@ def _vllm_command(
     if installed.strip():  # vLLM calls tools from its own environment, such as ninja
         env["PATH"] = os.path.dirname(python) + os.pathsep + os.environ.get("PATH", "")
     command += ["--host", "127.0.0.1", "--port", port]
-    if os.path.isabs(launch.model) and not any("served-model-name" in one for one in launch.args):
-        command += ["--served-model-name", Path(launch.model).name]  # members need not see paths
+    if os.path.isabs(launch.model) and not launch.given_names:
+        command += ["--served-model-name", *launch.names]
     command += ["--enable-prompt-tokens-details", "--disable-uvicorn-access-log"]
     if _has_adapters(launch, config, settings):
         env["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] = "1"
@@ -114,7 +114,7 @@ def _vllm_command(
 
 
 def _has_adapters(launch: Launch, config: Config, settings: EngineSettings) -> bool:
-    names = {launch.model, Path(launch.model).name, *launch.args}  # with --served-model-name
+    names = set(launch.names)
     names |= {
         alias for name, model in config.models.items() if name in names for alias in model.aliases
     }

@@ -171,7 +171,7 @@ class Catalog:
             name == config.default_model
             or any(name in (own, *model.aliases) for own, model in config.models.items())
             or any(
-                name in engine.models or (engine.launch and engine.launch.model == name)
+                name in engine.models or (engine.launch and name in engine.launch.names)
                 for engine in config.engines.values()
             )
         )

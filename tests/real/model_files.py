@@ -1,4 +1,4 @@
-"""Makes a LoRA adapter or a GGUF file for a Llama model. Runs in a venv of its own."""
+"""Makes a folder, a LoRA adapter or a GGUF file for a Llama model. Runs in a venv of its own."""
 
 import json
 import sys
@@ -15,6 +15,12 @@ RANK = 8
 
 def read_json(model, name):
     return json.loads(Path(hf_hub_download(model, name)).read_text())
+
+
+def write_folder(model, folder):
+    folder.mkdir()
+    for name in ("config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors"):
+        (folder / name).symlink_to(hf_hub_download(model, name))
 
 
 def write_adapter(model, folder):
@@ -68,4 +74,5 @@ def write_gguf(model, path):
 
 if __name__ == "__main__":
     kind, model, target = sys.argv[1:]
-    {"adapter": write_adapter, "gguf": write_gguf}[kind](model, Path(target))
+    writers = {"folder": write_folder, "adapter": write_adapter, "gguf": write_gguf}
+    writers[kind](model, Path(target))

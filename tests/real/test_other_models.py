@@ -9,29 +9,27 @@ import pytest
 
 from tests.support import spec
 from tests.support.client import error_of, streamed_text
-from tests.support.real_engines import (
-    CHAT_MODEL,
-    START_SECONDS,
-    direct,
-    make_model_file,
-    serve_model,
-)
+from tests.support.real_engines import START_SECONDS, direct, make_model_file, serve_model
 
 pytestmark = pytest.mark.timeout(START_SECONDS + 300)
 
 
-def test_lora_adapters(stack, member, tmp_path):
+def test_lora_adapters_on_a_model_from_a_folder(stack, member, tmp_path):
+    folder = make_model_file("folder", tmp_path / "smol")
     plain = make_model_file("adapter", tmp_path / "plain")
     templated = shutil.copytree(plain, tmp_path / "templated")
     (templated / "chat_template.jinja").write_text("{{ messages[-1].content }}")
-    models = {"odd": {"adapter": {"path": plain}}, "bare": {"adapter": {"path": str(templated)}}}
+    models = {
+        "odd": {"adapter": {"path": plain, "base": "smol"}},
+        "bare": {"adapter": {"path": str(templated), "base": "smol"}},
+    }
     arguments = ["--max-model-len", 512, "--max-num-seqs", 8]
-    server = serve_model(stack, CHAT_MODEL, *arguments, engine={"max_adapters": 1}, models=models)
+    server = serve_model(stack, folder, *arguments, engine={"max_adapters": 1}, models=models)
     client, engine = member(server), direct(server)
 
     def ask(model):
         reply = client.chat("Hello", model=model, temperature=0, logprobs=True).json()
-        assert reply.get("model") == (model or CHAT_MODEL), reply
+        assert reply.get("model") == (model or "smol"), reply
         return reply["usage"]["prompt_tokens"], reply["choices"][0]["logprobs"]["content"][0]
 
     def loaded():
@@ -47,6 +45,7 @@ def test_lora_adapters(stack, member, tmp_path):
     assert (ask("bare")[0], loaded()) == (1, ["bare"])
     assert client.chat(model="bare", headers={"X-Strict": "1"}, max_tokens=511).ok
     assert error_of(client.chat(headers={"X-Strict": "1"}, max_tokens=511), 400)
+    assert str(tmp_path) not in client.get("/v1/models").text
     assert error_of(client.chat(model=plain), 404)["code"] == "model_not_found"
 
 

@@ -91,6 +91,17 @@ def test_commands_work_with_serve_stopped_started_or_starting(stack, background)
     assert b"before" in stored and keys[0].strip().encode() not in stored
 
 
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can give a folder away")
+def test_a_command_leaves_no_files_in_another_users_data_dir(stack):
+    server = launched(stack, start=False)
+    folder = Path(server.settings.data_dir)
+    folder.mkdir(parents=True)
+    os.chown(folder, 65534, 65534)
+    refused = server.cli("users", "list", check=False)
+    assert refused.returncode == 1 and f"the user who owns {folder}" in refused.stderr
+    assert not list(folder.iterdir())
+
+
 def test_what_cannot_start_says_why(stack, tmp_path):
     server = launched(stack)
     assert "cannot listen on" in server.cli("serve", check=False).stderr

@@ -1,5 +1,8 @@
 import pytest
 
+from llm_server.config.settings import from_document
+from llm_server.engines import ABILITIES
+from llm_server.policy.catalog import Catalog, EngineCard
 from llm_server.protocol.errors import ApiError
 from tests.support.policy import HELLO, chat
 
@@ -30,6 +33,28 @@ def test_an_unknown_name_is_404_unless_there_is_a_catch_all():
         chat(model="x")
     outcome = chat({"catch_all_model": "tiny"}, model="../x")
     assert (outcome.sent["model"], list(outcome.changed)) == ("tiny", ["model"])
+
+
+@pytest.mark.parametrize(
+    ("model", "args", "expected"),
+    [
+        ("org/big", [], {"org/big"}),
+        ("/srv/big", ["--seed", "1"], {"big"}),
+        ("/srv/big", ["--served-model-name", "a", "b", "--seed", "1"], {"a", "b"}),
+        ("org/big", ["--served_model_name=a", "--seed=1"], {"a"}),
+    ],
+)
+def test_a_model_that_is_still_starting_is_503_by_each_name_it_will_have(model, args, expected):
+    engines = {"second": {"launch": {"model": model, "args": args}}}
+    cards = [
+        EngineCard("1", "main", "vllm", 8, 1, "tiny", {"tiny": 100}, up=True, workers=["w"]),
+        EngineCard("2", "second", "vllm", 8, 1, workers=["w"]),
+    ]
+    catalog = Catalog(from_document({"data_dir": "", "engines": engines}), cards, ABILITIES)
+    for name in ("org/big", "/srv/big", "big", "a", "b", "1"):
+        with pytest.raises(ApiError) as caught:
+            catalog.resolve(name, "chat", ())
+        assert caught.value.status == (503 if name in expected else 404), name
 
 
 def test_a_request_overrides_defaults_but_not_forced_values():
