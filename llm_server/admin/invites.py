@@ -18,6 +18,7 @@ from llm_server.store.accounts import (
     InviteSpentError,
     Key,
     User,
+    has_passed,
     hash_secret,
     id_of_hash,
     user_id,
@@ -25,7 +26,7 @@ from llm_server.store.accounts import (
 
 
 def _describe(invite: Invite, used: int) -> Json:
-    expired = invite.expires is not None and invite.expires <= time.time()
+    expired = has_passed(invite.expires, time.time())
     spent = "used up" if used >= invite.uses else "active"
     return {
         "id": invite.id,
@@ -90,7 +91,7 @@ class Invites:
             403, "invalid_invite", "This invite is unknown, used up or expired.", "invite"
         )
         taken = ApiError(409, "name_taken", "This name is taken; choose another.", "user")
-        if found is None or found.revoked or (found.expires or time.time() + 1) <= time.time():
+        if found is None or found.revoked or has_passed(found.expires, time.time()):
             raise refused
         if declared_keys(self._config, user_id(name)):
             raise taken

@@ -11,7 +11,15 @@ from llm_server.admin.values import clean_name, future_time, known_tier, missing
 from llm_server.config.settings import Config, DeclaredKey
 from llm_server.protocol.errors import ApiError, invalid
 from llm_server.protocol.events import Json
-from llm_server.store.accounts import Accounts, Key, User, hash_secret, id_of_hash, user_id
+from llm_server.store.accounts import (
+    Accounts,
+    Key,
+    User,
+    has_passed,
+    hash_secret,
+    id_of_hash,
+    user_id,
+)
 from llm_server.store.core import without_none
 from llm_server.store.ledger import Ledger
 
@@ -25,7 +33,7 @@ def new_key(owner: str) -> tuple[str, Key]:
 
 
 def describe_key(key: Key, owner: str) -> Json:
-    expired = key.expires is not None and key.expires <= time.time()
+    expired = has_passed(key.expires, time.time())
     return {
         "id": key.id,
         "user": owner,

@@ -10,7 +10,7 @@ from llm_server.protocol.events import Json
 from llm_server.store.accounts import Accounts
 from llm_server.store.ledger import Ledger, UsageRow, sum_counts
 from llm_server.store.queue import Queue
-from llm_server.store.registry import Registry
+from llm_server.store.registry import Registry, used_slots
 
 LISTED_TICKETS = 1000
 
@@ -68,8 +68,7 @@ class Reports:
         pools = self._queue.snapshot()["pools"]
         rows = []
         for card in sorted(cards, key=lambda card: (card.name, card.id)):
-            pool = pools.get(card.pool, {})
-            running = pool.get("engines", {}).get(card.id, {}).get("used", 0)
+            running = used_slots(card, pools)
             rows.append(
                 {
                     "engine": card.name,
@@ -78,7 +77,7 @@ class Reports:
                     "models": list(card.models),
                     "slots": card.slots,
                     "running": running,
-                    "waiting": pool.get("waiting", 0),
+                    "waiting": pools.get(card.pool, {}).get("waiting", 0),
                     "workers": len(card.workers),
                     "message": card.message,
                 }

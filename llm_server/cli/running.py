@@ -12,7 +12,6 @@ from llm_server.cli.common import actor, config_option
 from llm_server.config.settings import Config, Document
 from llm_server.config.source import ConfigSource
 from llm_server.launch.supervisor import Supervisor
-from llm_server.policy.catalog import EngineCard
 from llm_server.store.accounts import Accounts
 from llm_server.store.core import Store
 from llm_server.worker.logs import set_up_logging
@@ -49,7 +48,7 @@ def serve(
         main = {"url": engine} if engine else {"launch": {"model": model, "args": list(vllm_args)}}
         overrides["engines"] = {"main": main}
 
-    def announce(config: Config, store: Store, cards: list[EngineCard]) -> None:
+    def announce(config: Config, store: Store) -> None:
         url, key = local_url(config.listen), "$KEY"
         lines = ["", f"llm-server is ready at {url}/v1"]
         if (first_key or path is None) and not config.keys and not Accounts(store).has_keys():

@@ -56,7 +56,7 @@ class Supervisor:
         self,
         source: ConfigSource,
         role: str,
-        on_ready: Callable[[Config, Store, list[EngineCard]], None],
+        on_ready: Callable[[Config, Store], None],
         with_workers: bool = True,
     ) -> None:
         self._source = source
@@ -176,7 +176,7 @@ class Supervisor:
             if self._hung_up or self._source.changed():
                 self._reload(store)
             if not ready and (ready := self._is_ready(cards)):
-                self._on_ready(self._config, store, cards)
+                self._on_ready(self._config, store)
             elif not ready and time.monotonic() - reported > PROGRESS_SECONDS:
                 reported = time.monotonic()
                 _say(f"[{reported - started:4.0f} s] {self._progress()}")

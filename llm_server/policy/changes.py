@@ -8,6 +8,10 @@ from llm_server.protocol.errors import ApiError, invalid, shorten
 MAX_LISTED = 64
 
 
+def strict_refusal(field: str, what: str) -> ApiError:
+    return invalid(field, f"X-Strict is set, and this field would be {what}")
+
+
 class Changes:
     def __init__(self, strict: bool = False, names: Mapping[str, str] | None = None) -> None:
         self.strict = strict
@@ -26,7 +30,7 @@ class Changes:
             self.fields[self._shown(field)] = what
 
     def refusal(self, field: str, what: str) -> ApiError:
-        return invalid(self._shown(field), f"X-Strict is set, and this field would be {what}")
+        return strict_refusal(self._shown(field), what)
 
     def header(self) -> str:
         # Bounded, since nginx fails a reply whose headers pass its 4 KB buffer.

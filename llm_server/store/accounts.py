@@ -25,6 +25,11 @@ def user_id(name: str) -> str:
     return id_of_hash(hash_secret(name.casefold()))
 
 
+def has_passed(end: int | None, now: float) -> bool:
+    """An end of None never comes."""
+    return end is not None and end <= now
+
+
 @dataclass(frozen=True)
 class User:
     name: str
@@ -40,7 +45,7 @@ class User:
         return user_id(self.name)
 
     def is_banned(self, now: float) -> bool:
-        return self.banned and (self.banned_until is None or now < self.banned_until)
+        return self.banned and not has_passed(self.banned_until, now)
 
 
 @dataclass(frozen=True)

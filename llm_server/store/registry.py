@@ -3,11 +3,17 @@
 import orjson
 
 from llm_server.policy.catalog import EngineCard
+from llm_server.protocol.events import Json
 from llm_server.store.core import without_none
 from llm_server.store.queue import LEASE_SECONDS, Queue
 
 _READ_BY_SCRIPTS = ("id", "name", "pool", "slots", "reserved", "up")
 _KEPT_IN_CARD = ("kind", "models", "task", "stalled")
+
+
+def used_slots(card: EngineCard, pools: Json) -> int:
+    """`pools` is that part of the queue's snapshot."""
+    return int(pools.get(card.pool, {}).get("engines", {}).get(card.id, {}).get("used", 0))
 
 
 class Registry:

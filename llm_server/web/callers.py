@@ -9,7 +9,7 @@ from llm_server.admin.keys import KEY_PREFIX, Keys
 from llm_server.admin.values import time_text
 from llm_server.config.settings import Config, Limits, Tier
 from llm_server.protocol.errors import ApiError
-from llm_server.store.accounts import Accounts, Key, User, hash_secret
+from llm_server.store.accounts import Accounts, Key, User, has_passed, hash_secret
 from llm_server.web.addresses import client_address, subscriber
 from llm_server.worker.node import Node
 
@@ -59,7 +59,7 @@ class Gate:
                 cause = cause or ("is not valid" if secret.startswith(KEY_PREFIX) else None)
             elif caller.key.revoked:
                 cause = "was revoked"
-            elif (caller.key.expires or math.inf) <= time.time():
+            elif has_passed(caller.key.expires, time.time()):
                 cause = "has expired"
             else:
                 if len(self._cache) >= MAX_CACHED:

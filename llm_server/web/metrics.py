@@ -13,6 +13,7 @@ from prometheus_client.core import (
 from prometheus_client.registry import Collector
 
 from llm_server.store.connection import StoreUnavailableError
+from llm_server.store.registry import used_slots
 from llm_server.worker.counters import BUCKETS
 from llm_server.worker.node import Node
 
@@ -84,8 +85,6 @@ class _StoreCollector(Collector):
         for card in self._node.fleet.catalog.cards:
             labels = [card.name, card.id]
             slots.add_metric(labels, card.slots)
-            used.add_metric(
-                labels, pools.get(card.pool, {}).get("engines", {}).get(card.id, {}).get("used", 0)
-            )
+            used.add_metric(labels, used_slots(card, pools))
             up.add_metric(labels, card.up and bool(card.workers))
         yield from (depth, slots, used, up)

@@ -2,6 +2,7 @@
 
 import math
 
+from llm_server.policy.changes import strict_refusal
 from llm_server.policy.plan import Plan
 from llm_server.protocol.errors import ApiError, engine_unavailable, invalid
 from llm_server.store.queue import Refusal
@@ -45,10 +46,8 @@ def explain(refusal: Refusal, plan: Plan) -> ApiError:
     if cause == "no_idle_lane":
         return invalid("service_tier", "this model has too few slots for an idle lane")
     if cause == "strict":
-        what = (
-            f"X-Strict is set, and this field would be lowered to {limit}, to fit your tokens left"
-        )
-        return invalid(plan.limit_field or "max_tokens", what)
+        what = f"lowered to {limit}, to fit your tokens left"
+        return strict_refusal(plan.limit_field or "max_tokens", what)
     period = cause.rpartition("_")[2]
     return invalid(
         job.input_field,
