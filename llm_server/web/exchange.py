@@ -134,7 +134,7 @@ class Exchange:
             raise _StaleCallerError
         self._left = admission.left or {}
         if admission.refused:
-            raise explain(admission.refused, plan)
+            raise self._dialect.in_own_words(explain(admission.refused, plan))
         self._unsettled = turn
         if admission.output < plan.job.max_tokens:
             what = f"lowered to {admission.output}, to fit your tokens left"

@@ -42,6 +42,17 @@ def test_token_limits_as_a_client_meets_them(stack, member):
     assert outcomes.count("insufficient_quota") == 1  # the SDK was told not to retry
 
 
+def test_a_refusal_at_admission_names_the_field_that_the_client_sent(stack, member):
+    client = member(stack.server(stack.engine(), tiers={"default": {"tokens_per_day": 300}}))
+    for field, body in {
+        "input": {"input": "x" * 2000},
+        "max_output_tokens": {"input": "Hello", "max_output_tokens": 999},
+    }.items():
+        error = error_of(client.post("/v1/responses", body, {"X-Strict": "1"}), 400)
+        assert error["param"] == field
+        assert error["message"].endswith(f"- '{field}'")
+
+
 def test_the_idle_lane_costs_no_quota(stack, member):
     tiers = {"default": {"tokens_per_day": 50, "over_quota": "idle"}}
     client = member(stack.server(stack.engine(prompt_tokens=100), tiers=tiers))
