@@ -45,9 +45,9 @@ def test_schemathesis_finds_no_server_error(stack, member, tmp_path):
     client = member(server, admin=True)
     command = [python_tool("schemathesis", "schemathesis==4.*") / "st", "run"]
     command += [f"{server.url}/openapi.json", "-H", f"Authorization: Bearer {client.key}"]
-    command += ["--checks", "not_a_server_error", "--seed", "1", "--max-examples", "10"]
+    command += ["--checks", "not_a_server_error", "--seed", "1", "--max-examples", "40"]
     command += ["--phases", "fuzzing", "--suppress-health-check", "all"]
     command += ["--exclude-path", "/member/api/rotate"]  # it would revoke the key in use
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-6000:]
-    assert client.usage()["today"]["requests"] > 0
+    assert client.usage()["today"]["requests"] > 10
