@@ -11,8 +11,6 @@ from bench.load import Connection, chat, keep_open, once
 from bench.measure import ALL_POLICY, PATIENT, cpu_seconds, quantile, table
 from tests.support.processes import wait_for
 
-PACED = chat('@script {"pause": 0.02}', max_tokens=4000, stream=True)
-
 
 def _conversation(messages: int) -> bytes:
     code = 'def f(x):\n    return {"naïve": [x, "\\n"]}  # and some words of prose about it\n' * 24
@@ -29,7 +27,7 @@ async def large_requests(stack: Any) -> None:
     server = stack.server(engines=engines, redis=None, tiers=ALL_POLICY)
     server.wait_for_engines("up", "up")
     key, bystander, rows = server.key(), server.key(), []
-    stream = PACED.replace(b'"tiny"', b'"other"')
+    stream = chat('@script {"pause": 0.02}', model="other", max_tokens=4000, stream=True)
     for messages in (0, 200, 2000):
         body = _conversation(messages)
         before = cpu_seconds(server.process)

@@ -8,22 +8,22 @@ from dataclasses import dataclass
 from statistics import median, quantiles
 from typing import Any
 
-import orjson
 import requests
 
-from bench.load import keep_open
+from bench.load import chat, keep_open
 from bench.measure import ALL_POLICY, cpu_seconds, table
 from tests.support.processes import Process, free_port, wait_for
 from tests.support.tools import python_tool
 
 LITELLM, ROUTER = "litellm[proxy]==1.108.*", "vllm-router==0.1.17"
+PROXY_KEY = "sk-bench-0123456789abcdef0123456789"
 TALK = [
     {"role": role, "content": f"Message {number} of an ordinary conversation. " * 6}
     for number, role in enumerate(["system", *["user", "assistant"] * 3, "user", "user"])
 ]
-PLAIN = orjson.dumps({"model": "tiny", "messages": TALK, "max_tokens": 16, "temperature": 0.7})
+PLAIN = chat(messages=TALK, max_tokens=16, temperature=0.7)
 _PACED = [*TALK[:-1], {"role": "user", "content": '@script {"pause": 0.02}'}]
-STREAM = orjson.dumps({"model": "tiny", "messages": _PACED, "max_tokens": 4000, "stream": True})
+STREAM = chat(messages=_PACED, max_tokens=4000, stream=True)
 
 
 @dataclass
@@ -39,7 +39,7 @@ def _start(stack: Any, port: int, command: list[Any], ready: str, **environ: str
     proxy.spawn(command, log, env={**os.environ, **environ}, cwd=stack.folder)
     url = f"http://127.0.0.1:{port}"
     wait_for(lambda: requests.get(url + ready, timeout=30).ok, 180, log.read_text)
-    return Target(url, "sk-bench-0123456789abcdef0123456789", proxy.process)
+    return Target(url, PROXY_KEY, proxy.process)
 
 
 def _litellm(stack: Any, engine: str) -> Target:
@@ -47,7 +47,7 @@ def _litellm(stack: Any, engine: str) -> Target:
     path = stack.folder / "litellm.yaml"
     path.write_text(json.dumps({"model_list": [{"model_name": "tiny", "litellm_params": model}]}))
     command = [python_tool("litellm", LITELLM) / "litellm", "--config", path]
-    environ = {"LITELLM_MASTER_KEY": "sk-bench-0123456789abcdef0123456789", "LITELLM_LOG": "ERROR"}
+    environ = {"LITELLM_MASTER_KEY": PROXY_KEY, "LITELLM_LOG": "ERROR"}
     environ |= {"LITELLM_LOCAL_MODEL_COST_MAP": "True", "LITELLM_MODE": "PRODUCTION"}
     command += ["--telemetry", "False"]
     return _start(stack, free_port(), command, "/health/liveliness", **environ)

@@ -6,9 +6,9 @@ from typing import Any
 
 import gevent.pool
 
-from bench.load import keep_open
+from bench.load import chat, keep_open
 from bench.measure import ALL_POLICY, cpu_seconds, table
-from bench.overhead import PLAIN
+from bench.overhead import PLAIN, TALK
 from tests.support.clocked_queue import ClockedQueue
 
 GRANTS, ROUNDS = 2000, 7
@@ -49,7 +49,7 @@ async def many_users(stack: Any) -> None:
 async def time_a_request(stack: Any) -> None:
     """Redis's CPU for a request and a token, with workers in process and relayed"""
     rows = []
-    stream = PLAIN.replace(b'"max_tokens":16', b'"max_tokens":4000,"stream":true')
+    stream = chat(messages=TALK, max_tokens=4000, stream=True, temperature=0.7)
     for layout in ("in process", "relayed"):
         redis, engine = stack.own_redis(), stack.engine("--context", 8192, record=False)
         config = {"redis": redis.url, "tiers": ALL_POLICY, "slots": 64}

@@ -200,7 +200,7 @@ class Catalog:
         return Model(
             name,
             pool,
-            min(filter(None, contexts), default=None),
+            tightest(*contexts),
             settings.task or present[0].task,
             abilities,
             settings,
@@ -219,10 +219,13 @@ class Catalog:
             if adapter := settings.adapter:
                 base = served.get(adapter.base) if adapter.base else fallback
                 if base and base.abilities.adapters:
-                    context = min(
-                        filter(None, [settings.context_length, base.context]), default=None
-                    )
+                    context = tightest(settings.context_length, base.context)
                     self._models[name] = replace(base, id=name, context=context, settings=settings)
+
+
+def tightest(*limits: int | None) -> int | None:
+    """The lowest of those that are set."""
+    return min(filter(None, limits), default=None)
 
 
 def _allowed(model: Model, limits: Sequence[Limits]) -> bool:

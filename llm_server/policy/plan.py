@@ -8,7 +8,7 @@ import orjson
 
 from llm_server.config.settings import Config, Limits
 from llm_server.policy import sampling, tools
-from llm_server.policy.catalog import Catalog, Model
+from llm_server.policy.catalog import Catalog, Model, tightest
 from llm_server.policy.changes import Changes
 from llm_server.policy.dialects import DIALECTS
 from llm_server.policy.dialects.base import Dialect
@@ -124,9 +124,7 @@ class _Planner:
         return self._model.settings.prompt_format or (PLAIN if ours else None)
 
     def _tightest(self, name: str, *others: int | None) -> int | None:
-        return min(
-            filter(None, [*(getattr(own, name) for own in self._limits), *others]), default=None
-        )
+        return tightest(*(getattr(own, name) for own in self._limits), *others)
 
     def _input_fields(self, body: Json) -> Json:
         operation = self._job.operation

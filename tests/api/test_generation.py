@@ -10,10 +10,9 @@ from tests.support.processes import wait_for
 
 TOOLS = [{"type": "function", "function": {"name": "depth", "parameters": {"type": "object"}}}]
 FOUR_STOPS = ["a1", "a2", "a3", "a4"]
-CASES = json.loads((spec.DATA / "client-cases.json").read_text())
 
 
-@pytest.mark.parametrize("case", CASES, ids=lambda case: case["name"])
+@pytest.mark.parametrize("case", spec.CLIENT_CASES, ids=lambda case: case["name"])
 def test_what_real_clients_send(client, case):
     model = "embedder" if "embeddings" in case["path"] else "tiny"
     body = json.dumps(case["body"]).replace('"MODEL"', f'"{model}"').encode()

@@ -1,6 +1,5 @@
 """Adapters, a model without a chat template and embeddings on real vLLM, and real llama.cpp."""
 
-import json
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 
@@ -75,7 +74,7 @@ def test_embeddings(stack, member):
     assert by_ids["data"][0]["embedding"] == pytest.approx(cat, abs=1e-3)
     assert client.post("/v1/token_count", {"prompt": "a cat"}).json()["input_tokens"] == 4
     assert "/v1/embeddings" in error_of(client.chat(), 400)["message"]
-    for case in json.loads((spec.DATA / "client-cases.json").read_text()):
+    for case in spec.CLIENT_CASES:
         if "embeddings" in case["path"]:
             response = client.post(case["path"], {**case["body"], "model": model})
             assert response.status_code == case["status"], response.text

@@ -23,7 +23,6 @@ SHAPE = {
     "additionalProperties": False,
 }
 TOOL = {"name": "visit", "parameters": SHAPE, "strict": True}  # else vLLM lets it ramble
-CASES = json.loads((spec.DATA / "client-cases.json").read_text())
 
 
 @pytest.fixture(scope="module")
@@ -165,7 +164,7 @@ def test_the_engines_refusals_are_real_400s(client, stream):
 
 @pytest.mark.parametrize(
     "case",
-    [case for case in CASES if "embeddings" not in case["path"]],
+    [case for case in spec.CLIENT_CASES if "embeddings" not in case["path"]],
     ids=lambda case: case["name"],
 )
 def test_what_real_clients_send(server, member, case):

@@ -8,6 +8,7 @@ from jsonschema import Draft202012Validator
 from jsonschema.exceptions import best_match
 
 DATA = Path(__file__).parents[1] / "data"
+CLIENT_CASES = json.loads((DATA / "client-cases.json").read_text())
 
 
 def _modernize(node):
