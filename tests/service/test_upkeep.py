@@ -71,17 +71,18 @@ def test_usage_in_a_backup_is_checked_to_its_end_and_replaces_what_is_there(
     assert len(days) == 300 and before[0]["day"] not in days
 
 
-@pytest.mark.parametrize("source", ["format-1.rdb", "format-1-backup.json"])
-def test_data_of_format_1_opens_whole(stack, tmp_path, source):
-    shutil.copy(DATA / source, tmp_path)
+@pytest.mark.parametrize("release", ["format-1", "format-1-cb225fe"])
+@pytest.mark.parametrize("ending", [".rdb", "-backup.json"])
+def test_data_of_format_1_opens_whole(stack, tmp_path, release, ending):
+    shutil.copy(DATA / (source := release + ending), tmp_path)
     redis = stack.enter_context(
-        Redis(tmp_path, "--appendonly", "no", "--dbfilename", "format-1.rdb")
+        Redis(tmp_path, "--appendonly", "no", "--dbfilename", f"{release}.rdb")
     )
+    expected = json.loads((DATA / f"{release}-expected.json").read_text())
     config = {"redis": redis.url, "redis_prefix": "llm:", "usage_retention_days": 36500}
-    server = stack.server(stack.engine(), **config)
+    server = stack.server(stack.engine(), **config, **expected.get("config", {}))
     if source.endswith("json"):
         server.cli("restore", tmp_path / source)
-    expected = json.loads((DATA / "format-1-expected.json").read_text())
     for name in LISTINGS:
         found = server.admin(name, **({"days": 36500} if name == "usage" else {}))
         assert len(found) == len(expected[name])

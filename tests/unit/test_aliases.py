@@ -9,17 +9,16 @@ from llm_server.config.settings import from_document
 from tests.support.policy import chat
 from tests.support.spec import DATA
 
-RELEASED = json.loads((DATA / "released-names.json").read_text())
 
-
-@pytest.mark.parametrize("module", RELEASED)
-def test_every_name_of_the_last_release_can_still_be_imported(module):
+@pytest.mark.parametrize("release", ["released-names.json", "released-names-cb225fe.json"])
+def test_every_name_of_a_release_can_still_be_imported(release):
     missing = []
-    for name in RELEASED[module]:
-        try:
-            resolve_name(f"{module}:{name}")
-        except AttributeError:
-            missing.append(name)
+    for module, names in json.loads((DATA / release).read_text()).items():
+        for name in names:
+            try:
+                resolve_name(f"{module}:{name}")
+            except (AttributeError, ImportError):
+                missing.append(f"{module}:{name}")
     assert missing == []
 
 
