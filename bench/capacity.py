@@ -8,7 +8,8 @@ from contextlib import suppress
 from typing import Any
 
 from bench.load import Connection, chat, keep_open, once
-from bench.measure import ALL_POLICY, PATIENT, cpu_seconds, quantile, table
+from bench.measure import ALL_POLICY, PATIENT, cpu_seconds, table
+from bench.record import quantile
 from tests.support.processes import wait_for
 
 

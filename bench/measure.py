@@ -1,6 +1,6 @@
 """Reading processes, and showing results."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -27,11 +27,6 @@ def cpu_seconds(process: Any) -> float:
     return float(sum(one.cpu_times().user + one.cpu_times().system for one in family))
 
 
-def quantile(values: Iterable[float], share: float) -> float:
-    ordered = sorted(values)
-    return ordered[min(int(share * len(ordered)), len(ordered) - 1)]
-
-
 def table(head: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     def cell(value: object) -> str:
         if isinstance(value, float):
@@ -46,9 +41,8 @@ def plot_bars(
     name: str,
     unit: str,
     panels: Mapping[str, Mapping[str, Mapping[str, float]]],
-    log: Collection[str] = (),
 ) -> None:
-    """`panels` is title -> series -> label -> value. `log` names the panels with a log scale."""
+    """`panels` is title -> series -> label -> value."""
     figure = Figure((12, 3.4), layout="constrained")
     for axes, (title, series) in zip(
         figure.subplots(1, len(panels), squeeze=False)[0], panels.items(), strict=True
@@ -57,9 +51,7 @@ def plot_bars(
         for number, (label, values) in enumerate(series.items()):
             places = [at - 0.4 + width * (number + 0.5) for at in range(len(values))]
             color = "#b0b4bc" if label.startswith(("first", "vLLM")) else "C0"
-            axes.bar(
-                places, list(values.values()), width, label=label, color=color, log=title in log
-            )
+            axes.bar(places, list(values.values()), width, label=label, color=color)
             axes.set_xticks(range(len(values)), list(values), fontsize=8)
         axes.set_title(title, fontsize=10)
         axes.spines[["top", "right"]].set_visible(False)

@@ -1,30 +1,52 @@
-"""The members of a community, as loads: people who chat, coding agents and scripts."""
+"""The members of a community, as loads: people who chat, coding agents and scripts.
 
-import asyncio
+A load holds no text and no clock, so the simulator and the real-time benchmarks can both play it.
+"""
+
 import json
 import random
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
+from typing import Literal, NamedTuple
 
 # Each is one token in the timed GPU's vocabulary, with the space before it.
 WORDS = "river stone cloud table window garden paper light water house green small open write"
 TRACE = Path(__file__).parent / "data" / "agent_conversations.jsonl"
 TRACE_BLOCK, TRACE_LARGEST, TRACE_LONGEST_PAUSE = 13, 30_000, 120  # a block had 64 tokens
 
-Messages = list[dict[str, str]]
-Ask = Callable[[Messages, int], Awaitable[None]]  # the messages, and the tokens of the reply
+TIERS = {"chat": (2, 4), "agent": (2, 8), "batch": (1, 16)}  # weight and `concurrent`, as in `init`
+
+Kind = Literal["prose", "digits", "reply"]
+
+
+class Passage(NamedTuple):
+    """A piece of a prompt. Passages with the same seed have the same text."""
+
+    tokens: int
+    seed: int = 0
+    kind: Kind = "prose"
+
+
+class Ask(NamedTuple):
+    """One request: its prompt, and the tokens of its reply."""
+
+    prompt: Sequence[Passage]
+    reply: int
+
+
+Acts = Iterator[Ask | float]  # a number is a pause, in seconds
 
 
 @dataclass(frozen=True)
 class Client:
-    """One connection of a member. It repeats `act` until the run is over."""
+    """One connection of a member. It does one of its acts after the other, without end."""
 
     kind: str
     user: str
     tier: str
-    act: Callable[[Ask, random.Random], Awaitable[None]]
+    acts: Callable[[random.Random], Acts]
 
 
 def prose(chance: random.Random, tokens: int) -> str:
@@ -35,60 +57,58 @@ def digits(chance: random.Random, tokens: int) -> str:
     return "".join(chance.choices("0123456789", k=tokens))
 
 
-def _said(text: str) -> Messages:
-    return [{"role": "user", "content": text}]
+def _new(chance: random.Random, tokens: int, kind: Kind = "prose") -> Passage:
+    return Passage(tokens, chance.getrandbits(30), kind)
 
 
-def _answered(tokens: int) -> Messages:
-    return [{"role": "assistant", "content": " the" * tokens}]
+def people(count: int = 20, prompt: int = 300, reply: int = 80, pause: float = 12) -> list[Client]:
+    def acts(chance: random.Random) -> Acts:
+        while True:
+            yield chance.expovariate(1 / pause)
+            yield Ask([_new(chance, prompt)], reply)
 
-
-def people(count: int = 20, prompt: int = 300, reply: int = 80) -> list[Client]:
-    async def act(ask: Ask, chance: random.Random) -> None:
-        await asyncio.sleep(chance.expovariate(1 / 12))
-        await ask(_said(prose(chance, prompt)), reply)
-
-    return [Client("chat", f"chat{number}", "chat", act) for number in range(count)]
+    return [Client("chat", f"chat{number}", "chat", acts) for number in range(count)]
 
 
 def role_players(count: int = 3) -> list[Client]:
     """Each keeps the last 6,000 tokens of a story, so no two prompts start alike."""
 
-    async def act(ask: Ask, chance: random.Random) -> None:
-        await asyncio.sleep(5 + chance.expovariate(1 / 15))
-        await ask(_said(prose(chance, 6000)), 200)
+    def acts(chance: random.Random) -> Acts:
+        while True:
+            yield 5 + chance.expovariate(1 / 15)
+            yield Ask([_new(chance, 6000)], 200)
 
-    return [Client("role-play", f"player{number}", "chat", act) for number in range(count)]
+    return [Client("stories", f"player{number}", "chat", acts) for number in range(count)]
 
 
 def script(
     kind: str,
     prompt: int,
     reply: int,
-    text: Callable[[random.Random, int], str] = prose,
+    text: Kind = "prose",
     tier: str = "batch",
     connections: int = 16,
 ) -> list[Client]:
-    async def act(ask: Ask, chance: random.Random) -> None:
-        await ask(_said(text(chance, prompt)), reply)
+    def acts(chance: random.Random) -> Acts:
+        while True:
+            yield Ask([_new(chance, prompt, text)], reply)
 
-    return [Client(kind, kind, tier, act)] * connections
+    return [Client(kind, kind, tier, acts)] * connections
 
 
 def agents(users: int = 4, start: int = 10_000, step: int = 1000, reply: int = 120) -> list[Client]:
     """Two conversations each. One grows to about 26,000 tokens, with a tool run between turns."""
 
-    async def act(number: int, ask: Ask, chance: random.Random) -> None:
-        size = start + number % 4 * 3000
-        messages = _said(prose(chance, size))
-        while size < 25_500:
-            await ask(messages, reply)
-            messages = messages + _answered(reply) + _said(prose(chance, step))
-            size += reply + step
-            await asyncio.sleep(1)
+    def acts(number: int, chance: random.Random) -> Acts:
+        while True:
+            prompt = [_new(chance, start + number % 4 * 3000)]
+            while sum(passage.tokens for passage in prompt) < 25_500:
+                yield Ask(prompt, reply)
+                prompt = [*prompt, Passage(reply, kind="reply"), _new(chance, step)]
+                yield 1.0
 
     return [
-        Client("agents", f"agent{number % users}", "agent", partial(act, number))
+        Client("turns", f"agent{number % users}", "agent", partial(acts, number))
         for number in range(2 * users)
     ]
 
@@ -114,31 +134,41 @@ def _conversations() -> list[list[tuple[float, list[int], int]]]:
 def traced_agents(count: int = 16) -> list[Client]:
     """Public Claude Code conversations, two for each user. Prompts have a fifth of their size."""
 
-    async def act(number: int, ask: Ask, chance: random.Random) -> None:
-        seed = chance.random()
-        block = cache(lambda name: prose(random.Random(f"{seed} {name}"), TRACE_BLOCK))
-        await asyncio.sleep(number)
-        for pause, blocks, reply in _conversations()[number]:
-            await asyncio.sleep(pause)
-            await ask(_said(" ".join(map(block, blocks))), reply)
+    def acts(number: int, chance: random.Random) -> Acts:
+        while True:
+            seed = chance.getrandbits(30)
+            yield float(number)
+            for pause, blocks, reply in _conversations()[number]:
+                yield float(pause)
+                yield Ask([Passage(TRACE_BLOCK, seed + block) for block in blocks], reply)
 
     return [
-        Client("agents", f"agent{number // 2}", "agent", partial(act, number))
+        Client("turns", f"agent{number // 2}", "agent", partial(acts, number))
         for number in range(count)
     ]
 
 
+TWO, TWENTY = people(2, pause=40), people()
 DOCUMENTS, ESSAYS = script("documents", 8000, 100), script("essays", 50, 1500)
-LOADS = {
-    "idle": people(),
-    "documents": people() + DOCUMENTS,
-    "agents": people() + agents(),
-    "mixed": people() + DOCUMENTS + agents() + ESSAYS,
-    "documents, no chat": DOCUMENTS,
-    "agent trace": people() + traced_agents(),
-    "role-play": people() + role_players() + DOCUMENTS,
-    "small and dense": people() + script("small", 400, 1) + script("dense", 1900, 4, digits),
+TUNED_LOADS = {
+    "quiet": TWO + DOCUMENTS,
+    "labels": TWO + script("labels", 1500, 10),
+    "sources": people(4, 6000, 300, 40) + script("documents", 28_000, 100, connections=4),
+    "documents": TWENTY + DOCUMENTS,
+    "agents": TWENTY + agents(),
+}
+OTHER_LOADS = {
+    "mixed": TWENTY + DOCUMENTS + agents() + ESSAYS,
+    "agent trace": TWENTY + traced_agents(),
+    "role-play": TWENTY + role_players() + DOCUMENTS,
+    "small and dense": TWENTY + script("small", 400, 1) + script("dense", 1900, 4, "digits"),
     "other sizes": people(prompt=700, reply=150)
     + agents(users=3, start=14_000, step=2500, reply=300)
     + script("documents", 3000, 400),
+    "no chat": DOCUMENTS,
 }
+LOADS = TUNED_LOADS | OTHER_LOADS
+
+
+def only_chat(clients: Sequence[Client]) -> list[Client]:
+    return [client for client in clients if client.kind == "chat"]

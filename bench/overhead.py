@@ -12,7 +12,8 @@ from typing import Any
 import requests
 
 from bench.load import chat, keep_open, once
-from bench.measure import ALL_POLICY, cpu_seconds, quantile, table
+from bench.measure import ALL_POLICY, cpu_seconds, table
+from bench.record import quantile
 from tests.support.processes import Process, free_port, wait_for
 from tests.support.tools import python_tool
 

@@ -19,7 +19,8 @@ from typing import Any
 import orjson
 
 from bench.load import Connection, chat, once
-from bench.measure import quantile, table
+from bench.measure import table
+from bench.record import quantile
 from tests.support.processes import COMMAND
 
 SECONDS = 10

@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 
 from bench.fairness import FCFS, Site, open_site
 from bench.load import once, sized
-from bench.measure import REALISTIC, quantile, table
+from bench.measure import REALISTIC, table
+from bench.record import quantile
 
 DATA = Path(__file__).parent / "data"
 SECONDS, USERS = 600, 27

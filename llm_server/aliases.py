@@ -30,6 +30,7 @@ ALIASES: dict[str, dict[str, str]] = {
     "web.exchange": {"*": "web.job_handler", "Exchange": "web.job_handler:JobHandler"},
     "web.service": {"Service.gate": "authenticator", "Service.node": "_process"},
     "policy.catalog": {"Model.held": "stopped_engine"},
+    "policy.costs": {"PROMPT_CHUNK": "standalone.pacer.contract:FIXED_CHUNK"},
     "policy.dialects.base": {"image_part": "policy.content:image_part"},
     "policy.plan": {
         "BYTES_PER_TOKEN": "policy.prompt_size:BYTES_PER_TOKEN",

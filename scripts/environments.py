@@ -13,6 +13,7 @@ import time
 import zipfile
 from collections.abc import Callable
 from ctypes.util import find_library
+from functools import partial
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -25,6 +26,11 @@ CPU_TORCH = "torch==2.13.0"
 CPU_VLLM_HASHES = {
     "x86_64": "ad44bdad85566b1532aa95066d6c92a5f6715867efe7df9cf2178f182af814c6",
     "aarch64": "a7f68369d80b3e2fb609f032fd53481fd706f82b4986f62aab6b102c88c975b7",
+}
+# The official releases whose scheduler the simulator runs, with the hashes of their x86-64 wheels.
+VLLM_SOURCES = {
+    "0.35.0": "c1d271311e83a8272ef2b596f28f1145599dde26acdcc38046bb306fc762475b",
+    "0.36.0": "5c3646be753395bb16f0f393ff9d9c4b2200037fa76ecf3438d0cbc8d08ca675",
 }
 # Without their dependencies: Petals pins a hivemind that does not install.
 PETALS = ("petals==2.2.0.post1", "bitsandbytes==0.41.1")
@@ -169,6 +175,24 @@ def _requirements(wheel: Path) -> list[str]:
         name = next(name for name in archive.namelist() if name.endswith(".dist-info/METADATA"))
         listed = re.findall(r"(?m)^Requires-Dist: (.*)$", archive.read(name).decode())
     return [line for line in listed if not line.startswith("torch") and "extra ==" not in line]
+
+
+def provide_vllm_sources() -> None:
+    """Their schedulers are plain Python, and run without a GPU, on the CPU build's packages."""
+    venv = Venv(".venv-vllm-sources")
+    for version, digest in VLLM_SOURCES.items():
+        venv.once(version, digest, partial(_unpack_vllm, venv, version))
+
+
+def _unpack_vllm(venv: Venv, version: str) -> None:
+    with tempfile.TemporaryDirectory(dir=venv.folder) as name:
+        wanted = Path(name) / "wanted.txt"
+        wanted.write_text(f"vllm=={version} --hash=sha256:{VLLM_SOURCES[version]}\n")
+        only_this = ("--no-deps", "--only-binary=:all:", "--platform=manylinux_2_28_x86_64")
+        venv.pip(f"Downloading vLLM {version}", "download", *only_this, "-r", wanted, "-d", name)
+        with zipfile.ZipFile(next(Path(name).glob("*.whl"))) as archive:
+            files = [one for one in archive.namelist() if not one.endswith(".so")]
+            archive.extractall(venv.folder / version, files)
 
 
 def provide_petals() -> None:

@@ -1,22 +1,37 @@
 """An executor for vLLM that runs no model, and takes as long as a GPU would.
 
 vLLM's own API server, tokenizer, scheduler, KV-cache manager and prefix cache all run for real.
-Only the forward pass is replaced, by a sleep as long as step_time.py says.
+Only the forward pass is replaced, by a sleep as long as gpus.py says for the card in $TIMED_GPU.
 """
 
 import os
+import random
 import time
 from concurrent.futures import Future
 from typing import Any
 
-import step_time
 import torch
+from gpus import GPUS, HOST_SECONDS
 from vllm.v1.executor.abstract import Executor
 from vllm.v1.kv_cache_interface import FullAttentionSpec
 from vllm.v1.outputs import ModelRunnerOutput
 
-KV_TOKENS = int(os.environ.get("TIMED_GPU_KV_TOKENS", step_time.KV_TOKENS))
+GPU = GPUS[os.environ.get("TIMED_GPU", "4090-8b")]
+KV_TOKENS = int(os.environ.get("TIMED_GPU_KV_TOKENS", GPU.kv_tokens))
 WORD = 260  # " the", in SmolLM2's vocabulary
+
+
+class _Later(Future[Any]):
+    """A result that whoever asks for it gets no sooner than at one moment."""
+
+    def __init__(self, result: Any, moment: float) -> None:
+        super().__init__()
+        self.set_result(result)
+        self._moment = moment
+
+    def result(self, timeout: float | None = None) -> Any:
+        time.sleep(max(0.0, self._moment - time.monotonic()))
+        return super().result()
 
 
 class TimedGpu(Executor):  # type: ignore[misc]
@@ -28,7 +43,10 @@ class TimedGpu(Executor):  # type: ignore[misc]
             block_size=block, num_kv_heads=1, head_size=8, dtype=torch.float16
         )
         self._prompt_sizes: dict[str, int] = {}
-        self._free_at = 0.0
+        self._free_at, self._chance = 0.0, random.Random(0)
+        self._output: _Later | None = None
+        # As on a GPU. The CPU build has switched it off.
+        self.scheduler_config.async_scheduling = True
 
     def collective_rpc(self, method: str, *arguments: Any, **options: Any) -> list[Any]:
         answers = {
@@ -62,12 +80,9 @@ class TimedGpu(Executor):  # type: ignore[misc]
             computed[name], wanted[name] = done, self._prompt_sizes[name] + made
         now = step.num_scheduled_tokens
         if now:
-            # A GPU overlaps scheduling with the step before, so a short delay here is made up.
-            self._free_at = max(self._free_at, time.monotonic() - 0.005)
-            self._free_at += step_time.step_seconds(
-                [(computed[name], count) for name, count in now.items()]
-            )
-            time.sleep(max(0.0, self._free_at - time.monotonic()))
+            work = [(computed[name], count) for name, count in now.items()]
+            start = max(self._free_at, time.monotonic() + HOST_SECONDS)
+            self._free_at = start + GPU.step_seconds(work, self._chance)
         output = ModelRunnerOutput(
             req_ids=list(now),
             req_id_to_index={name: index for index, name in enumerate(now)},
@@ -75,8 +90,9 @@ class TimedGpu(Executor):  # type: ignore[misc]
                 [WORD] if computed[name] + now[name] >= wanted[name] else [] for name in now
             ],
         )
-        if not non_block:
-            return output
-        future: Future[Any] = Future()
-        future.set_result(output)
-        return future
+        self._output = _Later(output, self._free_at if now else 0)
+        return self.sample_tokens(None, non_block)
+
+    def sample_tokens(self, grammar_output: Any, non_block: bool = False) -> Any:
+        assert self._output
+        return self._output if non_block else self._output.result()

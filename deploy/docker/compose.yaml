@@ -59,14 +59,21 @@ services:
       - --enable-prompt-tokens-details
       - --disable-uvicorn-access-log
       - --scheduling-policy=priority
-      - --long-prefill-token-threshold=256
-      - --max-num-batched-tokens=2048
+      - --scheduler-cls=pacer.vllm_adapter.scheduler
       - --max-model-len=auto
       - --enable-auto-tool-choice
       - --tool-call-parser=${TOOL_PARSER:-hermes}
-    environment: {HF_TOKEN: "${HF_TOKEN:-}", VLLM_NO_USAGE_STATS: "1", VLLM_MAX_IMAGE_PIXELS: "64000000"}
+    environment:
+      HF_TOKEN: ${HF_TOKEN:-}
+      VLLM_NO_USAGE_STATS: "1"
+      VLLM_MAX_IMAGE_PIXELS: "64000000"
+      PYTHONPATH: /opt/llm-server
+      PROMETHEUS_MULTIPROC_DIR: /run/metrics  # so that /metrics tells how the pacer is
+    tmpfs: [/run/metrics]
     shm_size: 8g
-    volumes: ["models:/root/.cache/huggingface"]
+    volumes:
+      - models:/root/.cache/huggingface
+      - ../../llm_server/standalone/pacer:/opt/llm-server/pacer:ro
     networks: [engine]
     deploy:
       resources:

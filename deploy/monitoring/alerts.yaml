@@ -17,6 +17,10 @@ groups:
         for: 5m
         labels: {severity: critical}
         annotations: {summary: "The engine {{ $labels.engine }} is down, or has no worker."}
+      - alert: LlmServerPacerFailed
+        expr: llm_server_engine_pacer < 0
+        labels: {severity: warning}
+        annotations: {summary: "The engine {{ $labels.engine }} runs without its pacer. Run: llm-server doctor"}
       - alert: LlmServerFailing
         expr: >-
           sum(rate(llm_server_requests_total{outcome=~"engine_error|internal_error"}[10m]))

@@ -1,5 +1,6 @@
 """Checks an installation, and says how to mend what is wrong."""
 
+import shlex
 import shutil
 import socket
 import time
@@ -10,12 +11,13 @@ from importlib.util import find_spec
 
 import requests
 
+from llm_server import standalone
 from llm_server.admin import vllm_flags
 from llm_server.admin.providers import ProviderError, provider_for
 from llm_server.config.settings import MIB, Config, EngineSettings
 from llm_server.engines import ABILITIES, KINDS
 from llm_server.engines.base import Engine
-from llm_server.engines.vllm import SCHEDULING_FLAGS, is_too_old
+from llm_server.engines.vllm import PACER_FLAGS, SCHEDULING_FLAGS, is_too_old
 from llm_server.fleet.capacity import capacity
 from llm_server.policy.catalog import Catalog, EngineCard, generates
 from llm_server.policy.launch_status import Phase
@@ -28,6 +30,9 @@ from llm_server.store.registry import Registry
 
 _TOOL_FLAGS = (
     "start vLLM with --enable-auto-tool-choice and --tool-call-parser NAME (such as hermes)"
+)
+_PACER_REMEDY = (
+    "report this, with its log and vLLM's version; `llm-server engines restart {}` tries it again"
 )
 _PROBE_TOOL = {"type": "function", "function": {"name": "probe", "parameters": {"type": "object"}}}
 
@@ -76,6 +81,9 @@ def check_launches(cards: list[EngineCard]) -> Iterator[Finding]:
             yield Finding("ok", f"{name} starts on demand, in swap group {launch.swap_group}")
         elif card.coming:
             yield Finding("warn", f"{name} is loading", "run this again when it is up")
+        if launch.pacer_failure:
+            text = f"{name} was started again without the pacer: {launch.pacer_failure}"
+            yield Finding("warn", text, _PACER_REMEDY.format(card.name))
         if launch.pending:
             text = f"{name} has pending changes: {', '.join(launch.pending)}"
             yield Finding("warn", text, f"run `llm-server engines restart {card.name}`")
@@ -174,15 +182,16 @@ def _check_scheduling(engine: Engine, name: str, model: str) -> Iterator[Finding
     size = capacity(engine.settings, engine.vitals.kv_tokens if engine.vitals else None)
     if not size.kv_tokens:
         text = f"{name} is scheduled by its {size.slots} slots alone, so long prompts can slow chat"
-        needs = " ".join(f"{flag} {value}" for flag, value in SCHEDULING_FLAGS.items())
-        remedy = f"let us reach its /metrics, or set its `kv_tokens`; and start it with {needs}"
+        remedy = "let us reach its /metrics, or set its `kv_tokens`"
         yield _judge(engine.settings.kv_tokens == 0, text, "warn", text, remedy)
         return
     yield Finding("ok", f"{name} has {size.kv_tokens:,} tokens of KV cache, and {size.slots} slots")
-    if engine.settings.launch and not engine.settings.launch.command:
+    is_ours = bool(engine.settings.launch and not engine.settings.launch.command)
+    yield _check_pacer(engine, name, is_ours)
+    if is_ours:
         return
     policy, threshold, budget = (" ".join(pair) for pair in SCHEDULING_FLAGS.items())
-    for trial, does, flags in (
+    trials = [
         (
             vllm_flags.reports_cached_tokens,
             "report cached tokens",
@@ -190,10 +199,40 @@ def _check_scheduling(engine: Engine, name: str, model: str) -> Iterator[Finding
         ),
         (vllm_flags.reads_in_chunks, "read long prompts in chunks", f"{threshold} {budget}"),
         (vllm_flags.honours_priority, "put chat first", f"{policy} {budget}"),
-    ):
+    ]
+    # The last two are the second best to the pacer, for an operator who has chosen to go without.
+    for trial, does, flags in trials if engine.settings.pacing is False else trials[:1]:
         found = trial(engine, model)
         trouble = f"{name} {'could not be shown to' if found is None else 'does not'} {does}"
         yield _judge(found, f"{name} does {does}", "warn", trouble, f"start vLLM with {flags}")
+
+
+def _check_pacer(engine: Engine, name: str, is_ours: bool) -> Finding:
+    settings, reported = engine.settings, engine.vitals and engine.vitals.pacer
+    if reported == "on":
+        return Finding("ok", f"{name} has the pacer, which keeps chat fast")
+    if reported == "unsuited":
+        return Finding("ok", f"{name} leaves its steps to vLLM: the pacer does not suit its set-up")
+    if reported == "failed":
+        text = f"{name}'s pacer has failed, so it reads prompts in chunks of a fixed size"
+        remedy = _PACER_REMEDY.format(settings.name) if is_ours else "report this, and restart it"
+        return Finding("warn", text, remedy)
+    if settings.pacing is False:
+        return Finding("ok", f"{name} has no pacer, as its `pacing: false` says")
+    text = f"{name} has no pacer, so long prompts slow chat and chat slows scripts"
+    if is_ours:
+        remedy = f"`llm-server engines restart {settings.name}` adds it, unless `launch.args` has "
+        return Finding("warn", text, remedy + "another --scheduler-cls or --scheduling-policy")
+    if settings.pacing:
+        text = f"{name} has `pacing: true`, but its /metrics show no pacer"
+    folder, flags = standalone.__path__[0], " ".join(map(" ".join, PACER_FLAGS.items()))
+    remedy = (
+        "start vLLM like this, without --long-prefill-token-threshold and --max-num-batched-tokens "
+        "(on another host, copy that folder first):\n"
+        f'  export PYTHONPATH={shlex.quote(folder)} PROMETHEUS_MULTIPROC_DIR="$(mktemp -d)"\n'
+        f"  vllm serve MODEL {flags} --enable-prompt-tokens-details"
+    )
+    return Finding("warn", text, remedy)
 
 
 def _check_version(engine: Engine, name: str) -> Iterator[Finding]:

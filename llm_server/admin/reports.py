@@ -114,6 +114,7 @@ class Reports:
                     "running": load.used,
                     "kv_tokens": card.kv_tokens,
                     "kv_tokens_used": load.memory if card.kv_tokens else None,
+                    "pacer": card.pacer_status,
                     "reading_prompts": load.long_lanes + load.short_lanes,
                     "waiting": pools.get(card.pool, {}).get("waiting", 0),
                     "workers": len(card.workers),

@@ -12,8 +12,8 @@ from contextlib import closing
 import orjson
 
 from llm_server.engines.base import Engine
-from llm_server.policy.costs import PROMPT_CHUNK
 from llm_server.protocol.events import Json
+from llm_server.standalone.pacer.contract import FIXED_CHUNK
 
 TRIAL_SECONDS = 120
 _CHUNKS, _CROWD = 7, 80
@@ -40,7 +40,7 @@ def reports_cached_tokens(engine: Engine, model: str) -> bool | None:
 
 def reads_in_chunks(engine: Engine, model: str) -> bool | None:
     """A tiny prompt goes in beside a long one, and makes a token in each of its steps."""
-    prompts, steps = [_prompt(1), _prompt(_CHUNKS * PROMPT_CHUNK)], 0
+    prompts, steps = [_prompt(1), _prompt(_CHUNKS * FIXED_CHUNK)], 0
     with closing(_choices(engine, model=model, prompt=prompts, max_tokens=2 * _CHUNKS)) as choices:
         for choice in choices:
             if choice["index"] == 1:
@@ -51,7 +51,7 @@ def reads_in_chunks(engine: Engine, model: str) -> bool | None:
 
 def honours_priority(engine: Engine, model: str) -> bool | None:
     """An urgent prompt is sent once a crowd of others has begun, and should pass many of them."""
-    crowd = [_prompt(PROMPT_CHUNK) for _ in range(_CROWD)]
+    crowd = [_prompt(FIXED_CHUNK) for _ in range(_CROWD)]
     served = _choices(engine, model=model, prompt=crowd, max_tokens=1, priority=2)
     with closing(served), ThreadPoolExecutor(1) as thread:
         if next(served, None) is None:

@@ -66,7 +66,7 @@ def examine(path: Path | None, url: str | None) -> None:
         failed = failed or finding.level == "FAIL"
         click.echo(f"{finding.level:4}  {finding.text}")
         if finding.remedy:
-            click.echo(f"      to mend: {finding.remedy}")
+            click.echo(f"      to mend: {finding.remedy}".replace("\n", "\n      "))
     raise SystemExit(int(failed))
 
 

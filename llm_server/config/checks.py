@@ -148,6 +148,11 @@ class Checker:
         for index, argument in enumerate(launch.get("args", [])):
             if argument.partition("=")[0] in ("--host", "--port", "--api-key", "--uds"):
                 self._fail((*place, "launch", "args", index), f"llm-server sets {argument} itself")
+        if engine.get("kind", "vllm") != "vllm":
+            for key in engine.keys() & {"pacing", "chat_speed"}:
+                self._fail((*place, key), "only vLLM can have the pacer")
+        elif "chat_speed" in engine and engine.get("pacing") is False:
+            self._fail((*place, "chat_speed"), "it needs the pacer; remove `pacing: false`")
         if "swap_group" in engine and not launch:
             self._fail((*place, "swap_group"), "only an engine with `launch` can be swapped")
         if "min_stay_seconds" in engine and "swap_group" not in engine:

@@ -71,6 +71,8 @@ class EngineSettings:
     swap_group: str | None = None
     min_stay_seconds: float | None = None  # None: by its load time
     unsupported_fields: Sequence[str] = ()
+    pacing: bool | None = None  # None: a launched vLLM gets the pacer, and any other is asked
+    chat_speed: float | None = None  # tokens a second; None: the pacer chooses
 
     @property
     def protocol(self) -> str:

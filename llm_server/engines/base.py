@@ -22,6 +22,7 @@ from llm_server.engines.watchdog import Activity, Watchdog
 from llm_server.policy.catalog import Abilities
 from llm_server.protocol.events import Delta, Json, Usage
 from llm_server.protocol.job import Job
+from llm_server.standalone.pacer.contract import LONGEST_REST
 
 CONTROL_SECONDS = 5.0
 MAX_REPLY_BYTES = 256 * MIB
@@ -38,6 +39,7 @@ class Vitals:
     requests: float | None  # running and waiting
     kv_tokens: int | None  # the size of its KV cache
     waiting: float = 0  # those of its requests that are in its own queue
+    pacer: str | None = None  # as in EngineCard
 
 
 class Engine:
@@ -60,6 +62,17 @@ class Engine:
     @property
     def reports_progress(self) -> bool:
         return bool(self.vitals and self.vitals.progress)
+
+    @property
+    def pacer(self) -> str | None:
+        """As the engine reports it; else, for a vLLM of the operator's own, as they say."""
+        launch = self.settings.launch
+        is_promised = self.settings.pacing and (not launch or launch.command)
+        return (self.vitals and self.vitals.pacer) or ("on" if is_promised else None)
+
+    def longest_rest(self, job: Job) -> float:
+        """The seconds for which the pacer may let this job wait between two tokens."""
+        return LONGEST_REST if job.priority and self.pacer == "on" else 0
 
     def check_health(self) -> None:
         """Raises requests.RequestException unless the engine answers."""

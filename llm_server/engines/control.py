@@ -45,6 +45,10 @@ class ClientGoneError(Exception):
     """The client closed its connection before its reply was complete."""
 
 
+class StoppedError(Exception):
+    """The queue has put a request of the idle lane back in line, to make room for another."""
+
+
 class Cancellation:
     """Interrupts a job between its steps, so that no greenlet is killed inside a Redis call."""
 
@@ -55,10 +59,15 @@ class Cancellation:
         self.interrupt: Callable[[], object] | None = None  # ends the present wait; never blocks
 
     def cancel(self, reason: Exception) -> None:
-        if self.reason is None:
+        if self.reason is None or isinstance(self.reason, StoppedError):
             self.reason = reason
             if self.interrupt:
                 self.interrupt()
+
+    def resume(self) -> None:
+        """A stop ends only the present call."""
+        if isinstance(self.reason, StoppedError):
+            self.reason = None
 
     def check(self) -> None:
         if self.reason:

@@ -9,18 +9,19 @@ import requests
 from llm_server.engines.base import Discovery, Vitals
 from llm_server.engines.openai import OpenAiEngine
 from llm_server.policy.catalog import Abilities
-from llm_server.policy.costs import PROMPT_CHUNK
 from llm_server.protocol.errors import ApiError, engine_error, shorten
 from llm_server.protocol.events import Json
 from llm_server.protocol.job import Job, Operation
+from llm_server.standalone.pacer import contract
 
 ADAPTER_LOAD_SECONDS = 300.0  # it may have to download the adapter
 
-# What our scheduling counts on: chat goes first, and one prompt takes only a chunk of each step.
+PACER_FLAGS = {"--scheduling-policy": "priority", "--scheduler-cls": contract.SCHEDULER}
+# Without the pacer: chat goes first, and one prompt takes only a chunk of each step.
 SCHEDULING_FLAGS = {
     "--scheduling-policy": "priority",
-    "--long-prefill-token-threshold": str(PROMPT_CHUNK),
-    "--max-num-batched-tokens": str(8 * PROMPT_CHUNK),
+    "--long-prefill-token-threshold": str(contract.FIXED_CHUNK),
+    "--max-num-batched-tokens": str(contract.FIXED_STEP),
 }
 
 # The cache's use is among them because reading a long prompt moves no counter until its end.
@@ -30,6 +31,8 @@ _PROGRESS = re.compile(
 _REQUESTS = re.compile(r"(?m)^vllm:num_requests_(?:running|waiting)(?:{.*})? (\S+)")
 _WAITING = re.compile(r"(?m)^vllm:num_requests_waiting(?:{.*})? (\S+)")
 _KV_TOKENS = re.compile(r'(?m)^vllm:cache_config_info{.*\bkv_cache_size_tokens="(\d{1,12})"')
+_PACER = re.compile(rf"(?m)^{contract.GAUGE}(?:{{.*}})? (\S+)")
+PACER_STATES = {contract.PACING: "on", contract.UNSUITED: "unsuited", contract.FAILED: "failed"}
 
 _log = logging.getLogger(__name__)
 
@@ -71,6 +74,8 @@ class VllmEngine(OpenAiEngine):
         fields = super().own_fields(job)
         if job.priority is not None:
             fields["priority"] = job.priority
+        if job.priority == 0 and self.settings.chat_speed and job.operation.generates:
+            fields["vllm_xargs"] = {"chat_speed": self.settings.chat_speed}  # for the pacer
         if job.stream and job.operation is Operation.CHAT:
             # vLLM sends no chunk while a parser holds text back, so we could not count its tokens.
             asked = job.read("include_reasoning", "logprobs", "tool_choice", "tools")
@@ -113,11 +118,13 @@ def parse_vitals(metrics: str) -> Vitals | None:
         inside = list(map(float, _REQUESTS.findall(metrics)))
         waiting = sum(map(float, _WAITING.findall(metrics)))
         progress = tuple(map(float, _PROGRESS.findall(metrics)))
-    except ValueError:
+        pacers = [round(float(value)) for value in _PACER.findall(metrics)]
+    except (ValueError, OverflowError):
         return None
     # With data parallelism each replica has a line, and a cache, of its own.
     kv_tokens = sum(map(int, _KV_TOKENS.findall(metrics)))
-    return Vitals(progress, sum(inside) if inside else None, kv_tokens or None, waiting)
+    pacer = PACER_STATES.get(min(pacers)) if pacers else None
+    return Vitals(progress, sum(inside) if inside else None, kv_tokens or None, waiting, pacer)
 
 
 def _load_failed(name: str, cause: str) -> ApiError:

@@ -38,7 +38,7 @@ class Watchdog:
     def __init__(self, engine: "Engine", job: Job) -> None:
         self._engine = engine
         self._patience = engine.settings.first_token_timeout_seconds
-        self._allowance = job.max_tokens * SLOWEST_SECONDS_PER_TOKEN
+        self._allowance = job.max_tokens * SLOWEST_SECONDS_PER_TOKEN + engine.longest_rest(job)
         self._heard_at = time.monotonic()
         self._steady = False
         self._examination: gevent.Greenlet[..., Activity] | None = None

@@ -156,7 +156,8 @@ class EngineMonitor:
         self.engine.observe()
         vitals = self.engine.vitals
         size = vars(capacity(self.engine.settings, vitals.kv_tokens if vitals else None))
-        self._card = replace(self._card, pool=next(iter(models)), models=models, task=task, **size)
+        card = replace(self._card, pool=next(iter(models)), models=models, task=task, **size)
+        self._card = replace(card, pacer=self.engine.pacer)
         self.engine.probe_model, self.engine.probe_task = self._card.pool, task
         self._discovered_at = time.monotonic()
 

@@ -237,4 +237,5 @@ class EngineSet:
             restarting=state.restarting,
             crashed=state.crashed,
             failure=state.failure,
+            pacer_failure=state.pacer_failure,
         )

@@ -2,6 +2,7 @@
 
 import logging
 import secrets
+import shutil
 import socket
 import time
 from contextlib import suppress
@@ -14,10 +15,13 @@ from llm_server.config.settings import Config, Document, EngineSettings, Launch,
 from llm_server.fleet.monitor import engine_id
 from llm_server.launch.children import Child, ChildState, Janitor, LaunchError
 from llm_server.launch.diagnosis import diagnose
+from llm_server.launch.pacing import METRICS_VARIABLE, pacer_environment
 from llm_server.launch.petals_command import petals_command
 from llm_server.launch.vllm_command import adapter_sources, vllm_command
 from llm_server.policy.catalog import EngineCard
 from llm_server.policy.launch_status import Phase
+from llm_server.policy.validation import pick
+from llm_server.standalone.pacer.contract import SCHEDULER
 
 START_SECONDS = 3600.0  # the first start downloads the model
 STOP_SECONDS = 10.0
@@ -25,6 +29,8 @@ UNMEASURED_LOAD_SECONDS = 60.0
 _STALE_REPORT_SECONDS = 2.0  # until then, "up" may be said of the process before this one
 _WELL_AFTER_SECONDS = 3.0  # longer than the watch for alerts takes to look
 _PORTS = range(61000, 65536)  # Linux lends no connection these, so ours stays free while it sleeps
+
+_IN_THE_PACER = 'pacer/vllm_adapter.py", line'  # in a traceback
 
 _log = logging.getLogger(__name__)
 
@@ -51,6 +57,8 @@ class EngineState(msgspec.Struct):
     restarting: bool = False
     replaced: bool = False  # it leaves as soon as its successor takes requests
     fallback: "EngineState | None" = None  # what comes back if this one does not start
+    pacer_failure: str = ""  # why it runs without the pacer that it should have
+    paced_command: list[str] | None = None  # kept until it has started without the pacer
 
     def fail(self, cause: str) -> None:
         self.failure, self.failed_at = cause, time.monotonic()
@@ -69,6 +77,7 @@ class LaunchedEngine:
     ) -> None:
         self.state = state or _new_state(settings, launch, config, janitor)
         self.launch = launch
+        self._config = config
         self.url: str = self.state.document["url"]
         self.api_key: str = self.state.document["api_key"]
         self.settings = replace(settings, url=self.url)
@@ -82,8 +91,9 @@ class LaunchedEngine:
         return cls(settings, settings.launch, config, janitor, state)
 
     def configure(self, document: Document) -> None:
-        """Takes the new settings, but for `launch`."""
-        own = {name: self.state.document[name] for name in ("launch", "url", "api_key")}
+        """Takes the new settings, but for those that need a restart."""
+        own = pick(self.state.document, "launch", "url", "api_key", "pacing")
+        document = {name: value for name, value in document.items() if name != "pacing"}
         if document["launch"].get("initial_peers"):  # that kind comes only with its restart
             own["kind"] = self.settings.kind
         self.state.document = document | own
@@ -98,6 +108,9 @@ class LaunchedEngine:
             for key in sorted(wanted | running)
             if wanted.get(key) != running.get(key)
         ]
+        was_off = self.state.document.get("pacing") is False
+        if was_off != (config.engines[self.state.name].pacing is False):
+            changed.append("pacing")
         sources = [] if self.launch.command else adapter_sources(self.launch, config, self.settings)
         return changed + (["adapters"] if set(sources) - set(self.state.adapters) else [])
 
@@ -111,8 +124,9 @@ class LaunchedEngine:
             self._check_health(card, restart_after)
         elif may_start and self.child.due and state.phase in (Phase.LOADING, Phase.FAILED):
             try:
+                self._empty_metrics_folder()
                 self.child.start()
-            except LaunchError as error:
+            except (LaunchError, OSError) as error:
                 self._note_failure(str(error), hopeless=True)
 
     def _check_health(self, card: EngineCard | None, restart_after: float) -> None:
@@ -127,6 +141,7 @@ class LaunchedEngine:
             state.phase, state.load_seconds = Phase.UP, running_for
             state.up_since = state.up_at = state.busy_at = now
             state.fallback, state.restarting, state.known_down = None, False, False
+            state.paced_command = None
             return
         else:
             hangs = running_for > START_SECONDS
@@ -141,10 +156,42 @@ class LaunchedEngine:
             state.crashed = True
             state.fail(f"It ended with status {status}.")
             state.phase = Phase.ASLEEP if self.settings.swap_group else Phase.LOADING
+            if _IN_THE_PACER in self.child.output():
+                self._drop_pacer("vLLM ended with an error in a step that the pacer had planned.")
         elif state.phase is not Phase.LEAVING:
             cause, remedy = diagnose(self.child.output())
+            if (not remedy or "scheduler-cls" in cause) and self._drop_pacer(cause):
+                return
+            if state.paced_command:  # it fails without the pacer too, so that was not the cause
+                state.child.command, state.paced_command = state.paced_command, None
+                state.pacer_failure = ""
             lines = [cause or f"It ended with status {status}.", remedy and f"To mend: {remedy}"]
             self._note_failure("\n".join(filter(None, lines)), hopeless=bool(remedy))
+
+    def _drop_pacer(self, cause: str) -> bool:
+        """The pacer uses parts of vLLM that may change. Returns whether the engine had it."""
+        state, port = self.state, self.url.rpartition(":")[2]
+        if SCHEDULER not in state.child.command or SCHEDULER in self.launch.args:
+            return False
+        try:
+            unpaced = replace(self.settings, pacing=False)
+            command = vllm_command(self.launch, port, self._config, unpaced, {})
+        except LaunchError:
+            return False
+        state.paced_command, state.child.command = (
+            state.child.command,
+            [*command, *self.launch.args],
+        )
+        state.pacer_failure = cause or "vLLM did not start with it."
+        _log.warning("%s is started again without the pacer: %s", self.child.name, cause)
+        return True
+
+    def _empty_metrics_folder(self) -> None:
+        """Else vLLM would report the counts, and the pacer, of its earlier runs."""
+        folder = _metrics_folder(self._config, self.state.name)
+        if self.state.child.env.get(METRICS_VARIABLE) == str(folder):
+            shutil.rmtree(folder, ignore_errors=True)
+            folder.mkdir(parents=True)
 
     def _note_failure(self, failure: str, hopeless: bool) -> None:
         state = self.state
@@ -152,6 +199,10 @@ class LaunchedEngine:
         state.fail(failure)
         state.crashed, state.restarting = True, False
         _log.error("%s does not start. %s", self.child.name, failure)
+
+
+def _metrics_folder(config: Config, name: str) -> Path:
+    return Path(config.data_dir).absolute() / f"engine-{name}.metrics"
 
 
 def _free_port() -> str:
@@ -176,7 +227,10 @@ def _new_state(
     else:
         command = vllm_command(launch, port, config, settings, env)
     name, log = settings.name, Path(config.data_dir) / f"engine-{settings.name}.log"
-    child = Child(f"engine {name}", [*command, *launch.args], janitor, {**env, **launch.env}, log)
+    env |= launch.env
+    if SCHEDULER in command:
+        env |= pacer_environment(launch, _metrics_folder(config, name))
+    child = Child(f"engine {name}", [*command, *launch.args], janitor, env, log)
     document = config.document.get("engines", {}).get(name, {})
     return EngineState(
         name,

@@ -9,9 +9,9 @@ from contextlib import suppress
 from typing import Any
 
 from llm_server.config.settings import Config, EngineSettings, Launch
-from llm_server.engines.vllm import SCHEDULING_FLAGS, is_too_old
+from llm_server.engines.vllm import is_too_old
 from llm_server.launch.children import LaunchError
-from llm_server.policy.costs import PROMPT_CHUNK
+from llm_server.launch.pacing import fixed_chunk_flags, pacer_flags, wants_pacer
 from llm_server.policy.images import MAX_PIXELS
 
 PYTHON_VARIABLE = "LLM_SERVER_VLLM_PYTHON"
@@ -85,7 +85,10 @@ def vllm_command(
     if os.path.isabs(launch.model) and not launch.given_names:
         command += ["--served-model-name", *launch.names]
     command += ["--enable-prompt-tokens-details", "--disable-uvicorn-access-log"]
-    command += _scheduling_flags(launch, config, python)
+    if wants_pacer(launch, settings):
+        command += pacer_flags(launch)
+    else:
+        command += fixed_chunk_flags(launch, _model_if_chunked(launch, config, python))
     if launch.values_of("--max-model-len") is None and launch.values_of("--config") is None:
         command += ["--max-model-len", "auto"]  # the whole context of most models fits no 24 GB
     if sources := adapter_sources(launch, config, settings):
@@ -96,35 +99,20 @@ def vllm_command(
     return command
 
 
-def _scheduling_flags(launch: Launch, config: Config, python: str) -> list[str]:
-    """Those that the operator's `args` neither set nor rule out."""
-    wanted = {"--scheduling-policy": SCHEDULING_FLAGS["--scheduling-policy"]}
-    if _reads_prompts_in_chunks(launch, config, python):
-        wanted = dict(SCHEDULING_FLAGS)
-        # vLLM refuses a step smaller than its batch, and a chunk larger than its context.
-        if (launch.number_of("--max-num-seqs") or 0) > int(wanted["--max-num-batched-tokens"]):
-            del wanted["--max-num-batched-tokens"]
-        if (launch.number_of("--max-model-len") or PROMPT_CHUNK) < PROMPT_CHUNK:
-            del wanted["--long-prefill-token-threshold"]
-    return [word for pair in wanted.items() if launch.values_of(pair[0]) is None for word in pair]
+def _model_if_chunked(launch: Launch, config: Config, python: str) -> dict[str, Any] | None:
+    """The model's config.json, unless it is an encoder, which must read a prompt whole.
 
-
-def _reads_prompts_in_chunks(launch: Launch, config: Config, python: str) -> bool:
-    """An encoder must read a prompt whole. vLLM would cut it all the same, or refuse to start."""
-    if any(launch.values_of(flag) is not None for flag in _FLAGS_AGAINST_CHUNKS):
-        return False
-    if launch.values_of("--runner") == ["pooling"]:
-        return False
-    if task := next(
-        (config.models[name].task for name in launch.names if name in config.models), None
-    ):
-        return task == "generate"
+    vLLM would cut an encoder's prompt all the same, or refuse to start.
+    """
+    task = next((config.models[name].task for name in launch.names if name in config.models), None)
+    ruled_out = any(launch.values_of(flag) is not None for flag in _FLAGS_AGAINST_CHUNKS)
+    if ruled_out or launch.values_of("--runner") == ["pooling"] or task not in (None, "generate"):
+        return None
     revision = (launch.values_of("--revision") or [])[:1]
     files = [(launch.model, name, *revision) for name in ("config.json", "modules.json")]
     model, embedding_modules = _read_json(files, launch, python)
-    return not embedding_modules and (model.get("architectures") or _DECODERS)[0].endswith(
-        _DECODERS
-    )
+    is_decoder = (model.get("architectures") or _DECODERS)[0].endswith(_DECODERS)
+    return model if task or (is_decoder and not embedding_modules) else None
 
 
 def _read_json(files: list[tuple[str, ...]], launch: Launch, python: str) -> list[Any]:

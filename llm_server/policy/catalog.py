@@ -65,6 +65,12 @@ class EngineCard:
     unheard: bool = False  # it has never answered, so its models are only those that we expect
     unsupported_fields: Sequence[str] = ()  # as its operator says
     worker_renders: bool = False  # it takes no chats, so its worker makes prompts of them
+    pacer: str | None = None  # on, failed, or unsuited to its model; None if it has none
+
+    @property
+    def pacer_status(self) -> str:
+        failed_to_start = self.launch and self.launch.pacer_failure
+        return self.pacer or ("failed" if failed_to_start else "off")
 
     @property
     def phase(self) -> Phase | None:

@@ -1,14 +1,12 @@
 """How work is measured. The Redis scripts get these numbers from here."""
 
 OUTPUT_WEIGHT = 2  # making a token costs the engine about twice as much as reading one
-PROMPT_CHUNK = 256  # the tokens of one prompt that the engine reads in one step
-SMALL_PROMPT = 512  # uncached tokens; a prompt of no more takes no prompt lane
+SMALL_PROMPT = 512  # uncached tokens; a prompt of no more is read in a step or two
 MARK_GROWTH = 1.03  # each of a prompt's marks covers this much more than the one before
 MARK_LENGTH = 8  # hex digits
 
 FOR_SCRIPTS = {
     "OUTPUT_WEIGHT": OUTPUT_WEIGHT,
-    "PROMPT_CHUNK": PROMPT_CHUNK,
     "SMALL_PROMPT": SMALL_PROMPT,
     "MARK_GROWTH": MARK_GROWTH,
     "MARK_LENGTH": MARK_LENGTH,

@@ -29,3 +29,4 @@ class LaunchStatus(msgspec.Struct, frozen=True):
     restarting: bool = False
     crashed: bool = False  # it ended by itself, and is not well again yet
     failure: str = ""  # the latest one's cause and remedy
+    pacer_failure: str = ""  # why it was started again without the pacer

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from hashlib import blake2b
 
 import orjson
 
@@ -58,7 +57,7 @@ class Plan:
     width: int  # the slots that one of its prompts takes
     idle_lane: bool
     limit_field: str | None  # the field that set the output limit, if the client did
-    affinity: str | None  # the same for each turn of a conversation
+    affinity: str | None = None  # not used: `marks` show which conversation it continues
     sizes: Sequence[int] = ()  # each prompt's likely tokens
     exact_sizes: bool = False  # the prompts are token ids
     marks: str | None = None
@@ -165,12 +164,11 @@ class _Planner:
             job = as_completion(job, spec, model.abilities)
         for name in reply.echo.keys() & {"temperature", "top_p", "max_output_tokens"}:
             reply.echo[name] = job.max_tokens if name == "max_output_tokens" else fields.get(name)
-        affinity = _affinity(fields, salt) if len(model.engines) > 1 else None
         idle_lane = body.get("service_tier") == "flex"
         job.prompt_estimate = reply.prompt_estimate = self._estimate()
         seed = orjson.dumps([salt, model.id, pick(fields, *_FOR_TEMPLATES, "suffix")])
         return Plan(
-            *(job, model, reply, width, idle_lane, limit_field, affinity),
+            *(job, model, reply, width, idle_lane, limit_field),
             sizes=[min(size, model.context or size) for size in self._sizes.likely],
             exact_sizes=self._sizes.exact,
             marks=marks(self._sizes.text, seed) if generates and self._sizes.text else None,
@@ -370,14 +368,3 @@ def _prompts(name: str, value: str | list[object], most: int) -> list[str] | lis
     if len(prompts) > most:
         raise invalid(name, f"{len(prompts)} prompts is greater than the maximum of {most}")
     return prompts  # type: ignore[return-value]
-
-
-def _affinity(fields: Json, salt: str) -> str | None:
-    if "messages" in fields:
-        roles = [message["role"] for message in fields["messages"]]
-        start = fields["messages"][: roles.index("user") + 1 if "user" in roles else 1]
-    elif isinstance(fields.get("prompt"), str):
-        start = fields["prompt"][:256]
-    else:
-        return None
-    return blake2b(orjson.dumps(start), digest_size=12, key=salt.encode()).hexdigest()

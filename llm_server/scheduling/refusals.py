@@ -76,8 +76,14 @@ def explain(refusal: Refusal, plan: Plan) -> ApiError:
         return engine_unavailable(
             f"The operator has stopped this model. {stopped.message}".strip() if stopped else ""
         )
+    if cause == "never_fits":
+        message = (
+            f"This request can never run: it needs about {refusal.needed} tokens of the engine's "
+            f"cache, which holds {limit}. Send a shorter prompt."
+        )
+        return ApiError(400, "context_length_exceeded", message, job.input_field)
     if cause == "no_idle_lane":
-        return invalid("service_tier", "this model has too few slots for an idle lane")
+        return invalid("service_tier", "this model has too few slots for a stream in the idle lane")
     if cause == "idle_lane_off":
         return invalid("service_tier", "the idle lane is switched off for you")
     if cause == "strict":

@@ -16,6 +16,7 @@ from llm_server.engines.control import (
     EngineBusyError,
     EngineFaultError,
     Events,
+    StoppedError,
 )
 from llm_server.policy.catalog import Model
 from llm_server.policy.plan import Plan
@@ -110,6 +111,8 @@ class QueuedRequest:
             math.inf if self._streams else settings.max_plain_wait_seconds,
             math.inf if max_wait is None else max_wait,
         )
+        if not self._streams and "idle" in (ticket.spec.lane, over_quota):
+            ticket.spec.stoppable = True
         tickets.live[ticket.spec.id] = ticket
         try:
             admission = tickets.queue.admit(
@@ -140,6 +143,21 @@ class QueuedRequest:
 
         `on_piece` gets each piece of a plain reply before it is put aside.
         """
+        while True:
+            try:
+                yield from self._run_batches(check_caller, on_piece)
+                break
+            except StoppedError:  # its ticket is back in line already, and the call costs nothing
+                self._ticket.cancellation.resume()
+                self._running, self._waited_for = None, "turn"
+                self._retries.start_over()
+                self._timing.end_call(time.monotonic(), next_batch=True)
+        if self._unsent:
+            yield self._unsent
+
+    def _run_batches(
+        self, check_caller: Callable[[], object], on_piece: Callable[[list[Delta]], object]
+    ) -> Events:
         ticket, job = self._ticket, None
         while True:
             grant = ticket.grant if job else (yield from self._wait(check_caller))
@@ -167,17 +185,14 @@ class QueuedRequest:
                 continue
             self._unsent += join_choices(pieces)
             if self._finish_call(job):
-                break
+                return
             job = None
-        if self._unsent:
-            yield self._unsent
 
     def settle(self, error: Exception | None, receipt: Receipt) -> Allowance:
         """Bills the request, and stores its receipt. Returns what is left of the limits."""
         settlement, now = self._bill(*self._ending(error)), time.monotonic()
         forecast = self._admission.forecast
         speed = self._timing.tokens_per_second(settlement.completion, now)
-        settlement.speed = (speed or 0) / max(self._ticket.spec.sequences, 1)
         self.receipt = structs.replace(
             receipt,
             queued_ms=round(self._timing.queued(now) * 1000),
@@ -254,9 +269,11 @@ class QueuedRequest:
 
     def _job_for(self, grant: Grant) -> Job:
         job = self._batches.next(grant.parts)
-        # A prompt lane is freed by the first token, which only a stream shows. And a bulky reply is
-        # read in pieces.
-        stream = job.stream or (self._can_stream and (grant.prompt_lanes > 0 or self._bulky))
+        # Only a stream shows the first token. A bulky reply is read in pieces. And a request that
+        # the pacer may rest must pay for the tokens that we saw, not for its time.
+        may_rest = grant.paced and bool(grant.priority)
+        wants_stream = grant.prompt_lanes > 0 or self._bulky or may_rest
+        stream = job.stream or (self._can_stream and wants_stream)
         if stream == job.stream and grant.priority is None:
             return job
         return replace(job, stream=stream, priority=grant.priority)
@@ -304,6 +321,8 @@ class QueuedRequest:
 
     def _retry(self, error: ApiError | EngineFaultError, job: Job) -> Job | None:
         """The job to run at once, or None if the request went back in line. Or raises."""
+        if isinstance(self._ticket.cancellation.reason, StoppedError):
+            raise self._ticket.cancellation.reason from None
         fault = self._fault = error if isinstance(error, EngineFaultError) else None
         cancelled = self._ticket.cancellation.reason is not None
         retry = None if self._sent_of_call or cancelled else self._retries.after(error, job)

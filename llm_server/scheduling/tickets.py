@@ -7,7 +7,7 @@ from contextlib import suppress
 import gevent
 from gevent.event import Event
 
-from llm_server.engines.control import Cancellation
+from llm_server.engines.control import Cancellation, StoppedError
 from llm_server.protocol.events import Usage
 from llm_server.store.connection import StoreUnavailableError
 from llm_server.store.core import Store
@@ -39,12 +39,17 @@ class Ticket:
     def engine(self) -> str | None:
         return self.grant.engine if self.grant else None
 
+    def wait_again(self, next_batch: NextBatch | None = None) -> None:
+        self.grant, self.begun, self.next_batch = None, False, next_batch
+        self.granted.clear()
+        self.spec.attempt += 1
+
 
 class Tickets:
     """The live tickets of one process, and the settlements that Redis has not confirmed."""
 
     def __init__(self, store: Store) -> None:
-        self.queue = Queue(store, self.grant, self._wake_after)
+        self.queue = Queue(store, self.grant, self._wake_after, self._stop)
         self.live: dict[str, Ticket] = {}
         self._unsettled: dict[str, tuple[Ticket, Settlement, bytes]] = {}
         self._wake_at = math.inf
@@ -73,9 +78,7 @@ class Tickets:
             self.queue.first_token(ticket.spec.id, ticket.spec.attempt, ticket.usage.prompt)
 
     def requeue(self, ticket: Ticket, next_batch: NextBatch | None = None) -> None:
-        ticket.grant, ticket.begun, ticket.next_batch = None, False, next_batch
-        ticket.granted.clear()
-        ticket.spec.attempt += 1
+        ticket.wait_again(next_batch)
         if next_batch:
             ticket.spec.parts, ticket.spec.size = next_batch.parts, next_batch.size
         self._send_requeue(ticket)
@@ -112,6 +115,12 @@ class Tickets:
         for ticket in [ticket for ticket in self.live.values() if ticket.requeue_owed]:
             self._send_requeue(ticket)
         return engines_version
+
+    def _stop(self, ticket_id: str, attempt: int) -> None:
+        ticket = self.live.get(ticket_id)
+        if ticket and ticket.grant and attempt == ticket.spec.attempt + 1:
+            ticket.wait_again()
+            ticket.cancellation.cancel(StoppedError())
 
     def _restore(self, ticket: Ticket) -> None:
         parts = ticket.grant.parts if ticket.grant else 1

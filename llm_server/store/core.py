@@ -2,11 +2,8 @@
 
 import hashlib
 import hmac
-import re
 import secrets
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from functools import cache
-from pathlib import Path
 from typing import Any
 
 import gevent
@@ -14,7 +11,6 @@ import orjson
 import redis
 from gevent.event import AsyncResult
 
-from llm_server.policy.costs import FOR_SCRIPTS
 from llm_server.protocol.events import Json
 from llm_server.store.connection import (
     Command,
@@ -23,37 +19,16 @@ from llm_server.store.connection import (
     client_for,
     listen,
 )
+from llm_server.store.scripts import read_scripts
 
 FORMAT_VERSION = 1
 DAY_SECONDS = 86400
 
-_LUA = Path(__file__).parent / "lua"
-_EXPORT = re.compile(r"(?m)^(?:function (\w+)|(\w+(?:, \w+)*) =)")
 _BATCH = 500
 
 
 class StoreFormatError(Exception):
     """A store or a backup that this release cannot read."""
-
-
-def read_scripts() -> dict[str, str]:
-    """Each script's text, with the shared files in place of its `--#include` lines."""
-    constants = "".join(f"local {name} = {value}\n" for name, value in FOR_SCRIPTS.items())
-    return {path.stem: constants + _expanded(path.read_text()) for path in _LUA.glob("*.lua")}
-
-
-def _expanded(text: str) -> str:
-    return re.sub(
-        r"(?m)^--#include (.*)$", lambda line: "".join(map(_shared, line[1].split())), text
-    )
-
-
-@cache
-def _shared(name: str) -> str:
-    """The file in a block of its own, since Lua allows one block only 200 local names."""
-    text = (_LUA / "shared" / f"{name}.lua").read_text()
-    exports = [function or values for function, values in _EXPORT.findall(text)]
-    return f"local {', '.join(exports)}\ndo\n{text}end\n" if exports else _expanded(text)
 
 
 class Store:

@@ -47,7 +47,7 @@ class TicketSpec:
     weight: float = 1
     lane: str = "main"
     only: Sequence[str] | None = None  # engine ids, where not all of the pool's engines serve it
-    affinity: str | None = None  # the same for each turn of a conversation
+    affinity: str | None = None  # not used: `marks` show which conversation it continues
     attempt: int = 0  # goes up each time it returns to the line
     size: int | None = None  # the likely tokens of its largest next part
     exact_size: bool | None = None
@@ -58,6 +58,7 @@ class TicketSpec:
     chat: bool | None = None  # as admission found
     scopes: Sequence[Scope] | None = None
     person: str | None = None  # the id of that one of its scopes
+    stoppable: bool | None = None  # its client gets nothing before the end, so it can start anew
 
 
 @dataclass(slots=True)
@@ -87,15 +88,16 @@ class Admission:
 
 
 class Grant(msgspec.Struct, frozen=True):
-    """Leave to run on one engine, and on what terms."""
+    """Permission for a ticket to run on one engine."""
 
     attempt: int = 0
     engine: str = ""
     parts: int = 1
-    prompt_lanes: int = 0  # they are taken until Redis hears of the first token
+    prompt_lanes: int = 0  # if any, Redis is to be told of the first token
     priority: int | None = None
     cached: int = 0  # the prompt tokens that the engine should have in its cache
     waited_for: str | None = None
+    paced: bool = False  # the engine has a pacer
 
     @classmethod
     def parse(cls, text: str) -> "Grant":
@@ -127,14 +129,15 @@ class Settlement:
     idle_tokens: int = 0  # against the idle lane's
     prompt_was_read: bool = False  # so `prompt` is the engine's count, and is in its cache
     cached_is_known: bool = False
-    speed: float = 0  # tokens a second of one sequence
+    speed: float = 0  # not used
 
 
 class Queue:
     """The fair queue in Redis.
 
     Any script may grant some of this process's tickets; `on_grant` gets each id and its grant as
-    text. `on_wake` gets the seconds after which `dispatch` should be called.
+    text. `on_wake` gets the seconds after which `dispatch` should be called. `on_stop` gets the id
+    and the new attempt of a running ticket that a heartbeat has put back in line.
     """
 
     def __init__(
@@ -142,8 +145,10 @@ class Queue:
         store: Store,
         on_grant: Callable[[str, str], None] | None = None,
         on_wake: Callable[[float], None] | None = None,
+        on_stop: Callable[[str, int], None] | None = None,
     ) -> None:
         self.store = store
+        self._on_stop = on_stop
         self._on_grant = on_grant
         self._on_wake = on_wake
 
@@ -263,6 +268,9 @@ class Queue:
     def _pass_grants(self, result: Json) -> Json:
         if (wake_in := result.pop("wake_in", None)) and self._on_wake:
             self._on_wake(wake_in / 1000)
+        for ticket_id, attempt in result.pop("stopped", {}).items():
+            if self._on_stop:
+                self._on_stop(ticket_id, attempt)
         for ticket_id, grant in result.pop("grants", {}).items():
             if self._on_grant:
                 self._on_grant(ticket_id, grant)

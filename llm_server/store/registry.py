@@ -18,7 +18,7 @@ from llm_server.store.queue import LEASE_SECONDS, Queue
 _READ_BY_SCRIPTS = ("id", "name", "pool", "slots", "reserved", "up")
 _NEWER = ("kv_tokens", "long_prompts")  # an earlier release does not publish these
 _KEPT_IN_CARD = ("kind", "models", "task", "stalled")
-_KEPT_IF_SET = ("unsupported_fields", "worker_renders")  # an earlier release cannot read these
+_KEPT_IF_SET = ("unsupported_fields", "worker_renders", "pacer")  # the first release has none
 
 
 @dataclass(frozen=True)
@@ -62,6 +62,7 @@ class Registry:
     def publish(self, card: EngineCard) -> None:
         record = {name: getattr(card, name) for name in _READ_BY_SCRIPTS}
         record |= without_none({name: getattr(card, name) for name in _NEWER})
+        record |= {"paced": True} if card.pacer == "on" else {}
         kept = [*_KEPT_IN_CARD, *(name for name in _KEPT_IF_SET if getattr(card, name))]
         record["card"] = orjson.dumps({name: getattr(card, name) for name in kept}).decode()
         self._queue.run("publish_engine", {**record, "lease": LEASE_SECONDS * 1000})

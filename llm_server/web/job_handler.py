@@ -357,7 +357,6 @@ def _ticket(request_id: str, caller: Caller, plan: Plan) -> TicketSpec:
         weight=caller.tier.weight,
         lane="idle" if plan.idle_lane else "main",
         only=plan.model.only,
-        affinity=plan.affinity,
         exact_size=plan.exact_sizes or None,
         marks=plan.marks,
         packs=(job.operation.uses_model and not job.operation.generates) or None,

@@ -42,6 +42,7 @@ _ENGINE_GAUGES = {
     "long_prompts": "Long prompts that are being read",
     "short_prompts": "Short prompts that are being read",
     "engine_up": "Whether the engine has a worker, and is healthy or asleep in its swap group",
+    "engine_pacer": "1 if the pacer sizes its steps, -1 if the pacer has failed, else 0",
 }
 
 
@@ -112,6 +113,7 @@ class _StoreCollector(Collector):
                     load.short_lanes,
                     (card.up or card.stopping) and bool(card.workers),
                 ),
+                {"on": 1, "failed": -1}.get(card.pacer_status, 0),
             )
             for gauge, value in zip(gauges, values, strict=True):
                 gauge.add_metric([card.name, card.id], value)

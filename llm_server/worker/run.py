@@ -85,7 +85,7 @@ class JobRun:
             if self._on_failure:
                 self._on_failure(failure, started)
             if isinstance(failure, ClientGoneError):
-                self._note_unseen_work(started, heard_at)
+                self._note_unseen_work(job, started, heard_at)
             raise
         self._take_totals(job, totals, tracker.cut_short)
 
@@ -115,17 +115,20 @@ class JobRun:
             raise EngineFaultError("The engine cannot be reached.", reached=False) from None
         return job
 
-    def _note_unseen_work(self, started: float, heard_at: float | None) -> None:
+    def _note_unseen_work(self, job: Job, started: float, heard_at: float | None) -> None:
         """A client that left a silent call pays by time, but only while the engine was working."""
         engine, usage, now = self._engine, self._usage, time.monotonic()
-        if heard_at and now - heard_at < NORMAL_GAP_SECONDS:
+        rest = engine.longest_rest(job)
+        if heard_at and now - heard_at < NORMAL_GAP_SECONDS + rest:
+            return
+        if heard_at and rest and engine.queued_at > heard_at:  # the pacer may have preempted it
             return
         working = engine.progress_at > max(started, now - NORMAL_GAP_SECONDS)
         working = working or engine.makes_tokens(PARTING_CHECK_SECONDS)
         until = now if working else engine.progress_at
         usage.stalled = until <= started
         if heard_at or not usage.live:  # a stream that has not begun has made nothing yet
-            usage.unseen_seconds = max(0, until - (heard_at or started))
+            usage.unseen_seconds = max(0, until - (heard_at + rest if heard_at else started))
 
     def _take_totals(self, job: Job, totals: Usage, cut_short: bool) -> None:
         usage = self._usage

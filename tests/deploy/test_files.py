@@ -41,6 +41,11 @@ def test_the_compose_file_and_its_config_agree(monkeypatch, tmp_path):
     launched = gpu_command(tmp_path)
     given = [word for flag in services["vllm"]["command"] for word in flag.split("=")]
     assert " ".join(launched[launched.index("--port") + 2 :]) in " ".join(given)
+    vllm = services["vllm"]
+    (pacer,) = (one for one in vllm["volumes"] if one["type"] == "bind")
+    assert (DEPLOY / pacer["source"] / "vllm_adapter.py").exists()
+    assert pacer["target"] == vllm["environment"]["PYTHONPATH"] + "/pacer"
+    assert vllm["environment"]["PROMETHEUS_MULTIPROC_DIR"] in vllm["tmpfs"]
     config = ConfigSource(DEPLOY / "docker" / "config" / "llm-server.yaml").load()
     assert config.trusted_proxies == [services["nginx"]["networks"]["front"]["ipv4_address"]]
     edit = services["nginx"]["command"][2].partition(" /site.conf")[0]

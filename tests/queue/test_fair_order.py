@@ -3,6 +3,7 @@ from collections import Counter
 import pytest
 
 from llm_server.policy import costs
+from llm_server.policy.prompt_size import marks
 
 
 def service(tickets):
@@ -63,31 +64,7 @@ def test_a_slot_that_makes_nothing_is_charged_by_time(make_queue):
     assert [ticket.user for ticket in queue.serve(8)] == ["honest"] * 8
 
 
-def test_reserved_slots_go_only_to_users_with_nothing_running_who_are_not_far_ahead(make_queue):
-    queue = make_queue(slots=4, reserved=1)
-    queue.add("flood", 20)
-    assert len(queue.running) == 3
-    (light,) = queue.add("light", output=3000)
-    assert light in queue.running
-    queue.end(light)
-    assert queue.add("light")[0] not in queue.running
-    assert queue.add("newcomer")[0] in queue.running
-
-
-def test_freed_slots_are_held_for_a_wide_ticket_and_only_reserved_grants_pass(make_queue):
-    queue = make_queue(slots=5, reserved=1)
-    queue.add("flood", 20)
-    (wide,) = queue.add("wide", width=3)
-    queue.serve(2)
-    assert len(queue.running) == 2
-    (light,) = queue.add("light")
-    assert light in queue.running
-    queue.end(light)
-    queue.serve(1)
-    assert wide in queue.running
-
-
-def test_the_idle_lane_takes_at_most_half_and_yields_to_anyone(make_queue):
+def test_streams_in_the_idle_lane_take_at_most_half_and_yield_to_anyone(make_queue):
     queue = make_queue(slots=4)
     flex = queue.add("batch", 10, lane="idle", limits={"tokens_per_day": 1})
     assert list(queue.running) == flex[:2]
@@ -96,15 +73,6 @@ def test_the_idle_lane_takes_at_most_half_and_yields_to_anyone(make_queue):
     assert {queue.tickets[ticket].user for ticket in queue.running} == {"ann"}
     queue.serve(1)
     assert queue.granted[-1] == flex[2]
-
-
-def test_a_conversation_returns_to_its_engine_while_that_has_room(make_queue):
-    queue = make_queue(slots=2, engines=("one", "two"))
-    first, second, third = queue.add("ann", 3, affinity="talk")
-    assert queue.running[first] == queue.running[second] != queue.running[third]
-    queue.serve(3)
-    queue.add("bob", 2)
-    assert set(queue.running.values()) == {"one", "two"}
 
 
 def test_a_ticket_that_its_engine_failed_keeps_its_place(make_queue):
@@ -164,23 +132,6 @@ def test_the_forecast_learns_how_often_newcomers_pass_a_heavy_user(make_queue):
     assert queue.ask("heavy")[1].forecast < 2
 
 
-def test_work_that_kept_nobody_waiting_leaves_no_lead(make_queue):
-    queue = make_queue(slots=4, reserved=1)
-    queue.end(queue.add("ann", prompt=60_000)[0])
-    queue.add("flood", 20)
-    assert queue.add("ann")[0] in queue.running
-
-
-@pytest.mark.parametrize(("seconds", "starts"), [(0, False), (150, True)])
-def test_a_lead_fades_while_its_user_is_away(make_queue, seconds, starts):
-    queue = make_queue(slots=4, reserved=1)
-    (large,) = queue.add("ann", prompt=60_000)
-    queue.add("flood", 20)
-    queue.end(large)
-    queue.advance(seconds)
-    assert (queue.add("ann")[0] in queue.running) == starts
-
-
 def test_long_replies_leave_reserved_slots_for_newcomers(make_queue):
     queue = make_queue(slots=6, reserved=2)
     queue.add("flood", 20)
@@ -212,3 +163,122 @@ def test_a_token_count_needs_no_slot(make_queue):
     queue.add("ann", 3, limits=limits)
     (count,) = queue.add("ann", prompt=0, output=0, width=0, limits=limits)
     assert count in queue.running and queue.pool["engines"]["one"]["used"] == 1
+
+
+def test_a_reserved_slot_goes_to_chat_with_nothing_running(make_queue):
+    queue = make_queue(slots=4, reserved=1)
+    queue.add("flood", 20)
+    assert len(queue.running) == 3
+    first, second = queue.add("light", 2)
+    assert first in queue.running
+    queue.end(first)
+    assert second in queue.running
+    queue.end(second)
+    assert queue.add("large", prompt=20_000)[0] not in queue.running
+    assert queue.add("newcomer")[0] in queue.running
+
+
+def test_a_newcomer_does_not_wait_behind_chat_that_may_not_use_the_reserve(make_queue):
+    queue = make_queue(slots=4, reserved=1)
+    queue.add("flood", 20)
+    for number in range(5):
+        queue.add(f"long{number}", output=4000, least_output=4000)
+    assert queue.add("newcomer")[0] in queue.running
+
+
+def test_freed_slots_are_saved_for_a_wide_ticket_but_for_those_that_it_leaves(make_queue):
+    queue = make_queue(slots=7, reserved=1)
+    earlier = queue.add("flood", 20)[:6]
+    (wide,) = queue.add("wide", width=5)
+    for ticket in earlier[:5]:
+        queue.end(ticket)
+    assert len(queue.running) == 2  # the last of the earlier ones, and one that has passed
+    queue.end(earlier[5])
+    assert wide in queue.running
+
+
+def test_a_conversation_returns_to_its_engine_while_that_has_room(make_queue):
+    queue = make_queue(slots=2, engines=("one", "two"))
+    talk = {"prompt": 1000, "marks": marks(b"x" * 4000, b"ann")}
+    (opening,) = queue.add("ann", **talk)
+    queue.end(opening)
+    engines = [queue.running[ticket] for ticket in queue.add("ann", 3, **talk)]
+    assert [name == queue.grants[opening].engine for name in engines] == [True, True, False]
+
+
+def turns_before(queue, user):
+    """How many of the flood's tickets start before one of this user's that is not chat."""
+    (ticket,) = queue.add(user, prompt=20_000)
+    for turns in range(30):
+        if ticket in queue.running:
+            return turns
+        queue.serve(1)
+    return 30
+
+
+def test_work_that_kept_nobody_waiting_leaves_no_lead(make_queue):
+    queue = make_queue(slots=1)
+    queue.end(queue.add("ann", prompt=60_000)[0])
+    queue.add("flood", 40, prompt=1000)
+    assert turns_before(queue, "ann") == 1
+
+
+@pytest.mark.parametrize(("seconds", "turns"), [(0, 30), (150, 2)])
+def test_a_lead_fades_while_its_user_is_away(make_queue, seconds, turns):
+    queue = make_queue(slots=1)
+    (large,) = queue.add("ann", prompt=60_000)
+    queue.add("flood", 40, prompt=1000)
+    queue.end(large)
+    queue.advance(seconds)
+    queue.end(next(iter(queue.running)), "failed")  # so that its time is not charged
+    assert turns_before(queue, "ann") == turns
+
+
+def test_a_front_ends_people_share_by_tokens_not_by_requests(make_queue):
+    queue, sizes = make_queue(slots=1), {"small": (10, 20), "reads": (460, 20), "writes": (10, 245)}
+    served = Counter()
+
+    def ask(name):
+        queue.ask("webui", *sizes[name], **queue.person(name))
+
+    for name in [*sizes] * 4:
+        ask(name)
+    for _ in range(600):
+        (ticket,) = queue.serve(1)
+        served[name := ticket.person[7:]] += costs.service(ticket.prompt, ticket.output)
+        ask(name)
+    assert list(served.values()) == pytest.approx([served["small"]] * 3, rel=0.1)
+
+
+def test_a_person_who_comes_late_gets_no_credit_for_that(make_queue):
+    queue = make_queue(slots=1)
+    queue.add("webui", 60, **queue.person("early"), prompt=1000)
+    queue.serve(40)
+    queue.add("webui", 20, **queue.person("late"), prompt=1000)
+    assert 4 <= [ticket.person for ticket in queue.serve(12)].count("person:late") <= 7
+
+
+def test_people_who_are_held_by_their_front_ends_limit_hide_nobodys_chat(make_queue):
+    queue, limits = make_queue(slots=8, reserved=2), {"concurrent": 1}
+    for number in range(40):
+        queue.add("webui", limits=limits, **queue.person(number))
+    queue.add("flood", 20)
+    assert queue.add("newcomer")[0] in queue.running
+
+
+def test_tickets_at_a_keys_limit_hide_no_others_and_keep_their_order(make_queue):
+    queue = make_queue(slots=8)
+    held = queue.add("ann", 150, key="capped", key_limits={"concurrent": 2})
+    (other,) = queue.add("ann")
+    assert list(queue.running) == [*held[:2], other]
+    queue.end(other)
+    queue.end(held.pop(2), "aborted")
+    assert [ticket.id for ticket in queue.serve(149)] == held
+
+
+def test_all_the_room_that_a_wide_ticket_leaves_under_a_keys_limit_is_used(make_queue):
+    queue, capped = make_queue(slots=8), {"key": "capped", "key_limits": {"concurrent": 4}}
+    (wide,) = queue.add("ann", width=4, **capped)
+    held = queue.add("ann", 30, **capped)
+    queue.end(wide)
+    assert sorted(queue.running) == held[:4]

@@ -35,7 +35,7 @@ def test_after_redis_was_away_nobody_is_reaped_at_once(make_queue):
 
 def test_a_retry_avoids_the_engine_that_failed(make_queue):
     queue = make_queue(engines=("one", "two"))
-    (ticket,) = queue.add("ann", affinity="talk")
+    (ticket,) = queue.add("ann")
     failed = queue.running[ticket]
     queue.queue.requeue(ticket, 1)
     assert queue.running[ticket] != failed

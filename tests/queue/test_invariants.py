@@ -1,13 +1,17 @@
 """Random histories against a model that only keeps lists."""
 
+import json
+import lzma
 import random
 
 import pytest
 
 from llm_server.policy.prompt_size import marks
 from tests.support.processes import leaks
+from tests.support.spec import DATA
 
 SLOTS, RESERVED, CACHE = 5, 1, 24_000
+LAST_RELEASE = json.loads(lzma.decompress((DATA / "scripts-cb225fe.json.xz").read_bytes()))
 LIMITS = {
     "ann": {},
     "bob": {"concurrent": 2, "queued": 4},
@@ -17,9 +21,9 @@ LIMITS = {
 
 
 class History:
-    def __init__(self, queue, seed):
-        self.queue, self.random = queue, random.Random(seed)
-        self.processes = [queue.queue, queue.process()]
+    def __init__(self, queue, seed, scripts=None):
+        self.queue, self.random, self.scripts = queue, random.Random(seed), scripts
+        self.processes = [queue.queue, queue.process(scripts)]
         self.owner, self.admitted_at, self.paid = {}, {}, dict.fromkeys(LIMITS, 0)
         self.reserved, self.virtual_time, self.up = {}, 0, {"one": True, "two": True}
 
@@ -30,6 +34,8 @@ class History:
         prompt, parts = pick([1, 50, 900, 5000, 5200, 11_000]), pick([1, 1, 1, 3])
         fields = {"limits": LIMITS[user], "lane": lane, "parts": parts, "exact_size": True}
         fields["marks"] = marks(b"x" * 4 * prompt, user.encode()) if parts == 1 else None
+        if self.random.random() < 0.3:
+            fields |= self.queue.person(f"{user} {pick(range(2))}", concurrent=2)
         ticket, admission = self.queue.ask(user, prompt, pick([1, 100]), slots, process, **fields)
         if not admission.refused:
             self.owner[ticket], self.admitted_at[ticket] = process, self.queue.now
@@ -70,7 +76,7 @@ class History:
         for ticket in [one for one, owner in self.owner.items() if owner is self.processes[1]]:
             del self.owner[ticket], self.queue.tickets[ticket], self.admitted_at[ticket]
             self.queue.running.pop(ticket, None)
-        self.processes[1] = self.queue.process()
+        self.processes[1] = self.queue.process(self.scripts)
         for _ in range(9):
             self.tick()
 
@@ -107,7 +113,9 @@ class History:
             assert max(self.taken(own, "main"), self.taken(own, "idle")) <= cap
             if line and any(map(self.has_room, up)):  # nobody waits without a cause
                 oldest = min(line, key=lambda one: snapshot["tickets"][one.id]["sequence"])
-                assert self.taken(own, "main") + oldest.width > cap
+                same = [one for one in own if one.person and one.person == oldest.person]
+                is_held = self.taken(same, "main") + oldest.width > 2
+                assert is_held or self.taken(own, "main") + max(one.width for one in line) > cap
             self.check_meters(user, limits, self.taken(own))
 
     def taken(self, tickets, lane=None):
@@ -118,13 +126,13 @@ class History:
         """For any ticket. An engine that is scheduled by memory must at least not stand idle."""
         if "kv_tokens" not in engine:
             return engine["used"] <= 2
-        return engine["used"] == 0 and engine["paced_until"] <= self.queue.now * 1000
+        return engine["used"] == 0
 
     def check_resources(self, engine, records):
         assert engine["memory"] == sum(record.get("memory", 0) for record in records) <= CACHE
         for kind in ("long_lanes", "short_lanes"):
             lanes = [one["prompt_lanes"] for one in records if one.get("lane_kind") == kind]
-            assert engine[kind] == sum(lanes) <= 6
+            assert engine[kind] == sum(lanes) <= (6 if self.scripts else 4)
         if "kv_tokens" in engine:
             assert engine["heavy"] == sum(not record.get("chat") for record in records)
             assert all(one["memory"] >= one["size"] * one["batch"] for one in records)
@@ -142,8 +150,9 @@ class History:
 @pytest.mark.parametrize("seed", range(4))
 @pytest.mark.parametrize("cache", [None, CACHE])
 def test_resources_lines_and_meters_always_match_the_tickets(make_queue, shared_redis, seed, cache):
+    """With odd seeds, one of the two processes runs the last release, as during an upgrade."""
     queue = make_queue(slots=SLOTS, reserved=RESERVED, engines=("one", "two"), kv_tokens=cache)
-    history = History(queue, seed)
+    history = History(queue, seed, LAST_RELEASE if seed % 2 else None)
     steps = {"arrive": 45, "leave": 32, "tick": 14, "flip_engine": 4, "retry": 4, "crash": 1}
     steps |= {"read_a_prompt": 15, "end_a_batch": 8}
     for step in history.random.choices(list(steps), steps.values(), k=400):
@@ -153,3 +162,16 @@ def test_resources_lines_and_meters_always_match_the_tickets(make_queue, shared_
     for ticket in list(queue.tickets):
         queue.end(ticket, "failed", via=history.owner[ticket])
     assert leaks(shared_redis.client, queue.prefix) == []
+
+
+def test_users_whom_the_last_release_has_ranked_keep_their_turn(make_queue):
+    queue = make_queue(slots=1, kv_tokens=CACHE)
+    old = queue.process(LAST_RELEASE)
+    for ticket in queue.add("first", 2, via=old, prompt=17_000):
+        queue.end(ticket, via=old)
+    queue.advance(86400)
+    queue.add("new", 20, prompt=17_000)
+    (waiting,) = queue.add("old", via=old, prompt=17_000)
+    queue.process().heartbeat({})
+    queue.serve(1)
+    assert queue.record(waiting).get("engine") == "one"

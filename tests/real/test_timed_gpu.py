@@ -1,13 +1,15 @@
 """vLLM's real scheduler, on a model of a GPU."""
 
 import random
+import re
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from bench.members import prose
-from tests.support.client import streamed_text
-from tests.support.processes import wait_for
+from tests.support.client import samples, streamed_text
+from tests.support.processes import ROOT, wait_for
 from tests.support.real_engines import (
     START_SECONDS,
     direct,
@@ -19,7 +21,6 @@ from tests.support.real_engines import (
 pytestmark = pytest.mark.timeout(START_SECONDS + 300)
 
 CACHE = 40_000
-FLAGS = ("--scheduling-policy priority", "--long-prefill-token-threshold 256")
 
 
 @pytest.fixture(scope="module")
@@ -34,7 +35,7 @@ def metric(server, name):
 
 def test_the_cache_is_read_from_the_engine_and_never_overfilled(server, member):
     (engine,) = server.admin("engines/list")
-    assert (engine["kv_tokens"], engine["slots"]) == (CACHE, 39)
+    assert (engine["kv_tokens"], engine["slots"], engine["pacer"]) == (CACHE, 39, "on")
     person, batch = member(server), member(server, tier="batch")
     assert person.chat().ok
     with ThreadPoolExecutor(8) as pool:
@@ -47,15 +48,53 @@ def test_the_cache_is_read_from_the_engine_and_never_overfilled(server, member):
     assert metric(server, "num_preemptions_total") == 0
 
 
-def test_the_doctor_tells_each_flag_by_its_effect(server, stack):
-    engine = direct(server)
-    flagged = {"url": engine.url, "api_key": engine.key}
-    reports = [
-        stack.server(engines={"main": one}, options={"start": False}).cli("doctor").stdout
-        for one in (flagged, {"url": timed_gpu_alone(stack)})
-    ]
-    assert [[flag in report for flag in FLAGS] for report in reports] == [[False] * 2, [True] * 2]
-    assert "--enable-prompt-tokens-details" not in reports[0]
+def doctor(stack, **engine):
+    return stack.server(engines={"main": engine}, options={"start": False}).cli("doctor").stdout
+
+
+def test_the_doctors_two_lines_add_the_pacer_to_an_operators_own_vllm(stack, member):
+    plain = timed_gpu_alone(stack)
+    export, flags = re.search(
+        r"(export .*)\n +vllm serve MODEL (.*)", doctor(stack, url=plain)
+    ).groups()
+    without = doctor(stack, url=plain, pacing=False)
+    assert "does not read long prompts in chunks" in without and "not put chat first" in without
+
+    shown = subprocess.check_output(["env", "-i", "sh", "-c", f"{export}; env"], text=True)
+    env = dict(line.split("=", 1) for line in shown.splitlines())
+    env["PYTHONPATH"] += f":{ROOT}/bench/timed_gpu"
+    paced = timed_gpu_alone(stack, None, *flags.split(), env=env)
+    assert "has the pacer" in (report := doctor(stack, url=paced)) and "export" not in report
+    client = member(stack.server(engines={"main": {"url": paced, "chat_speed": 40}}))
+    assert client.chat().ok
+    assert [value for key, value in samples(client).items() if key[0] == "engine_pacer"] == [1]
+
+
+def test_a_vllm_that_the_pacer_no_longer_fits_is_started_without_it(stack, member, tmp_path):
+    (tmp_path / "pacer").mkdir()
+    (tmp_path / "pacer/__init__.py").write_text("from vllm.v1.core import gone")
+    launch = timed_gpu_launch(CACHE)
+    launch["env"]["PYTHONPATH"] += f":{tmp_path}"
+    server = serve_as_init_does(stack, launch)
+    assert member(server).chat().ok and server.admin("engines/list")[0]["pacer"] == "failed"
+    assert "without the pacer: ImportError" in server.cli("doctor").stdout
+    report = doctor(stack, url=direct(server).url, api_key=direct(server).key, pacing=False)
+    assert "does read long prompts in chunks" in report and "does put chat first" in report
+
+
+def test_the_pacer_takes_the_idle_lanes_room_for_others(server, member):
+    batch, person = member(server, tier="batch"), member(server)
+    before = metric(server, "num_preemptions_total")
+    with ThreadPoolExecutor(4) as pool:
+        texts = [prose(random.Random(f"flex{seed}"), 8000) for seed in range(4)]
+        replies = [
+            pool.submit(batch.chat, one, max_tokens=500, service_tier="flex") for one in texts
+        ]
+        wait_for(lambda: metric(server, "kv_cache_usage_perc") > 0.55, 60)
+        assert person.chat(prose(random.Random(0), 20_000)).ok
+        assert not all(reply.done() for reply in replies)
+        assert {reply.result().json()["usage"]["completion_tokens"] for reply in replies} == {500}
+    assert metric(server, "num_preemptions_total") > before
 
 
 def test_a_full_engine_is_not_taken_for_a_hung_one(server, stack, member):

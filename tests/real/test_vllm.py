@@ -1,12 +1,16 @@
 """A chat model on real vLLM."""
 
 import json
+import random
 import re
+from concurrent.futures import ThreadPoolExecutor
 
 import anthropic
 import openai
 import pytest
 
+from bench.members import prose
+from llm_server.engines.vllm import parse_vitals
 from tests.support import spec
 from tests.support.client import CHAT, Client, chat_body, error_of, events, streamed_text
 from tests.support.processes import wait_for
@@ -251,3 +255,24 @@ def test_a_long_plain_reply_is_the_engines_own_though_we_stream_it(server, clien
         )
 
     assert rounded(ours) == rounded(own)
+
+
+def test_greedy_text_under_load_is_the_same_as_without_the_pacer(server, stack):
+    prompts = [
+        f"{prose(random.Random(size), size)}\nThat story is about" for size in (900, 700, 500)
+    ]
+    prompts += ["The capital of France is", "One, two, three,", "def fibonacci(n):"]
+    fields = {"model": CHAT_MODEL, "temperature": 0, "max_tokens": 16}
+
+    def texts(one):
+        def ask(prompt, priority):
+            body = {"prompt": prompt, "priority": priority, **fields}
+            return direct(one).post("/v1/completions", body).json()["choices"][0]["text"]
+
+        with ThreadPoolExecutor(len(prompts)) as pool:
+            return list(pool.map(ask, prompts, [2, 1, 1, 0, 0, 0]))
+
+    plain = serve_model(stack, CHAT_MODEL, "--max-model-len", CONTEXT, engine={"pacing": False})
+    assert [one.admin("engines/list")[0]["pacer"] for one in (server, plain)] == ["on", "off"]
+    assert texts(server) == texts(plain)
+    assert parse_vitals(direct(server).get("/metrics").text).pacer == "on"

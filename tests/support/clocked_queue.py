@@ -9,7 +9,7 @@ from llm_server.policy.catalog import EngineCard
 from llm_server.protocol.events import Usage
 from llm_server.scheduling.billing import EngineCall, bill
 from llm_server.store.core import Store
-from llm_server.store.queue import Grant, NextBatch, Queue, TicketSpec
+from llm_server.store.queue import Grant, NextBatch, Queue, Scope, TicketSpec
 from llm_server.store.registry import Registry
 
 NOON = 20000 * 86400 + 43200
@@ -27,9 +27,9 @@ class ClockedQueue:
         for name in engines:
             self.publish(name, slots, reserved)
 
-    def process(self):
-        self.stores.append(Store(self.redis.url, self.prefix, clock_key=f"{self.prefix}clock"))
-        return Queue(self.stores[-1], self._on_grant, self._on_wake)
+    def process(self, scripts=None):
+        self.stores.append(Store(self.redis.url, self.prefix, scripts, f"{self.prefix}clock"))
+        return Queue(self.stores[-1], self._on_grant, self._on_wake, self._on_stop)
 
     def close(self):
         for store in self.stores:
@@ -64,6 +64,16 @@ class ClockedQueue:
             )
         return identifier, admission
 
+    def person(self, name, **limits):
+        """The fields of a ticket that a front end sends for this person."""
+        scope = Scope(f"person:{name}", "person", limits)
+        return {"scopes": [scope], "person": scope.id}
+
+    def beat(self, via=None):
+        """A heartbeat of the process that has all tickets."""
+        live = {name: 0 if name in self.running else None for name in self.tickets}
+        return (via or self.queue).heartbeat(live)
+
     def add(self, user, count=1, **fields):
         return [self.ask(user, **fields)[0] for _ in range(count)]
 
@@ -80,9 +90,7 @@ class ClockedQueue:
             identifier, ticket.attempt, NextBatch(served, parts, ticket.size)
         )
 
-    def end(
-        self, identifier, end="done", completion=None, via=None, prompt=None, cached=None, speed=0
-    ):
+    def end(self, identifier, end="done", completion=None, via=None, prompt=None, cached=None):
         ticket, ran = self.tickets.pop(identifier), self.running.pop(identifier, None)
         made = ticket.output * ticket.sequences if completion is None else completion
         usage = Usage(
@@ -90,7 +98,6 @@ class ClockedQueue:
         )
         calls = [EngineCall(usage)] if ran and end in ("done", "aborted") else []
         settlement = bill(identifier, end, calls, 0.1, ticket.lane == "idle")
-        settlement.speed = speed
         receipt = {"id": identifier, "time": int(self.now), "outcome": end}
         return (via or self.queue).settle(settlement, orjson.dumps(receipt))
 
@@ -113,6 +120,10 @@ class ClockedQueue:
         self.grants[identifier] = grant = Grant.parse(text)
         self.running[identifier] = grant.engine
         self.granted.append(identifier)
+
+    def _on_stop(self, identifier, attempt):
+        self.tickets[identifier].attempt = attempt
+        del self.running[identifier]
 
     def _on_wake(self, seconds):
         self.wake_in = seconds

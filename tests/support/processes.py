@@ -225,7 +225,7 @@ local function check(name, record, counts)
     if (record[count] or 0) ~= 0 then found[#found + 1] = name .. ' ' .. count end
   end
 end
-for kind in ('tickets owned:* line:* ready:* fresh:* chat:* job:*'):gmatch('%S+') do
+for kind in ('tickets owned:* line:* ready:* held:* fresh:* chat:* job:*'):gmatch('%S+') do
   for _, key in ipairs(redis.call('KEYS', ARGV[1] .. kind)) do found[#found + 1] = key end
 end
 for _, key in ipairs(redis.call('KEYS', ARGV[1] .. 'state:*')) do
@@ -238,7 +238,7 @@ for _, packed in ipairs(redis.call('HVALS', ARGV[1] .. 'pools')) do
   check(pool.name, pool, 'waiting idle_waiting')
   for id, engine in pairs(pool.engines) do
     check(id, engine, 'used idle_used memory idle_memory heavy growth')
-    check(id, engine, 'long_lanes short_lanes reading')
+    check(id, engine, 'long_lanes short_lanes')
     for _, kept in pairs(engine.kept or {}) do check(id, kept, 'waiter') end
   end
 end

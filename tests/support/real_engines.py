@@ -4,10 +4,13 @@ import json
 import os
 import subprocess
 import sys
+import sysconfig
 
 import requests
 import yaml
 
+from bench.timed_gpu.gpus import GPUS
+from llm_server import standalone
 from llm_server.admin.starter import starter_config
 from llm_server.config.settings import Launch, from_document
 from llm_server.launch.supervisor import resolved_path
@@ -48,6 +51,23 @@ def direct(server):
     return Client(engine["url"], engine["api_key"], {"Content-Type": "application/json"})
 
 
+def beside_vllm(module, *arguments, version=None):
+    """The command and environment that run a module of ours with vLLM's Python.
+
+    `version` is an official release, in place of the CPU build. Our own packages come last, so that
+    they hide none of vLLM's.
+    """
+    source = [ROOT / ".venv-vllm-sources" / version] if version else []
+    assert all(path.is_dir() for path in source), f"`scripts/test --real` downloads vLLM {version}"
+    paths = os.pathsep.join(map(str, [*source, ROOT, *standalone.__path__]))
+    start = (
+        f"import runpy, sys; sys.path.append({sysconfig.get_path('purelib')!r});"
+        f"runpy.run_module({module!r}, run_name='__main__')"
+    )
+    command = [os.environ["LLM_SERVER_VLLM_PYTHON"], "-c", start, *map(str, arguments)]
+    return command, {**os.environ, "PYTHONPATH": paths, "PYTHONHASHSEED": "0"}
+
+
 def make_model_file(kind, target):
     tools = python_tool("model-files", "gguf<1", "safetensors<1", "ml-dtypes<1", "huggingface-hub")
     maker = ROOT / "tests/real/model_files.py"
@@ -56,18 +76,21 @@ def make_model_file(kind, target):
     return str(target)
 
 
-def timed_gpu_launch(kv_tokens=None):
+def timed_gpu_launch(kv_tokens=None, gpu="4090-8b"):
     """The `launch` of real vLLM with a model of a GPU in place of its forward pass."""
     env = {"PYTHONPATH": str(ROOT / "bench/timed_gpu"), "VLLM_ALLOW_LONG_MAX_MODEL_LEN": "1"}
     env |= {"TIMED_GPU_KV_TOKENS": str(kv_tokens)} if kv_tokens else {}
+    env["TIMED_GPU"] = gpu
     arguments = ["--distributed-executor-backend", "timed_gpu.TimedGpu", "--block-size", "16"]
+    arguments += ["--max-num-batched-tokens", GPUS[gpu].step_tokens, "--max-num-seqs", 256]
     return {**launch_of(CHAT_MODEL, *arguments, "--max-model-len", 32768), "env": env}
 
 
-def timed_gpu_alone(stack, kv_tokens=None, *arguments):
+def timed_gpu_alone(stack, kv_tokens=None, *arguments, gpu="4090-8b", env=None):
     """The URL of that engine with vLLM's own scheduling flags, and nothing in front of it."""
-    launch, port = Launch(**timed_gpu_launch(kv_tokens)), free_port()
-    env, config = dict(launch.env), from_document({"data_dir": "", "engines": {"main": {}}})
+    launch, port = Launch(**timed_gpu_launch(kv_tokens, gpu)), free_port()
+    env = {**launch.env, **(env or {})}
+    config = from_document({"data_dir": "", "engines": {"main": {}}})
     command = vllm_command(launch, str(port), config, config.engines["main"], env)
     command = command[: command.index("--scheduling-policy")]
     engine, url = stack.enter_context(Process()), f"http://127.0.0.1:{port}"
@@ -86,7 +109,7 @@ def serve_as_init_does(stack, launch, engine=None):
     return stack.server(redis=None, options={"seconds": START_SECONDS}, **config)
 
 
-def gpu_command(folder, version="0.35.0", args=(), models=None):
+def gpu_command(folder, version="0.35.0", args=(), models=None, **engine):
     """What we would launch where the official vLLM is installed. Only its metadata is."""
     (folder / "vllm.dist-info").mkdir(exist_ok=True)
     (folder / "vllm.dist-info/METADATA").write_text(f"Name: vllm\nVersion: {version}\n")
@@ -95,6 +118,10 @@ def gpu_command(folder, version="0.35.0", args=(), models=None):
     python.write_text(f'#!/bin/sh\n{env} exec {sys.executable} "$@"')
     python.chmod(0o755)
     launch = {"model": "m", "python": str(python), "args": list(args)}
-    document = {"data_dir": "", "engines": {"main": {"launch": launch}}, "models": models or {}}
+    document = {
+        "data_dir": "",
+        "engines": {"main": {"launch": launch, **engine}},
+        "models": models or {},
+    }
     config = from_document(document)
     return vllm_command(config.engines["main"].launch, "1", config, config.engines["main"], {})

@@ -48,6 +48,7 @@ SETTINGS = {
     "version": None,
     "record": True,
     "kv_tokens": None,  # if set, it has /metrics, which tell this size
+    "pacer": None,  # and this value of the pacer's gauge
     "one_at_a_time": False,  # requests queue, as in an engine whose cache is full
     "models": None,  # in place of the list in /v1/models
     "steps": None,  # a stream's deltas, as they are
@@ -157,11 +158,13 @@ class Engine:
         if path == "/health":
             return {}, 200 if self.settings["healthy"] else 503
         if path == "/metrics" and self.settings["kv_tokens"]:
-            size = self.settings["kv_tokens"]
+            size, pacer = self.settings["kv_tokens"], self.settings["pacer"]
             return (
                 f'vllm:cache_config_info{{engine="0",kv_cache_size_tokens="{size}"}} 1.0\n'
                 f'vllm:generation_tokens_total{{engine="0"}} {self.counts["tokens"]}\n'
                 f'vllm:num_requests_running{{engine="0"}} {self.counts["running"]}\n'
+                + f'llm_server_pacer{{engine="0"}} {pacer}\n'
+                * (pacer is not None)
             ).encode(), 200
         if path == "/v1/models":
             base = {

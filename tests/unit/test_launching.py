@@ -63,8 +63,35 @@ def test_scheduling_flags_follow_the_revision_that_is_launched(tmp_path):
     (cached / "refs").mkdir()
     (cached / "refs/main").write_text(encoder)
     chunks = "--long-prefill-token-threshold"
-    assert chunks not in gpu_command(tmp_path)
-    assert chunks in gpu_command(tmp_path, args=["--revision", decoder])
+    assert chunks not in gpu_command(tmp_path, pacing=False)
+    assert chunks in gpu_command(tmp_path, args=["--revision", decoder], pacing=False)
+
+
+POLICY, PACER = "--scheduling-policy priority", "--scheduler-cls pacer.vllm_adapter.scheduler"
+CHUNK, STEP = "--long-prefill-token-threshold 256", "--max-num-batched-tokens 2048"
+TEXT, VISION = {"architectures": ["LlamaForCausalLM"]}, {"vision_config": {}}
+
+
+@pytest.mark.parametrize(
+    ("model", "args", "pacing", "expected"),
+    [
+        (TEXT, [], True, f"{POLICY} {PACER}"),
+        (TEXT, [], False, f"{POLICY} {CHUNK} {STEP}"),
+        (TEXT, ["--scheduling_policy=fcfs"], True, f"{CHUNK} {STEP}"),
+        (TEXT, ["--scheduler-cls", "mine.Own"], True, f"{POLICY} {CHUNK} {STEP}"),
+        (TEXT, ["--no-enable-chunked-prefill"], False, POLICY),
+        ({"architectures": ["BertModel"]}, [], False, POLICY),
+        (VISION, [], False, f"{POLICY} --long-prefill-token-threshold 512"),
+        (VISION, ["--mm-processor-kwargs", "{}"], False, POLICY),
+    ],
+)
+def test_steps_are_paced_or_cut_as_the_model_and_the_operator_allow(
+    tmp_path, model, args, pacing, expected
+):
+    (snapshot := tmp_path / "hub/models--m/snapshots" / ("a" * 40)).mkdir(parents=True)
+    (snapshot / "config.json").write_text(json.dumps(model))
+    command = " ".join(gpu_command(tmp_path, args=[*args, "--revision", "a" * 40], pacing=pacing))
+    assert f"access-log {expected} --max-model-len" in command
 
 
 def test_a_gpu_needs_vllm_035(tmp_path):

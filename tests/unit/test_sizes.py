@@ -1,15 +1,10 @@
-"""Prompt sizes and marks, an engine's capacity, and the flags of a launched vLLM."""
-
-import json
-import os
-import sys
+"""Prompt sizes and marks, and what an engine tells of itself."""
 
 import pytest
 
 from llm_server.config.settings import from_document
 from llm_server.engines.vllm import parse_vitals
 from llm_server.fleet.capacity import Capacity, capacity
-from llm_server.launch.vllm_command import _scheduling_flags
 from llm_server.policy.prompt_size import likely_tokens, marks
 from tests.support.policy import chat, plan
 
@@ -63,16 +58,9 @@ def test_metrics_that_tell_nothing_or_nonsense_are_harmless():
     assert parse_vitals("vllm:generation_tokens_total many") is None
 
 
-def flags(folder, architecture, *arguments):
-    (folder / "config.json").write_text(json.dumps({"architectures": [architecture]}))
-    config = config_with(launch={"model": os.fspath(folder), "args": arguments})
-    return " ".join(_scheduling_flags(config.engines["main"].launch, config, sys.executable))
-
-
-def test_a_launched_vllm_gets_the_flags_that_its_model_and_the_operator_allow(tmp_path):
-    policy, chunk = "--scheduling-policy priority", "--long-prefill-token-threshold 256"
-    step = "--max-num-batched-tokens 2048"
-    assert flags(tmp_path, "LlamaForCausalLM") == f"{policy} {chunk} {step}"
-    assert flags(tmp_path, "LlamaForCausalLM", "--scheduling_policy=fcfs") == f"{chunk} {step}"
-    assert flags(tmp_path, "LlamaForCausalLM", "--no-enable-chunked-prefill") == policy
-    assert flags(tmp_path, "BertModel") == policy
+@pytest.mark.parametrize(
+    ("values", "pacer"), [([], None), ([1], "on"), ([0], "unsuited"), ([1, -1], "failed")]
+)
+def test_the_pacer_is_as_its_worst_rank_says(values, pacer):
+    lines = [f'llm_server_pacer{{engine="{rank}"}} {one:.1f}' for rank, one in enumerate(values)]
+    assert parse_vitals("\n".join(lines)).pacer == pacer

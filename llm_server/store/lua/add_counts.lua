@@ -1,7 +1,9 @@
 -- Adds one process's counts to the metrics.
 -- In:  counts {sample: amount}, batch (an id)
 -- Sent twice, it adds once: a process sends no new batch until its last one is answered.
---#include prelude
+
+local call = require('call')
+local prefix, caller, args, DAY = call.prefix, call.caller, call.args, call.DAY
 
 local last = prefix .. 'counted:' .. caller
 if redis.call('GET', last) ~= args.batch then

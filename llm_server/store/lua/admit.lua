@@ -3,7 +3,11 @@
 -- Out: stale | refused {cause, limit, wait, needed, left, scope} | output, lane, chat, token_rate,
 --      forecast; and `left`
 -- A refusal spends nothing. Sent twice, it admits once.
---#include prelude queue forecast receipts
+
+local call, conversations, dispatch, habits = require('call'), require('conversations'), require('dispatch'), require('habits')
+local lines, maths, meter, N, periods = require('lines'), require('maths'), require('meter'), require('numbers'), require('periods')
+local receipts, records, tickets = require('receipts'), require('records'), require('tickets')
+local prefix, args, now, DAY = call.prefix, call.args, call.now, call.DAY
 
 local USEFUL_OUTPUT = 16 -- an output limit is not lowered below this
 local NETWORK_SECONDS = 8 * 86400
@@ -14,13 +18,13 @@ local HELD_CAUSES = {
 }
 
 local ticket = args.ticket
-if is_stale(ticket) then return finish({stale = true}) end
-local earlier = find_ticket(ticket.id) or redis.call('SISMEMBER', done_key, ticket.id) == 1 and ticket
+if receipts.is_stale(ticket) then return records.finish({stale = true}) end
+local earlier = records.find_ticket(ticket.id) or redis.call('SISMEMBER', call.done_key, ticket.id) == 1 and ticket
 if earlier then
-  return finish({output = earlier.output, lane = earlier.lane, left = allowance(earlier)})
+  return records.finish({output = earlier.output, lane = earlier.lane, left = meter.allowance(earlier)})
 end
 
-local own_pool, asked, refusal = pool(ticket.pool), ticket.output, nil
+local pool, asked, refusal = records.pool(ticket.pool), ticket.output, nil
 local checked -- the kind of the scope that is being checked
 
 local function refuse(cause, limit, wait, needed, left)
@@ -32,15 +36,15 @@ end
 
 -- Writes nothing, so that a flood of refusals does not grow Redis's file.
 local function refused()
-  return cjson.encode({refused = refusal, left = allowance(ticket)})
+  return cjson.encode({refused = refusal, left = meter.allowance(ticket)})
 end
 
 local function each_scope(check)
-  local meters, terms = metered_scopes(ticket)
-  for i, meter in ipairs(meters) do
-    age_meter(meter)
-    checked = terms[i].kind
-    check(meter, terms[i].limits, terms[i])
+  local scopes, rules = meter.scopes_of(ticket)
+  for i, scope in ipairs(scopes) do
+    meter.age(scope)
+    checked = rules[i].kind
+    check(scope, rules[i].limits, rules[i])
   end
   checked = nil
 end
@@ -61,7 +65,7 @@ local function fit(name, limit, used, held, wait_until_free)
     ticket.output = math.min(ticket.output, output_within(limit - used))
   elseif missing <= held then
     -- Most of a reservation comes back as soon as its request ends.
-    local soon = 1000 * clamp(own_pool.run_seconds or 1, 1, UNMEASURED_RUN_SECONDS)
+    local soon = 1000 * maths.clamp(pool.run_seconds or 1, 1, N.RUN_SECONDS)
     refuse(HELD_CAUSES[name], limit, math.min(soon, wait_until_free(missing)))
   else
     refuse(name, limit, wait_until_free(missing - held), needed, math.max(0, limit - used + held))
@@ -70,36 +74,48 @@ end
 
 local function until_midnight() return DAY - now % DAY end
 
-local function check_tokens(meter, limits, terms)
+local function check_tokens(scope, limits, rules)
   if ticket.lane == 'idle' then
     if limits.idle_tokens_per_day == 0 then return refuse('idle_lane_off') end
-    fit('idle_tokens_per_day', limits.idle_tokens_per_day, meter.idle_spent, meter.idle_held, until_midnight)
-    if not holds_in_both_lanes(terms.kind) then return end
+    fit('idle_tokens_per_day', limits.idle_tokens_per_day, scope.idle_spent, scope.idle_held, until_midnight)
+    if not meter.holds_in_both_lanes(rules.kind) then return end
   end
-  fit('tokens_per_day', limits.tokens_per_day, meter.spent, meter.held, until_midnight)
-  for _, period in ipairs(PERIODS) do
+  fit('tokens_per_day', limits.tokens_per_day, scope.spent, scope.held, until_midnight)
+  for _, period in ipairs(periods.NAMES) do
     local name = 'tokens_per_' .. period
     if limits[name] then
-      fit(name, limits[name], spent_in(period, meter, terms), meter.held, function() return until_next(period) end)
+      fit(name, limits[name], periods.spent_in(period, scope, rules), scope.held, function() return periods.until_next(period) end)
     end
   end
-  fit('tokens_per_minute', limits.tokens_per_minute, meter.tokens, math.min(meter.held, meter.tokens),
-    function(amount) return wait_for(meter, TOKENS, amount) end)
+  fit('tokens_per_minute', limits.tokens_per_minute, scope.tokens, math.min(scope.held, scope.tokens),
+    function(amount) return meter.wait_for(scope, meter.TOKENS, amount) end)
 end
 
 local function has_idle_lane()
-  for _, engine in pairs(own_pool.engines) do
-    if engine.slots / 2 >= ticket.width then return true end
+  for _, engine in pairs(pool.engines) do
+    if engine.paced or ticket.stoppable or engine.slots / 2 >= ticket.width then return true end
   end
 end
 
-if not has_open_engine(ticket) then
+-- Else it would have the engine emptied for it, and then be refused there.
+local function check_cache_size()
+  local largest = 0
+  for id, engine in pairs(pool.engines) do
+    if records.serves(ticket, id) then largest = math.max(largest, engine.kv_tokens or math.huge) end
+  end
+  -- The size is not the user's corrected one, since a refused prompt could never correct it back.
+  local tokens = (ticket.size or 0) * (ticket.exact_size and 1 or N.SURE_SHARE) + (ticket.least_output or 0)
+  if tokens > largest then refuse('never_fits', largest, nil, ticket.size + (ticket.least_output or 0)) end
+end
+
+if not dispatch.has_open_engine(ticket) then
   refuse('no_engine')
   return refused()
 end
+if ticket.width > 0 then check_cache_size() end
 if ticket.lane == 'idle' and not has_idle_lane() then refuse('no_idle_lane') end
 if ticket.sequences > 0 then each_scope(check_tokens) end
-local quota_is_spent = refusal and ticket.lane == 'main' and not refusal.cause:find('minute')
+local quota_is_spent = refusal and ticket.lane == 'main' and not (refusal.cause:find('minute') or refusal.cause == 'never_fits')
 if quota_is_spent and args.over_quota == 'idle' and has_idle_lane() then
   local in_main_lane = refusal
   refusal, ticket.lane, ticket.output = nil, 'idle', asked
@@ -108,64 +124,61 @@ if quota_is_spent and args.over_quota == 'idle' and has_idle_lane() then
 end
 if not refusal and args.strict and ticket.output < asked then refuse('strict', ticket.output) end
 
-local networks = prefix .. 'networks:' .. today .. ':' .. ticket.key
+local networks = prefix .. 'networks:' .. call.today .. ':' .. ticket.key
 local new_network = args.network and redis.call('SISMEMBER', networks, args.network) == 0
 local networks_used = new_network and redis.call('SCARD', networks)
-each_scope(function(meter, limits)
+each_scope(function(scope, limits)
   local limit = limits.requests_per_minute
-  local excess = limit and meter.requests + 1 - limit or 0
-  if excess > 0 then refuse('requests_per_minute', limit, wait_for(meter, REQUESTS, excess)) end
+  local excess = limit and scope.requests + 1 - limit or 0
+  if excess > 0 then refuse('requests_per_minute', limit, meter.wait_for(scope, meter.REQUESTS, excess)) end
   if new_network and checked ~= 'person' and networks_used >= (limits.networks_per_day or math.huge) then
     refuse('networks_per_day', limits.networks_per_day, until_midnight())
   end
 end)
 if refusal then return refused() end
 
-local user = scope(ticket.user)
-find_history(ticket)
-classify(ticket)
-arrive(ticket)
-if not grant_at_once(ticket) then
-  join_line(ticket)
-  rank_user(user)
-  dispatch()
+conversations.find_history(ticket)
+habits.classify(ticket)
+tickets.arrive(ticket)
+if not dispatch.grant_at_once(ticket) then
+  lines.join(ticket)
+  dispatch.run()
 end
 
 local expected
 if not ticket.engine then
-  local place, seconds = forecast(ticket)
+  local place, seconds = require('forecast').of(ticket)
   expected = seconds
-  ticket.waited_for = parts_by_caps(ticket, user) < 1 and 'own_limit' or ticket.waited_for or own_pool.shortage or 'turn'
-  each_scope(function(holder, limits, terms)
+  ticket.waited_for = lines.parts_by_limits(ticket) < 1 and 'own_limit' or ticket.waited_for or pool.shortage or 'turn'
+  each_scope(function(holder, limits, rules)
     -- One person's backlog must not use up a front end's whole line.
-    if ticket.person and terms.kind ~= 'person' and scope(ticket.person).waiting == 1 then return end
-    if (holds_in_both_lanes(terms.kind) and holder.waiting or in_lane(holder, 'waiting', ticket.lane)) > (limits.queued or math.huge) then
+    if ticket.person and rules.kind ~= 'person' and records.scope(ticket.person).waiting == 1 then return end
+    if meter.count_in(holder, rules, 'waiting', ticket.lane) > (limits.queued or math.huge) then
       refuse('queued', limits.queued, 1000 * seconds / place)
     end
   end)
-  if not refusal and in_lane(own_pool, 'waiting', ticket.lane) > args.max_size then
+  if not refusal and records.in_lane(pool, 'waiting', ticket.lane) > args.max_size then
     refuse('max_size', args.max_size, 1000 * seconds / place)
   end
   if not refusal and seconds > (args.max_wait or math.huge) then
     refuse('max_wait', seconds, 1000 * (seconds - args.max_wait))
   end
   if refusal then
-    leave_line(ticket)
-    depart(ticket)
-    dispatch()
-    return finish({refused = refusal, left = allowance(ticket)})
+    lines.leave(ticket)
+    tickets.depart(ticket, 0)
+    dispatch.run()
+    return records.finish({refused = refusal, left = meter.allowance(ticket)})
   end
-elseif ticket.waited_for then -- it was passed over and granted in this same script
-  ticket.waited_for = nil
-  grants[ticket.id] = grant_text(ticket)
+else
+  ticket.waited_for = nil -- it may have been passed over, and then granted, in this same script
 end
 
-reserve(ticket)
+meter.reserve(ticket)
 if new_network and networks_used < MAX_NETWORKS then
   redis.call('SADD', networks, args.network)
   redis.call('EXPIRE', networks, NETWORK_SECONDS)
 end
-return finish({
+return records.finish({
   output = ticket.output, lane = ticket.lane, chat = ticket.chat, forecast = expected,
-  left = allowance(ticket), token_rate = own_pool.token_rate or UNMEASURED_TOKEN_RATE,
+  left = meter.allowance(ticket), token_rate = pool.token_rate or N.TOKEN_RATE,
 })

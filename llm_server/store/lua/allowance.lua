@@ -3,12 +3,14 @@
 -- In:  user, key, limits, key_limits, scopes (as in a ticket)
 -- Out: left {requests, tokens, day, week, month, idle_day: [limit, remaining, ms until whole]},
 --      running, waiting, today, usage (the fields of today's hash), receipts (each as JSON text)
---#include prelude records periods meter
 
-local user, usage = scope(args.user), {}
+local call, meter, records = require('call'), require('meter'), require('records')
+local prefix, args, today = call.prefix, call.args, call.today
+
+local user, usage = records.scope(args.user), {}
 local flat = redis.call('HGETALL', prefix .. 'usage:' .. today .. ':' .. args.user)
 for i = 1, #flat, 2 do usage[flat[i]] = flat[i + 1] end
 return cjson.encode({
-  left = allowance(args), running = user.running, waiting = user.waiting, today = today,
+  left = meter.allowance(args), running = user.running, waiting = user.waiting, today = today,
   usage = usage, receipts = redis.call('LRANGE', prefix .. 'receipts:' .. args.user, '0', '-1'),
 })

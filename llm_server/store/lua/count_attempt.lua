@@ -2,7 +2,9 @@
 -- In:  id, name, limit, window (ms)
 -- Out: wait (ms), if the limit is passed
 -- Sent twice, it counts once.
---#include prelude
+
+local call = require('call')
+local prefix, args = call.prefix, call.args
 
 local key = prefix .. 'attempt_ids:' .. args.name
 if redis.call('SISMEMBER', key, args.id) == 1 then return '{}' end

@@ -1,7 +1,9 @@
 -- Deletes a user with their identity, keys, usage, receipts, networks and kept responses.
 -- In:  user (id)
 -- Their limit counters stay while a request of theirs is live, and then expire.
---#include prelude records responses
+
+local call, records, responses = require('call'), require('records'), require('responses')
+local prefix, args, today = call.prefix, call.args, call.today
 
 for _, id in ipairs(redis.call('SMEMBERS', prefix .. 'user_keys:' .. args.user)) do
   redis.call('HDEL', prefix .. 'keys', id)
@@ -12,7 +14,7 @@ for day = first, today do
   redis.call('DEL', prefix .. 'usage:' .. day .. ':' .. args.user)
   redis.call('ZREM', prefix .. 'usage_index', day .. ':' .. args.user)
 end
-for _, entry in ipairs(redis.call('ZRANGE', prefix .. 'responses:' .. args.user, 0, -1)) do forget_response(entry) end
+for _, entry in ipairs(redis.call('ZRANGE', prefix .. 'responses:' .. args.user, 0, -1)) do responses.forget(entry) end
 local identity = cjson.decode(redis.call('HGET', prefix .. 'users', args.user) or '{}').identity
 if identity then redis.call('HDEL', prefix .. 'identities', identity.id) end
 redis.call('HDEL', prefix .. 'sign_in_tokens', args.user)
@@ -20,7 +22,7 @@ redis.call('ZREM', prefix .. 'rechecks', args.user)
 redis.call('HDEL', prefix .. 'users', args.user)
 redis.call('HDEL', prefix .. 'versions', args.user)
 redis.call('DEL', prefix .. 'user_keys:' .. args.user, prefix .. 'receipts:' .. args.user)
-local user = scope(args.user)
+local user = records.scope(args.user)
 for _, lane in pairs(user.lanes) do
   redis.call('DEL', prefix .. 'conversations:' .. lane.pool .. ':' .. args.user)
 end

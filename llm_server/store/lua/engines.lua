@@ -1,11 +1,13 @@
 -- Reads every published engine.
 -- Out: engines {id: {card, up, workers, hold, quirks, launch, restart}}, version
---#include prelude records registry
 
-local engines = read_engines()
+local call, registry = require('call'), require('registry')
+local prefix = call.prefix
+
+local engines = registry.read()
 for _, record in pairs(engines) do
   record.hold = redis.call('HGET', prefix .. 'holds', record.name)
-  record.launch, record.restart = launch_of(record.id), redis.call('GET', prefix .. 'restart:' .. record.id)
+  record.launch, record.restart = registry.launch_of(record.id), redis.call('GET', prefix .. 'restart:' .. record.id)
   record.quirks = redis.call('SMEMBERS', prefix .. 'quirks:' .. record.id)
 end
 return cjson.encode({engines = engines, version = redis.call('GET', prefix .. 'engines_version')})

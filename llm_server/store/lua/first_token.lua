@@ -1,20 +1,23 @@
--- A running ticket's prompt has been read: frees its prompt lanes, and corrects its size.
+-- A running ticket's prompt has been read: it is no reader any more, and its size is corrected.
 -- In:  id, attempt, prompt (the engine's count; 0 if it gave none)
--- If this is lost, the next heartbeat frees the lanes. Sent twice, it acts once.
---#include prelude queue
+-- If this is lost, the next heartbeat ends the reading. Sent twice, it acts once.
 
-local ticket = find_ticket(args.id)
-if ticket and ticket.lane_kind and ticket.attempt == args.attempt then
+local conversations, dispatch, reading = require('conversations'), require('dispatch'), require('reading')
+local records, room, args = require('records'), require('room'), require('call').args
+
+local ticket = records.find_ticket(args.id)
+if ticket and ticket.memory and not ticket.begun and ticket.attempt == args.attempt then
+  local engine = records.engine_of(ticket)
   if args.prompt > 0 and ticket.batch == 1 then
-    local engine, more = pool(ticket.pool).engines[ticket.engine], args.prompt - ticket.tokens
-    learn_density(ticket, args.prompt)
-    set_memory(ticket, math.max(ticket.memory + more, args.prompt))
+    local more = args.prompt - ticket.tokens
+    conversations.learn_density(ticket, args.prompt)
+    room.add(ticket, engine, 0, math.max(more, args.prompt - ticket.memory))
     engine.allocated, ticket.tokens = engine.allocated + more, args.prompt
   end
-  learn_quiet_lanes(ticket)
-  free_prompt_lanes(ticket)
+  reading.measure(ticket)
+  reading.finish(ticket, engine)
   ticket.begun = true
-  keep_ticket(ticket)
-  dispatch()
+  records.keep_ticket(ticket)
+  dispatch.run()
 end
-return finish({})
+return records.finish({})

@@ -1,11 +1,15 @@
 -- Renews the caller's lease, makes Redis agree with its tickets, and reaps dead processes.
 -- In:  live {ticket id: tokens made so far, or null if it waits}, lease, interval (ms)
--- Out: missing {id: true}, engines_version, and the grants that the caller has not heard of
+-- Out: missing {id: true}, stopped {id: its new attempt}, engines_version, and the grants that the
+--      caller has not heard of
 -- Charges and memory are only ever raised here.
---#include prelude queue registry
+
+local call, dispatch, habits, lines = require('call'), require('dispatch'), require('habits'), require('lines')
+local meter, N, reading, records = require('meter'), require('numbers'), require('reading'), require('records')
+local registry, room, tickets = require('registry'), require('room'), require('tickets')
+local prefix, args, now = call.prefix, call.args, call.now
 
 local FORGET_ENGINE_AFTER = 600000
-local LONGEST_READING = 300000 -- a call that is stuck must not keep its prompt lane for ever
 
 local function owned(process)
   local by_id, flat = {}, redis.call('HGETALL', prefix .. 'owned:' .. process)
@@ -13,29 +17,64 @@ local function owned(process)
   return by_id
 end
 
+-- For a ticket that its process lost: nothing is charged.
+local function drop(ticket)
+  tickets.withdraw(ticket, 0)
+  meter.settle(ticket, 0, 0, false)
+  tickets.depart(ticket, 0)
+end
+
 local function note_progress(ticket, made)
-  local service = math.max(service_of(prompt_work(ticket), made), slot_time_service(ticket))
+  local engine, slots = records.engine_of(ticket), records.slots_taken(ticket)
+  local service = tickets.at_least_slot_time(ticket, tickets.service_of(tickets.prompt_work(ticket), made))
   if service > ticket.service then
-    charge(ticket, service)
-    keep_ticket(ticket)
-    rank_user(scope(ticket.user))
+    tickets.charge(ticket, service)
+    records.keep_ticket(ticket)
+    lines.rank(records.scope(ticket.user))
   end
-  if ticket.lane_kind and (made > 0 and ticket.batch == 1 or now - ticket.granted > LONGEST_READING) then
-    free_prompt_lanes(ticket)
-    keep_ticket(ticket)
+  if ticket.lane_kind and (made > 0 and ticket.batch == 1 or reading.is_stuck(ticket)) then
+    reading.finish(ticket, engine)
+    records.keep_ticket(ticket)
   end
   if not ticket.memory or made <= (ticket.made or 0) then return end
-  local lane, engine = habits_of(ticket), pool(ticket.pool).engines[ticket.engine]
-  add_use(lane, service_of(0, made - (ticket.made or 0)))
-  if lane.peak_output then lane.peak_output = math.max(lane.peak_output, made / slots_taken(ticket)) end
+  local own = records.habits_of(ticket)
+  habits.add_use(own, tickets.service_of(0, made - (ticket.made or 0)))
+  if own.peak_output or made / slots > N.UNKNOWN_REPLY then own.peak_output = math.max(own.peak_output or 0, made / slots) end
   ticket.made = made
-  keep_ticket(ticket)
-  -- Room for what it will make until the next heartbeats.
-  local output = math.min(made + GROWTH_TOKENS * slots_taken(ticket), ticket.output * slots_taken(ticket))
-  local more = ticket.tokens * ticket.batch + output - ticket.memory
+  records.keep_ticket(ticket)
+  local more = ticket.tokens * ticket.batch + math.min(made + N.GROWTH * slots, ticket.output * slots) - ticket.memory
   if more <= 0 then return end
-  set_memory(ticket, ticket.memory + more)
+  room.add(ticket, engine, 0, more)
   if not ticket.chat then engine.growth, ticket.growth = (engine.growth or 0) + more, (ticket.growth or 0) + more end
+end
+
+-- On an engine without a pacer, the idle lane's tickets go back in line, uncharged and the newest
+-- first, for as long as somebody else waits for their room.
+local function stop_idle(running)
+  local stopped = {}
+  table.sort(running, function(one, other) return one.sequence > other.sequence end)
+  for _, ticket in ipairs(running) do
+    local first = lines.ready_at(0, 'main:' .. ticket.pool)
+    if first and records.serves(first, ticket.engine) and not records.engine_of(ticket).paced then
+      tickets.withdraw(ticket, 0)
+      ticket.attempt = ticket.attempt + 1
+      stopped[ticket.id] = ticket.attempt
+      lines.join(ticket)
+      dispatch.run()
+    end
+  end
+  return stopped
+end
+
+-- A host of release cb225fe adds the time since the pool's `epoch` to the ranks that it writes.
+local function rank_by_counter_again(pool)
+  for _, lane in ipairs({'main', 'idle'}) do
+    for _, user_id in ipairs(redis.call('ZRANGE', prefix .. 'ready:' .. lane .. ':' .. pool.name, 0, -1)) do
+      lines.rank(records.scope(user_id))
+    end
+  end
+  pool.epoch = nil
+  for _, engine in pairs(pool.engines) do engine.reading = nil end -- a sum that only those hosts keep
 end
 
 -- If nobody has been heard for a while, it was Redis that was away. Everyone gets time to return.
@@ -47,18 +86,20 @@ local function may_reap()
   return now >= reap_from
 end
 
-redis.call('ZADD', prefix .. 'processes', now + args.lease, caller)
+redis.call('ZADD', prefix .. 'processes', now + args.lease, call.caller)
 
-local missing, known = {}, owned(caller)
+local missing, stoppable, known = {}, {}, owned(call.caller)
 for id, grant in pairs(known) do
   local made = args.live[id]
   local runs = type(made) == 'number' and made >= 0
   if not made then
-    drop(find_ticket(id))
+    drop(records.find_ticket(id))
   elseif grant ~= '' and not runs then
-    grants[id] = grant
+    records.announce_grant(records.find_ticket(id), grant)
   elseif grant ~= '' then
-    note_progress(find_ticket(id), made)
+    local ticket = records.find_ticket(id)
+    note_progress(ticket, made)
+    if ticket.lane == 'idle' and ticket.stoppable and ticket.width > 0 then stoppable[#stoppable + 1] = ticket end
   elseif runs then
     missing[id] = true -- it runs, and Redis has lost its grant
   end
@@ -66,27 +107,28 @@ end
 for id in pairs(args.live) do
   if not known[id] then missing[id] = true end
 end
-for _, id in ipairs(redis.call('SMEMBERS', done_key)) do
-  if not args.live[id] then redis.call('SREM', done_key, id) end
+for _, id in ipairs(redis.call('SMEMBERS', call.done_key)) do
+  if not args.live[id] then redis.call('SREM', call.done_key, id) end
 end
 
 if may_reap() then
   for _, process in ipairs(redis.call('ZRANGEBYSCORE', prefix .. 'processes', '-inf', now)) do
-    for id in pairs(owned(process)) do drop(find_ticket(id)) end
-    remove_worker(process)
+    for id in pairs(owned(process)) do drop(records.find_ticket(id)) end
+    registry.remove_worker(process)
     redis.call('ZREM', prefix .. 'processes', process)
   end
-  for id, record in pairs(read_engines()) do
+  for id, record in pairs(registry.read()) do
     if record.left_at and now - record.left_at > FORGET_ENGINE_AFTER then
-      leave_pool(record)
+      registry.leave_pool(record)
       redis.call('HDEL', prefix .. 'engines', id)
-      announce_engines()
+      registry.announce()
     end
   end
 end
--- In case the process that was told when to wake the queue has died.
-for _, name in ipairs(redis.call('HKEYS', prefix .. 'pools')) do
-  if pools[name] == nil and pool(name).waiting == 0 then pools[name] = nil end
+-- All pools, in case the process that was told when to wake the queue has died.
+for _, pool in pairs(records.read_all_pools()) do
+  if pool.epoch then rank_by_counter_again(pool) end
 end
-dispatch()
-return finish({missing = missing, engines_version = redis.call('GET', prefix .. 'engines_version')})
+dispatch.run()
+local stopped = stop_idle(stoppable)
+return records.finish({missing = missing, stopped = stopped, engines_version = redis.call('GET', prefix .. 'engines_version')})

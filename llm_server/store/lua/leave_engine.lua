@@ -1,13 +1,15 @@
 -- The caller stops taking jobs for an engine. Its running tickets go on.
 -- In:  id; forget, if the engine was removed from the config
---#include prelude queue registry
 
-remove_worker(caller, args.id)
-local record = read_engines()[args.id]
+local call, dispatch, records, registry = require('call'), require('dispatch'), require('records'), require('registry')
+local prefix, caller, args = call.prefix, call.caller, call.args
+
+registry.remove_worker(caller, args.id)
+local record = registry.read()[args.id]
 if args.forget and record and record.left_at then
-  leave_pool(record)
+  registry.leave_pool(record)
   redis.call('HDEL', prefix .. 'engines', args.id)
-  announce_engines()
+  registry.announce()
 end
-dispatch()
-return finish({})
+dispatch.run()
+return records.finish({})

@@ -2,7 +2,9 @@
 -- stalled past its time cannot touch the next one's lock.
 -- In:  name, token, step (take, renew or free), milliseconds
 -- Out: owned
---#include prelude
+
+local call = require('call')
+local prefix, args = call.prefix, call.args
 
 local key = prefix .. args.name
 local holder = redis.call('GET', key)

@@ -2,7 +2,9 @@
 -- In:  id, worker, engine; ARGV[4] is the job
 -- Out: heard, false if that worker is not listening (then nothing is stored)
 -- Sent twice, it offers once.
---#include prelude
+
+local call = require('call')
+local prefix, caller, args, done_key, first_time = call.prefix, call.caller, call.args, call.done_key, call.first_time
 
 if redis.call('SISMEMBER', done_key, args.id) == 1 then return cjson.encode({heard = true}) end
 local message = 'job ' .. args.id .. ' ' .. args.engine .. ' ' .. caller

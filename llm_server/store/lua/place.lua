@@ -1,9 +1,10 @@
 -- Reads a waiting ticket's place and expected wait.
 -- In:  id
 -- Out: place, seconds; nothing if it does not wait
---#include prelude queue forecast
 
-local ticket = find_ticket(args.id)
+local forecast, records, args = require('forecast'), require('records'), require('call').args
+
+local ticket = records.find_ticket(args.id)
 if not ticket or ticket.engine then return '{}' end
-local place, seconds = forecast(ticket)
+local place, seconds = forecast.of(ticket)
 return cjson.encode({place = place, seconds = seconds})

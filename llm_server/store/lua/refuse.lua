@@ -3,25 +3,27 @@
 -- In:  user, version, count (of the refusals that it stands for); ARGV[4] is the receipt
 -- Out: stale, if the caller judged the request by an old record of its key
 -- Sent twice, it writes once.
---#include prelude receipts
+
+local call, receipts = require('call'), require('receipts')
+local prefix, args, now, first_time = call.prefix, call.args, call.now, call.first_time
 
 local function kind_of(receipt)
   local cause = (receipt.cause or ''):gsub('%d+', '')
   return not receipt.prompt_tokens and table.concat({receipt.route, cause, receipt.key_id or '', receipt.person or ''}, ' ')
 end
 
-if is_stale(args) then return cjson.encode({stale = true}) end
+if receipts.is_stale(args) then return cjson.encode({stale = true}) end
 if not first_time(redis.sha1hex(ARGV[4])) then return '{}' end
 
-local receipts, count = prefix .. 'receipts:' .. args.user, args.count
+local list, count = prefix .. 'receipts:' .. args.user, args.count
 local key = prefix .. 'refusals:' .. math.floor(now / 3600000)
 redis.call('ZINCRBY', key, count, args.user)
 redis.call('EXPIRE', key, 7200)
-local text, latest = ARGV[4], redis.call('LINDEX', receipts, 0)
+local text, latest = ARGV[4], redis.call('LINDEX', list, 0)
 local new, last = cjson.decode(text), latest and cjson.decode(latest)
 if last and new.cause and kind_of(new) == kind_of(last) then
-  redis.call('LPOP', receipts)
+  redis.call('LPOP', list)
   count = count + 1 + (last.repeats or 0)
 end
-add_receipt(args.user, count > 1 and ('%s,"repeats":%d}'):format(text:sub(1, -2), count - 1) or text)
+receipts.add(args.user, count > 1 and ('%s,"repeats":%d}'):format(text:sub(1, -2), count - 1) or text)
 return '{}'

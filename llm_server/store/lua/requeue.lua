@@ -2,18 +2,19 @@
 -- In:  id, attempt (the new one); and next_batch {served, parts, size}, if a batch of a list is done
 -- After a failure it is not charged, and keeps its place. After a batch it goes to the back.
 -- Sent twice, it requeues once.
---#include prelude queue
 
-local ticket, batch = find_ticket(args.id), args.next_batch
+local dispatch, lines, records, tickets = require('dispatch'), require('lines'), require('records'), require('tickets')
+local args = require('call').args
+
+local ticket, batch = records.find_ticket(args.id), args.next_batch
 if ticket and ticket.engine and ticket.attempt < args.attempt then
   ticket.failed_on, ticket.attempt = not batch and ticket.engine or nil, args.attempt
-  withdraw(ticket, batch and batch_service(ticket, batch.served) or 0)
+  tickets.withdraw(ticket, batch and tickets.at_least_slot_time(ticket, batch.served - (ticket.served or 0)) or 0)
   if batch then
     ticket.served, ticket.parts, ticket.size = batch.served, batch.parts, batch.size
-    go_to_back(ticket)
+    lines.give_place(ticket)
   end
-  join_line(ticket)
-  rank_user(scope(ticket.user))
-  dispatch()
+  lines.join(ticket)
+  dispatch.run()
 end
-return finish({})
+return records.finish({})

@@ -1,22 +1,24 @@
 -- Puts back a ticket that Redis lost, or reaped while its process was stalled. No limit is checked.
 -- In:  ticket; and if it is running, engine, parts, and begun (its first token has come)
 -- A ticket that is there gets back only its grant; one that was settled, nothing.
---#include prelude queue
 
-local ticket = find_ticket(args.ticket.id)
+local call, conversations, dispatch, lines = require('call'), require('conversations'), require('dispatch'), require('lines')
+local meter, records, tickets, args = require('meter'), require('records'), require('tickets'), call.args
+
+local ticket = records.find_ticket(args.ticket.id)
 if ticket and args.engine and not ticket.engine then
-  leave_line(ticket)
+  lines.leave(ticket)
   ticket.attempt = args.ticket.attempt
-elseif ticket or redis.call('SISMEMBER', done_key, args.ticket.id) == 1 then
-  return finish({})
+elseif ticket or redis.call('SISMEMBER', call.done_key, args.ticket.id) == 1 then
+  return records.finish({})
 else
   ticket = args.ticket
-  find_history(ticket)
-  arrive(ticket)
-  reserve(ticket)
+  conversations.find_history(ticket)
+  tickets.arrive(ticket)
+  meter.reserve(ticket)
 end
 ticket.begun = args.begun
-if args.engine then start(ticket, args.engine, args.parts) else join_line(ticket) end
-rank_user(scope(ticket.user))
-dispatch()
-return finish({})
+if args.engine then tickets.start(ticket, args.engine, args.parts) else lines.join(ticket) end
+lines.rank(records.scope(ticket.user))
+dispatch.run()
+return records.finish({})

@@ -1,7 +1,9 @@
 -- Reads a key with its user, as of one moment.
 -- In:  key (its id)
 -- Out: key, user (both JSON, or false), version
---#include prelude
+
+local call = require('call')
+local prefix, args = call.prefix, call.args
 
 local key = redis.call('HGET', prefix .. 'keys', args.key)
 local user_id = key and cjson.decode(key).user

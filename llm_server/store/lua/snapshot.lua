@@ -3,35 +3,36 @@
 -- Out: now, cursor, tickets {id: ticket}, pools {name: pool}. A pool also has `users` (who wait), `chatting`,
 --      and two waits: `wait_seconds` for a small request of a newcomer, `long_wait_seconds` for a
 --      heavy user's. An engine also has `kept_memory`.
---#include prelude queue forecast
+
+local call, forecast, habits, lines = require('call'), require('forecast'), require('habits'), require('lines')
+local N, records, warm = require('numbers'), require('records'), require('warm')
+local prefix, args = call.prefix, call.args
 
 local function has_room_for_chat(engine)
-  local memory = not engine.kv_tokens or engine.memory + SMALL_PROMPT <= engine.kv_tokens
+  local memory = not engine.kv_tokens or engine.memory + N.SMALL_PROMPT <= engine.kv_tokens
   return engine.state == 'open' and engine.used < engine.slots and memory
 end
 
-for _, name in ipairs(redis.call('HKEYS', prefix .. 'pools')) do
-  local own_pool, room = pool(name), false
-  for _, engine in pairs(own_pool.engines) do
-    room = room or has_room_for_chat(engine)
-    engine.kept_memory = kept_memory(engine)
+local pools = records.read_all_pools()
+for name, pool in pairs(pools) do
+  local has_room, by_memory = false, false
+  for _, engine in pairs(pool.engines) do
+    has_room, by_memory = has_room or has_room_for_chat(engine), by_memory or engine.kv_tokens
+    engine.kept_memory = warm.kept_memory(engine)
   end
-  own_pool.users = redis.call('ZCARD', prefix .. 'ready:main:' .. name)
-  own_pool.chatting = chatters(name)
-  local newcomers = by_memory(own_pool)
-    and redis.call('ZCOUNT', prefix .. 'chat:' .. name, '-inf', AFTER_SMALL_PROMPTS)
-    or redis.call('ZCARD', prefix .. 'fresh:main:' .. name)
-  own_pool.wait_seconds = room and newcomers == 0 and 0 or (newcomers + 1) * seconds_per_grant(own_pool)
-  local first = by_memory(own_pool) and ready_at(0, 'main:' .. name)
-  own_pool.long_wait_seconds = first and own_pool.users * seconds_per_grant(own_pool, first) or 0
+  pool.users, pool.chatting = redis.call('ZCARD', prefix .. 'ready:main:' .. name), habits.chatters(name)
+  local newcomers = redis.call('ZCOUNT', prefix .. 'chat:' .. name, '-inf', lines.CHAT_CLASS)
+  pool.wait_seconds = has_room and newcomers == 0 and 0 or (newcomers + 1) * forecast.seconds_per_grant(pool)
+  local first = by_memory and lines.ready_at(0, 'main:' .. name)
+  pool.long_wait_seconds = first and pool.users * forecast.seconds_per_grant(pool, first) or 0
 end
 local listed, cursor = {}, '0'
 if args.tickets > 0 then
   local flat
   cursor, flat = unpack(redis.call('HSCAN', prefix .. 'tickets', args.cursor, 'COUNT', args.tickets))
   for i = 1, #flat, 2 do
-    listed[flat[i]] = unpack_ticket(flat[i + 1])
+    listed[flat[i]] = records.unpack_ticket(flat[i + 1])
     listed[flat[i]].marks = nil
   end
 end
-return cjson.encode({now = now, pools = pools, tickets = listed, cursor = cursor})
+return cjson.encode({now = call.now, pools = pools, tickets = listed, cursor = cursor})

@@ -3,7 +3,9 @@
 --      remove (key ids), and invite (id), to take one of its uses
 -- Out: conflict | no_invite | identity_taken | nothing
 -- The new version makes every process read this user's keys again. Sent twice, it writes once.
---#include prelude
+
+local call = require('call')
+local prefix, args = call.prefix, call.args
 
 local version = redis.call('HGET', prefix .. 'versions', args.user) or ''
 if version == args.version then return '{}' end

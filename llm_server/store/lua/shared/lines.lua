@@ -1,212 +1,133 @@
--- Lines and counters (the Virtual Token Counter; see docs/fairness.md).
+-- Each user's line of waiting tickets, and the two indexes of those that may start: `ready` has
+-- users in fair order, and `chat` has tickets. No search ever walks past a ticket that is at a limit.
 
-local RESERVED_SLACK = 4096
-local KEY_CAP_LOOKAHEAD = 100
-local PACE_MEMORY = 30000
-local LEAD_HALF_LIFE = 30000 -- of a user's lead over virtual time, while they are away
-local WAIT_CREDIT = 0.4 -- counter for each millisecond that a line has not moved
-local ROUND = 2 ^ 28
-AFTER_SMALL_PROMPTS = 2 ^ 40
+local call, conversations, meter = require('call'), require('conversations'), require('meter')
+local N, records, warm = require('numbers'), require('records'), require('warm')
+local lines, prefix = {}, call.prefix
 
-function line_key(lane, user)
-  return prefix .. 'line:' .. lane.name .. ':' .. user.id
+local HELD = 2 ^ 200 -- the place in its line of a ticket whose key or person is at its limit
+local PLACES_PER_TOKEN = 2 ^ 18 -- in a front end's line; tickets of one position go by their sequence
+lines.CHAT_CLASS = 2 ^ 40
+
+function lines.key(standing, user)
+  return prefix .. 'line:' .. standing.name .. ':' .. user.id
 end
 
-local function add_in_lane(holder, what, lane_kind, change)
-  holder[what] = holder[what] + change
-  if lane_kind == 'idle' then holder['idle_' .. what] = math.max(0, holder['idle_' .. what] + change) end
+local function held_key(standing, scope)
+  return prefix .. 'held:' .. standing.name .. ':' .. scope.id
 end
 
--- The parts of the ticket that a `concurrent` limit leaves room for.
-local function parts_within(ticket, cap, running)
-  if not cap then return math.huge end
-  if ticket.packs then return running < cap and math.huge or 0 end
-  return math.max(math.floor((cap - running) / ticket.width), running == 0 and 1 or 0)
+-- The parts of the ticket that one scope's `concurrent` limit leaves room for.
+local function parts_within(ticket, limit, running)
+  if not limit or (ticket.packs and running < limit) then return math.huge end
+  return ticket.packs and 0 or math.max(math.floor((limit - running) / ticket.width), running == 0 and 1 or 0)
 end
 
--- Likewise for the limits of its key, and of the person that a front end has named.
-local function parts_by_key(ticket)
-  local parts, meters, terms = math.huge, metered_scopes(ticket)
-  for i = 2, #meters do
-    local running = holds_in_both_lanes(terms[i].kind) and meters[i].running or in_lane(meters[i], 'running', ticket.lane)
-    parts = math.min(parts, parts_within(ticket, terms[i].limits.concurrent, running))
+-- The same for all its scopes; and its key or person, if that one allows none.
+function lines.parts_by_limits(ticket)
+  local scopes, rules = meter.scopes_of(ticket)
+  local parts = parts_within(ticket, scopes[1].concurrent, records.in_lane(scopes[1], 'running', ticket.lane))
+  for i = 2, #scopes do
+    local own = parts_within(ticket, rules[i].limits.concurrent, meter.count_in(scopes[i], rules[i], 'running', ticket.lane))
+    if own < 1 then return 0, scopes[i] end
+    parts = math.min(parts, own)
   end
   return parts
 end
 
-function parts_by_caps(ticket, user)
-  local by_user = parts_within(ticket, user.concurrent, in_lane(user, 'running', ticket.lane))
-  return math.min(by_user, parts_by_key(ticket))
-end
-
--- The user's oldest ticket, passing those whose key or person is at its own cap.
-function next_ticket(lane, user)
-  if lane.waiting == 0 then return end
-  local ticket = find_ticket(redis.call('ZRANGE', line_key(lane, user), '0', '0')[1])
-  if parts_by_key(ticket) < 1 then
-    for _, id in ipairs(redis.call('ZRANGE', line_key(lane, user), 1, KEY_CAP_LOOKAHEAD)) do
-      ticket = find_ticket(id)
-      if parts_by_key(ticket) >= 1 then break end
-    end
+-- The first ticket in the user's line that their limits let start. Those before it go to the back.
+function lines.next_ticket(standing, user)
+  while standing.waiting > 0 do
+    local id, place = unpack(redis.call('ZRANGE', lines.key(standing, user), '0', '0', 'WITHSCORES'))
+    local parts, full = lines.parts_by_limits(records.find_ticket(id))
+    if not full or tonumber(place) >= HELD then return parts >= 1 and records.find_ticket(id) or nil end
+    redis.call('ZADD', lines.key(standing, user), HELD, id)
+    redis.call('ZADD', held_key(standing, full), place, id)
+    redis.call('PEXPIRE', held_key(standing, full), call.DAY)
+    full.holds = true
   end
-  if parts_by_caps(ticket, user) >= 1 then return ticket end
 end
 
--- Where memory is scheduled, turns are far apart, so waiting earns a better place. All lines earn
--- at one rate, so their order depends only on when each last moved, and needs no updating.
-local function rank_of(lane)
-  local own_pool = pool(lane.pool)
-  if not by_memory(own_pool) then return lane.counter end
-  own_pool.epoch = own_pool.epoch or now
-  return lane.counter + WAIT_CREDIT * ((lane.moved_at or now) - own_pool.epoch)
+-- A ticket has left its line or its engine, so the next one that its key or person held goes back.
+function lines.release_held(ticket)
+  local user = records.scope(ticket.user)
+  for _, scope in ipairs((meter.scopes_of(ticket))) do
+    for _, standing in pairs(scope.holds and user.lanes or {}) do
+      redis.call('ZREM', held_key(standing, scope), ticket.id)
+      repeat -- until one is still in the line: a host of an earlier release may have started it
+        local id, place = unpack(redis.call('ZPOPMIN', held_key(standing, scope)))
+      until not id or redis.call('ZADD', lines.key(standing, user), 'XX', 'CH', place, id) == 1
+    end
+    scope.holds = scope.waiting > 0 and scope.holds or nil
+  end
 end
 
--- Brings `ready` and `fresh` in line with the user's state. A user who becomes ready is lifted to
--- virtual time, so that time spent away, or at their own limit, earns no credit.
-function rank_user(user)
-  for name, lane in pairs(user.lanes) do
-    local ready = next_ticket(lane, user) ~= nil
-    local fresh = ready and lane.kind == 'main' and in_lane(user, 'running', 'main') == 0
-    if ready then
-      local virtual_time = pool(lane.pool).virtual_time[lane.kind]
-      if not lane.ready then lane.counter = math.max(lane.counter, virtual_time) end
-      redis.call('ZADD', prefix .. 'ready:' .. name, rank_of(lane), user.id)
-    elseif lane.ready then
+-- Small prompts go first, and of those the newcomers, so that none waits behind one that fits less.
+local function index_chat(ticket)
+  local class = (conversations.prompt_tokens(ticket) > N.SMALL_PROMPT and 3 or 0) + 2 - 2 * (ticket.reserve_share or 0)
+  redis.call('ZADD', prefix .. 'chat:' .. ticket.pool, class * lines.CHAT_CLASS + ticket.sequence, ticket.id)
+end
+
+-- Brings the indexes in line with the user's state. A user who becomes ready is lifted to virtual
+-- time, so that time spent away, or at their own limit, earns no credit.
+function lines.rank(user)
+  for name, standing in pairs(user.lanes) do
+    local ticket = lines.next_ticket(standing, user)
+    if ticket then
+      local virtual_time = records.pool(standing.pool).virtual_time[standing.kind]
+      if not standing.ready then standing.counter = math.max(standing.counter, virtual_time) end
+      redis.call('ZADD', prefix .. 'ready:' .. name, standing.counter, user.id)
+      if ticket.chat then index_chat(ticket) end
+    elseif standing.ready then
       redis.call('ZREM', prefix .. 'ready:' .. name, user.id)
-      pool(lane.pool) -- dispatch will visit it: what was being saved for this user is free again
+      records.pool(standing.pool) -- dispatch will visit it: what was being saved for this user is free again
     end
-    if fresh then
-      local score = lane.counter - RESERVED_SLACK / user.weight
-      redis.call('ZADD', prefix .. 'fresh:' .. name, score, user.id)
-    elseif lane.fresh then
-      redis.call('ZREM', prefix .. 'fresh:' .. name, user.id)
-    end
-    lane.ready, lane.fresh = ready, fresh
+    if standing.fresh then redis.call('ZREM', prefix .. 'fresh:' .. name, user.id) end
+    standing.ready, standing.fresh = ticket ~= nil, nil
   end
+end
+
+-- The next ticket of the user at this rank in fair order.
+function lines.ready_at(rank, name)
+  local user_id = redis.call('ZRANGE', prefix .. 'ready:' .. name, rank, rank)[1]
+  return user_id and lines.next_ticket(records.scope(user_id).lanes[name], records.scope(user_id))
+end
+
+-- Gives the ticket a place at the back. But a front end's line is in fair order too: a ticket's
+-- position is the service that its person will have had when it starts.
+function lines.give_place(ticket)
+  local pool, line = records.pool(ticket.pool), records.line_of(ticket)
+  pool.sequence = pool.sequence + 1
+  ticket.sequence = pool.sequence
+  if not (ticket.person or line.position) then return end
+  ticket.position = math.max(records.habits_of(ticket).served or 0, line.position or 0)
+  ticket.order = ticket.position * PLACES_PER_TOKEN + ticket.sequence % PLACES_PER_TOKEN
 end
 
 local function count_waiting(ticket, change)
-  local lane, own_pool = lane_of(ticket), pool(ticket.pool)
-  lane.waiting, own_pool.contended_at = lane.waiting + change, now
-  add_in_lane(own_pool, 'waiting', ticket.lane, change)
-  for _, holder in ipairs(metered_scopes(ticket)) do add_in_lane(holder, 'waiting', ticket.lane, change) end
+  local line, pool = records.line_of(ticket), records.pool(ticket.pool)
+  line.waiting, pool.contended_at = line.waiting + change, call.now
+  records.add_in_lane(pool, 'waiting', ticket.lane, change)
+  for _, scope in ipairs((meter.scopes_of(ticket))) do records.add_in_lane(scope, 'waiting', ticket.lane, change) end
 end
 
--- Gives the ticket a place at the back. But a front end's line goes in rounds, with one ticket of
--- each person in a round, so that one person's backlog does not hold up the others.
-function go_to_back(ticket)
-  local own_pool = pool(ticket.pool)
-  own_pool.sequence = own_pool.sequence + 1
-  ticket.sequence = own_pool.sequence
-  if not ticket.person then return end
-  local habits, first = habits_of(ticket), redis.call('ZRANGE', line_key(lane_of(ticket)), 0, 0, 'WITHSCORES')[2]
-  local own_last = scope(ticket.person).waiting > 0 and habits.round or 0
-  habits.round = math.max(own_last, math.floor((first or 0) / ROUND)) + 1
-  ticket.order = habits.round * ROUND + ticket.sequence % ROUND
-end
-
--- The ticket becomes one of its user's live ones. Old work fades while a user has none.
-function arrive(ticket)
-  local lane, user = lane_of(ticket)
-  local virtual_time = pool(ticket.pool).virtual_time[ticket.lane]
-  if (lane.live or 0) == 0 and lane.left_at and lane.counter > virtual_time then
-    local remaining = 0.5 ^ ((now - lane.left_at) / LEAD_HALF_LIFE)
-    lane.counter = virtual_time + (lane.counter - virtual_time) * remaining
-  end
-  lane.live = (lane.live or 0) + 1
-  go_to_back(ticket)
-  if lane.waiting == 0 then
-    if now - (lane.moved_at or 0) > PACE_MEMORY then lane.pace = 0 end
-    lane.moved_at = now
-  end
-  user.concurrent, user.weight, ticket.process = ticket.limits.concurrent, ticket.weight, caller
-end
-
-function depart(ticket)
-  local lane, user = lane_of(ticket)
-  lane.live, lane.left_at = math.max(0, (lane.live or 0) - 1), now
-  delete_ticket(ticket)
-  rank_user(user)
-end
-
-function join_line(ticket)
-  local lane, user = lane_of(ticket)
-  if lane.waiting == 0 then lane.moved_at = now end
-  redis.call('ZADD', line_key(lane, user), ticket.order or ticket.sequence, ticket.id)
-  if ticket.chat then
-    local later = prompt_tokens(ticket) > SMALL_PROMPT and AFTER_SMALL_PROMPTS or 0
-    redis.call('ZADD', prefix .. 'chat:' .. ticket.pool, later + ticket.sequence, ticket.id)
-  end
-  claim_kept(ticket)
+function lines.join(ticket)
+  local line, user = records.line_of(ticket)
+  if line.waiting == 0 then line.moved_at = call.now end
+  redis.call('ZADD', lines.key(line, user), ticket.order or ticket.sequence, ticket.id)
+  if ticket.chat then index_chat(ticket) end
+  warm.claim(ticket)
   count_waiting(ticket, 1)
-  keep_ticket(ticket)
+  records.keep_ticket(ticket)
+  lines.rank(user)
 end
 
-function leave_line(ticket)
-  redis.call('ZREM', line_key(lane_of(ticket)), ticket.id)
+function lines.leave(ticket)
+  redis.call('ZREM', lines.key(records.line_of(ticket)), ticket.id)
   if ticket.chat then redis.call('ZREM', prefix .. 'chat:' .. ticket.pool, ticket.id) end
-  release_kept(ticket)
+  warm.release(ticket)
   count_waiting(ticket, -1)
+  lines.release_held(ticket)
 end
 
--- The first ticket of the line has started. `pace` is the mean of the seconds between such moves.
-function note_move(lane)
-  lane.pace = blend(lane.pace or 0, (now - (lane.moved_at or now)) / 1000, 0.1)
-  lane.moved_at = now
-end
-
-local function count_running(ticket, change)
-  local slots = ticket.packs and 1 or slots_taken(ticket)
-  for _, holder in ipairs(metered_scopes(ticket)) do add_in_lane(holder, 'running', ticket.lane, change * slots) end
-end
-
-function service_of(prompt, output)
-  return prompt + OUTPUT_WEIGHT * output
-end
-
--- Sets the service that the ticket's present batch has received so far.
-function charge(ticket, service)
-  local lane = lane_of(ticket)
-  lane.counter = lane.counter + (service - (ticket.service or 0)) / ticket.weight
-  ticket.service = service
-end
-
--- The service that the ticket's slots could have given since then.
-function slot_time_service(ticket, since)
-  local rate = pool(ticket.pool).token_rate or UNMEASURED_TOKEN_RATE
-  return service_of(0, rate * slots_taken(ticket) * (now - (since or ticket.granted)) / 1000)
-end
-
-function prompt_work(ticket)
-  return ticket.tokens and math.max(ticket.tokens - ticket.cached, 0) * ticket.batch or ticket.prompt
-end
-
-function start(ticket, engine_id, parts)
-  ticket.engine, ticket.granted, ticket.batch, ticket.blocking_since = engine_id, now, parts, nil
-  take_resources(ticket)
-  count_running(ticket, 1)
-  local expected = math.min(lane_of(ticket).mean_output, ticket.output) * slots_taken(ticket)
-  charge(ticket, service_of(prompt_work(ticket), expected))
-  keep_ticket(ticket)
-end
-
--- Takes the ticket out of its line, or off its engine at the final charge `service`.
-function withdraw(ticket, service)
-  if not ticket.engine then return leave_line(ticket) end
-  charge(ticket, service)
-  count_running(ticket, -1)
-  free_resources(ticket)
-  ticket.engine, ticket.batch, ticket.service, ticket.begun, ticket.made = nil, nil, nil, nil, nil
-end
-
--- What a batch costs in fair order, if the ticket has by now been billed `service` in all.
-function batch_service(ticket, service)
-  return math.max(service - (ticket.served or 0), slot_time_service(ticket))
-end
-
--- For a ticket that its process lost: nothing is charged.
-function drop(ticket)
-  withdraw(ticket, 0)
-  settle_meters(ticket, 0, 0, false)
-  depart(ticket)
-end
+return lines

@@ -1,12 +1,18 @@
 -- Each user's most recent requests, newest first, kept for a week.
 
-function add_receipt(user_id, receipt)
+local call = require('call')
+local prefix = call.prefix
+local receipts = {}
+
+function receipts.add(user_id, receipt)
   local key = prefix .. 'receipts:' .. user_id
   redis.call('LPUSH', key, receipt)
   redis.call('LTRIM', key, '0', '49')
   redis.call('EXPIRE', key, '604800')
 end
 
-function is_stale(request)
+function receipts.is_stale(request)
   return request.version and redis.call('HGET', prefix .. 'versions', request.user) ~= request.version
 end
+
+return receipts

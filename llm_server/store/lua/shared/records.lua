@@ -32,7 +32,7 @@
 --   processes                 zset    process, by the end of its lease
 --   heartbeat                 hash    last (any process's), reap_from (no lease ends before it)
 --   owned:PROCESS             hash    ticket -> its grant, or '' while it waits
---   done:PROCESS              set     ids of steps that must not be repeated (prelude.lua)
+--   done:PROCESS              set     ids of steps that must not be repeated (call.lua)
 --   counted:PROCESS           string  the last batch that the process added to `metrics`
 --   inbox:PROCESS, all        channel hints: grants, job offers, relay frames, "engines", "account USER"
 --   job:ID                    string  a job on its way to a remote worker
@@ -55,24 +55,26 @@
 --   pools                     hash    name -> pool
 --   line:LANE:POOL:USER       zset    the user's waiting tickets, oldest first
 --   ready:LANE:POOL           zset    users with a ticket that may start, in fair order
---   fresh:main:POOL           zset    those of them with nothing running, by counter less slack
---   chat:POOL                 zset    waiting chat tickets, small prompts first, then oldest
+--   held:LANE:POOL:SCOPE      zset    tickets that this key's or person's limit holds, by their place
+--   chat:POOL                 zset    waiting chat tickets (lines.lua has their order)
 --   chatting:POOL             zset    users who chat, by their last chat request
 --   conversations:POOL:USER   list    conversation records, newest first
---   affinity:HASH             string  the engine that last served a conversation
 --
 -- TICKET: one request. TicketSpec in store/queue.py describes what its process gives:
 --     id user key version model pool prompt output sequences width limits key_limits weight lane
---     only affinity attempt size exact_size marks parts packs least_output chat scopes person
+--     only attempt size exact_size marks parts packs least_output chat scopes person stoppable
 --   and the scripts add:
 --   process         the process that owns it
 --   admitted        when its tokens were reserved
 --   reserved        those tokens, in the main lane; idle_reserved, in the idle lane
 --   sequence        its order in its pool; and in its user's line, unless it has an `order` there
+--   position        in a front end's line: the service that its person will have had by its start
+--   reserve_share   of a chat: how much of the reserve it may use
 --   history         what the engine holds of its prompt: engine, tokens, size, total and safe_until
 --                   of that conversation; id, if it continues it; expected, the tokens at its grant
 --   waited_for      what was last short for it: slots, memory, prompt_lane, own_limit or turn
---   blocking_since  since when freed slots have stood empty for it, as it needs several
+--   blocking_since  since when room has been saved for it; blocked_slots: how much, in slots
+--   stay_ends       until when its conversation keeps its memory between turns
 --   failed_on       the engine that failed it
 --   served          the service of its finished batches
 --   and while it runs:
@@ -83,8 +85,9 @@
 --   tokens, cached  one prompt's expected size, and how much of it is expected in the cache
 --   memory          the KV-cache tokens that are counted for it
 --   made, growth    its output at the last heartbeat, and the memory that heartbeats have added
---   lane_kind       long_lanes or short_lanes, and prompt_lanes, how many; depth, the tokens of those
---                   prompts. All three end at its first token
+--   passed          if it passed the first in fair order: the `since` of that count; class: its class there
+--   lane_kind       while it is a reader (reading.lua): long_lanes or short_lanes, the engine's count
+--                   that it is in; prompt_lanes: as how many readers it counts
 --   begun           its first token has come
 --
 -- SCOPE: a user, a key that has limits of its own, a group, or a person that a front end has named.
@@ -97,31 +100,36 @@
 --                      as reservations; idle_spent, idle_held: the same for the idle lane
 --   earlier            day; and week, month: what was spent in that period before that day
 --   concurrent, weight of the user's latest ticket
---   lanes              "LANE:POOL" -> the user's standing there:
---     name kind pool     that name, and its two parts
---     counter            service received, divided by weight
---     waiting, live      tickets in line; and those running too
---     ready, fresh       whether the user is in those sets
---     moved_at, pace     when the line last moved, and the mean seconds between such moves
---     left_at            when the last live ticket ended
---     mean_output        of a reply; peak_output: the longest of the recent ones
---     use, used_at       recent use, and when it was last faded; heavy: too much of it to be chat
---     density            real tokens for each estimated one
---     hits               the share of expected cache hits that were real
---     returns, pause     the share of prompts that continue a conversation, and their usual pause
---     remembered         whether there are conversation records
---                      A person has only the habits: peak_output, and from `use` on; and `round`,
---                      that of their latest ticket in the front end's line
+--   holds              there may be tickets in its `held` sets
+--   lanes              "LANE:POOL" -> one table with three parts, each with its own function below:
+--     the STANDING in fair order
+--       name kind pool     that name, and its two parts
+--       counter            service received, divided by weight
+--       ready              whether the user is in that set
+--       mean_output        of a reply, which a grant charges in advance
+--     the LINE
+--       waiting, live      tickets in line; and those running too
+--       moved_at, pace     when a ticket last started, and the mean seconds between such starts
+--       left_at            when the last live ticket ended
+--       position           of a front end: the highest that a ticket has started with
+--     the HABITS, which are all that a person has
+--       peak_output        the longest of the recent replies
+--       use, used_at       recent use, and when it was last faded; heavy: too much of it to be chat
+--       density            real tokens for each estimated one
+--       hits               the share of expected cache hits that were real
+--       returns            the share of prompts that continue a conversation
+--       remembered         whether there are conversation records
+--       served             the position of their next ticket in a front end's line
 --
 -- POOL: the engines that serve one model, and their common line.
 --   name, waiting, idle_waiting
 --   sequence        the last number given to a ticket
 --   virtual_time    for each lane, the counter that a newcomer is lifted to
 --   granted_at      the last grant; contended_at: the last moment at which anyone waited
---   epoch           the moment that ranks in `ready` count waiting time from
 --   shortage        what the last blocked ticket lacked
 --   run_seconds     mean time from grant to end, over `samples`
 --   token_rate      mean tokens a second of one sequence
+--   seconds_per_prompt_token  likewise for a long prompt, from its grant to its first token
 --   reports_cache   whether its engines tell how much of a prompt was cached
 --   engines         id -> what dispatch needs to know of an engine:
 --     state              open; drain (no new tickets); coming (tickets wait for it to load); closed;
@@ -134,13 +142,11 @@
 --     growth             the part of that by which heavy replies have outgrown their estimates
 --     heavy              running tickets that are not chat
 --     long_prompts       the operator's long_prompts_at_once
---     long_lanes, short_lanes  prompt lanes in use; quiet_lanes: the most while nobody chats
---     reading            the depth of all tickets that have a prompt lane
---     paced_until        when the short prompts of heavy users have had their time
---     rest, rests_until  how long the long lane rests for each second of work, and until when
---     best_speed         the fastest that chat has lately read, in tokens a second
+--     paced              it has a pacer
+--     long_lanes, short_lanes  its readers of long prompts, and of others
+--     passed             since; and by class, the slots and memory of tickets that passed the first (room.lua)
 --     allocated          all tokens ever put in its cache, which is the clock of eviction
---     kept               conversation id -> {tokens, ends, counter, weight, waiter}: warm memory
+--     kept               conversation id -> {tokens, ends, stay_ends, waiter}: warm memory
 --
 -- CONVERSATION: what a finished prompt left in an engine's cache.
 --   marks, size     its ticket's; tokens: its real size; total: with the reply
@@ -148,148 +154,206 @@
 --   safe_until      the engine's `allocated` at which eviction reaches it
 --
 -- ENGINE RECORD: what workers have published (EngineCard in policy/catalog.py).
---   id name pool slots reserved kv_tokens long_prompts up lease
+--   id name pool slots reserved kv_tokens long_prompts paced up lease
 --   card            JSON with the rest of the card
 --   workers         process -> whether the engine answers it; left_at: when the last one left
+--
+-- Hosts of release cb225fe may share this Redis. They read a kept conversation's `counter` and
+-- `weight`, and an engine's `paced_until`, so we still write those. They also write fields and keys of
+-- their own. lines.rank takes users out of their `fresh` sets, and heartbeat.lua undoes `epoch`.
 --
 -- Records are read once, changed in memory, and written back by `finish`. A record that an earlier
 -- release stored lacks the newer fields, so those are filled in as it is read.
 
-scopes, pools, tickets, changed_tickets, grants = {}, {}, {}, {}, {}
-wake_at = nil -- when time alone will let a waiting ticket start
+local call, N = require('call'), require('numbers')
+local records, prefix = {}, call.prefix
+
+local scopes, pools, pool_list, tickets, changed_tickets, grants = {}, {}, {}, {}, {}, {}
+local as_stored = {} -- by record; one that has not changed is not written again
+local wake -- when time alone will let a waiting ticket start
 
 local function zeroed(record, names)
-  for _, name in ipairs(names) do record[name] = record[name] or 0 end
+  for name in names:gmatch('%S+') do record[name] = record[name] or 0 end
   return record
 end
 
-function scope(id)
+function records.scope(id)
   if not scopes[id] then
     local packed = redis.call('GET', prefix .. 'state:' .. id)
-    local record = packed and cmsgpack.unpack(packed) or {id = id, lanes = {}, log = '', day = today}
-    scopes[id] = record.idle_held and record or zeroed(record, {
-      'running', 'waiting', 'requests', 'tokens', 'spent', 'held',
-      'idle_running', 'idle_waiting', 'idle_spent', 'idle_held',
-    })
-    -- A host of an earlier release changes only the totals, so their parts must not outlast them.
+    local record = packed and cmsgpack.unpack(packed) or {id = id, lanes = {}, log = '', day = call.today}
+    scopes[id], as_stored[record] = record, packed
+    if not record.idle_held then
+      zeroed(record, 'running waiting requests tokens spent held idle_running idle_waiting idle_spent idle_held')
+    end
+    -- A host of the first release changes only the totals, so their parts must not outlast them.
     record.idle_running = math.min(record.idle_running, record.running)
     record.idle_waiting = math.min(record.idle_waiting, record.waiting)
     if record.running + record.waiting == 0 then
-      for _, lane in pairs(record.lanes) do lane.live = 0 end
+      for _, line in pairs(record.lanes) do line.live = 0 end
     end
   end
   return scopes[id]
 end
 
-function complete_engine(engine)
+function records.complete_engine(engine)
   if engine.kept then return engine end
   engine.kept = {}
-  return zeroed(engine, {
-    'slots', 'reserved', 'used', 'idle_used', 'memory', 'idle_memory', 'heavy',
-    'long_lanes', 'short_lanes', 'paced_until', 'allocated',
-  })
+  return zeroed(engine, 'slots reserved used idle_used memory idle_memory heavy long_lanes short_lanes paced_until allocated')
 end
 
-function pool(name)
+function records.pool(name)
   if not pools[name] then
     local packed = redis.call('HGET', prefix .. 'pools', name)
     local record = packed and cmsgpack.unpack(packed) or {
-      name = name, engines = {}, waiting = 0, sequence = 0, granted_at = now,
-      virtual_time = {main = 0, idle = 0},
+      name = name, engines = {}, waiting = 0, sequence = 0, granted_at = call.now, virtual_time = {main = 0, idle = 0},
     }
     record.idle_waiting = math.min(record.idle_waiting or 0, record.waiting)
     record.run_seconds = record.run_seconds or record.hold_seconds
-    for _, engine in pairs(record.engines) do complete_engine(engine) end
-    pools[name] = record
+    for _, engine in pairs(record.engines) do records.complete_engine(engine) end
+    pools[name], pool_list[#pool_list + 1] = record, record
   end
   return pools[name]
 end
 
-function unpack_ticket(packed)
+function records.touched_pools()
+  return pool_list
+end
+
+-- Reads every pool. Those that the script does not change are not written back.
+function records.read_all_pools()
+  for _, name in ipairs(redis.call('HKEYS', prefix .. 'pools')) do
+    if not pools[name] then as_stored[records.pool(name)] = cmsgpack.pack(pools[name]) end
+  end
+  return pools
+end
+
+function records.unpack_ticket(packed)
   local ticket = cmsgpack.unpack(packed)
   ticket.width, ticket.parts = ticket.width or ticket.slots, ticket.parts or 1
   return ticket
 end
 
-function find_ticket(id)
+function records.find_ticket(id)
   if tickets[id] == nil then
     local packed = redis.call('HGET', prefix .. 'tickets', id)
-    tickets[id] = packed and unpack_ticket(packed)
+    tickets[id] = packed and records.unpack_ticket(packed)
   end
   return tickets[id]
 end
 
-function keep_ticket(ticket)
+function records.keep_ticket(ticket)
   tickets[ticket.id], changed_tickets[ticket.id] = ticket, ticket
 end
 
-function delete_ticket(ticket)
+function records.delete_ticket(ticket)
   tickets[ticket.id], changed_tickets[ticket.id] = false, nil
   redis.call('HDEL', prefix .. 'tickets', ticket.id)
   redis.call('HDEL', prefix .. 'owned:' .. ticket.process, ticket.id)
 end
 
--- A user's lanes count apart, so that a backlog in the idle lane does not hold up their chat.
-function in_lane(holder, what, lane_kind)
+-- The two lanes count apart, so that a backlog in the idle lane does not hold up a user's chat.
+function records.in_lane(holder, what, lane)
   local idle = holder['idle_' .. what]
-  return lane_kind == 'idle' and idle or holder[what] - idle
+  return lane == 'idle' and idle or holder[what] - idle
 end
 
-function slots_taken(ticket)
+function records.add_in_lane(holder, what, lane, change)
+  holder[what] = holder[what] + change
+  if lane == 'idle' then holder['idle_' .. what] = math.max(0, holder['idle_' .. what] + change) end
+end
+
+function records.slots_taken(ticket)
   return ticket.width * (ticket.batch or 1)
 end
 
+function records.engine_of(ticket)
+  return records.pool(ticket.pool).engines[ticket.engine]
+end
+
+function records.serves(ticket, engine_id)
+  for _, id in ipairs(ticket.only or {engine_id}) do
+    if id == engine_id then return true end
+  end
+end
+
 -- The user's standing in the ticket's lane and pool, and the user.
-function lane_of(ticket)
-  local user, name = scope(ticket.user), ticket.lane .. ':' .. ticket.pool
+function records.standing_of(ticket)
+  local user, name = records.scope(ticket.user), ticket.lane .. ':' .. ticket.pool
   user.lanes[name] = user.lanes[name] or {
     name = name, kind = ticket.lane, pool = ticket.pool, counter = 0, waiting = 0, mean_output = 256,
   }
   return user.lanes[name], user
 end
 
--- Where the habits of whoever sent the ticket are kept: a front end's people each have their own.
-function habits_of(ticket)
-  if not ticket.person then return (lane_of(ticket)) end
-  local lanes, name = scope(ticket.person).lanes, ticket.lane .. ':' .. ticket.pool
-  lanes[name] = lanes[name] or {}
-  return lanes[name]
+-- Likewise their line. It is stored in the same table.
+records.line_of = records.standing_of
+
+-- The habits of whoever sent the ticket: a front end's people each have their own.
+function records.habits_of(ticket)
+  if not ticket.person then return (records.standing_of(ticket)) end
+  local by_name, name = records.scope(ticket.person).lanes, ticket.lane .. ':' .. ticket.pool
+  by_name[name] = by_name[name] or {}
+  return by_name[name]
 end
 
--- Of whoever sent this one, in its lane.
-function live_tickets(ticket)
-  if not ticket.person then return lane_of(ticket).live or 0 end
-  local person = scope(ticket.person)
-  return in_lane(person, 'running', ticket.lane) + in_lane(person, 'waiting', ticket.lane)
+-- The slots that whoever sent the ticket has in its lane.
+function records.running_tickets(ticket)
+  return records.in_lane(records.scope(ticket.person or ticket.user), 'running', ticket.lane)
 end
 
--- "ATTEMPT ENGINE TERMS", read by Grant in store/queue.py. The attempt lets a process ignore a late
--- message about an earlier grant. A ticket with no size is from a host that knows no terms.
-function grant_text(ticket)
+-- Their tickets there, running or waiting.
+function records.live_tickets(ticket)
+  if not ticket.person then return records.line_of(ticket).live or 0 end
+  return records.running_tickets(ticket) + records.in_lane(records.scope(ticket.person), 'waiting', ticket.lane)
+end
+
+-- "ATTEMPT ENGINE JSON", read by Grant in store/queue.py. The attempt lets a process ignore a late
+-- message about an earlier grant. A ticket with no size is from a host that reads no JSON here.
+local function grant_text(ticket)
   if not ticket.engine then return '' end
   local text = ticket.attempt .. ' ' .. ticket.engine
   if not ticket.size then return text end
-  local own_pool = pool(ticket.pool)
-  local by_memory = own_pool.engines[ticket.engine].kv_tokens
+  local pool = records.pool(ticket.pool)
+  local engine = pool.engines[ticket.engine]
+  -- The first token of any prompt that is not small is wanted too, as it corrects its size.
+  local corrects = ticket.memory and ticket.tokens - ticket.cached > N.SMALL_PROMPT and 1 or nil
   return text .. ' ' .. cjson.encode({
-    parts = ticket.batch, prompt_lanes = ticket.prompt_lanes, waited_for = ticket.waited_for,
-    priority = by_memory and (ticket.chat and 0 or ticket.lane == 'main' and 1 or 2),
-    cached = own_pool.reports_cache and ticket.cached or nil,
+    parts = ticket.batch, prompt_lanes = ticket.prompt_lanes or corrects, waited_for = ticket.waited_for,
+    priority = (engine.kv_tokens or engine.paced) and (ticket.chat and 0 or ticket.lane == 'main' and 1 or 2),
+    cached = pool.reports_cache and ticket.cached or nil, paced = engine.paced,
   })
 end
 
-function finish(result)
+-- The caller hears of its own tickets in the script's answer. `text` is for a grant of an earlier script.
+function records.announce_grant(ticket, text)
+  if ticket.process == call.caller then
+    grants[ticket.id] = text or ''
+  else
+    redis.call('PUBLISH', prefix .. 'inbox:' .. ticket.process, 'grant ' .. ticket.id .. ' ' .. grant_text(ticket))
+  end
+end
+
+function records.wake_at(moment)
+  wake = math.min(wake or moment, moment)
+end
+
+function records.finish(result)
   for id, ticket in pairs(changed_tickets) do
-    ticket.slots = slots_taken(ticket)
+    local text = grant_text(ticket)
+    ticket.slots, grants[id] = records.slots_taken(ticket), grants[id] and text ~= '' and text or nil
     redis.call('HSET', prefix .. 'tickets', id, cmsgpack.pack(ticket))
-    redis.call('HSET', prefix .. 'owned:' .. ticket.process, id, grant_text(ticket))
+    redis.call('HSET', prefix .. 'owned:' .. ticket.process, id, text)
   end
   for id, record in pairs(scopes) do
-    redis.call('SET', prefix .. 'state:' .. id, cmsgpack.pack(record), 'PX', '604800000')
+    local packed = cmsgpack.pack(record)
+    if packed ~= as_stored[record] then redis.call('SET', prefix .. 'state:' .. id, packed, 'PX', '604800000') end
   end
   for name, record in pairs(pools) do
-    redis.call('HSET', prefix .. 'pools', name, cmsgpack.pack(record))
+    local packed = cmsgpack.pack(record)
+    if packed ~= as_stored[record] then redis.call('HSET', prefix .. 'pools', name, packed) end
   end
-  result.grants, result.wake_in = grants, wake_at and math.max(wake_at - now, 1)
+  result.grants, result.wake_in = grants, wake and math.max(wake - call.now, 1)
   return cjson.encode(result)
 end
+
+return records

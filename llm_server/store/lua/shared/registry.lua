@@ -1,19 +1,23 @@
 -- The engines that workers have published. A pool holds a copy of what dispatch needs from each.
 
-function read_engines()
-  local records, flat = {}, redis.call('HGETALL', prefix .. 'engines')
-  for i = 1, #flat, 2 do records[flat[i]] = cmsgpack.unpack(flat[i + 1]) end
-  return records
+local call, records = require('call'), require('records')
+local prefix, caller, now, time = call.prefix, call.caller, call.now, call.time
+local registry = {}
+
+function registry.read()
+  local found, flat = {}, redis.call('HGETALL', prefix .. 'engines')
+  for i = 1, #flat, 2 do found[flat[i]] = cmsgpack.unpack(flat[i + 1]) end
+  return found
 end
 
-function announce_engines()
+function registry.announce()
   redis.call('SET', prefix .. 'engines_version', time[1] .. time[2] .. caller)
   redis.call('PUBLISH', prefix .. 'all', 'engines')
 end
 
-function leave_pool(record)
+function registry.leave_pool(record)
   if record.pool == '' then return end
-  local engines = pool(record.pool).engines
+  local engines = records.pool(record.pool).engines
   local used = engines[record.id] and engines[record.id].used or 0
   if used > 0 then
     engines[record.id].state, engines[record.id].slots, engines[record.id].reserved = nil, 0, 0
@@ -22,14 +26,14 @@ function leave_pool(record)
   end
 end
 
-function is_up(record)
+function registry.is_up(record)
   for _, up in pairs(record.workers) do
     if up then return true end
   end
   return false
 end
 
-function launch_of(engine_id)
+function registry.launch_of(engine_id)
   return redis.call('GET', prefix .. 'launch:' .. engine_id)
 end
 
@@ -41,22 +45,22 @@ local function state_of(record, hold, phase)
   return hold or phase == 'leaving' and 'drain' or 'open'
 end
 
-function write_engine(record)
-  local launch = cjson.decode(launch_of(record.id) or '{}')
+function registry.write(record)
+  local launch = cjson.decode(registry.launch_of(record.id) or '{}')
   if record.pool == '' and launch.models then record.pool = launch.models[1] end
   local attended = next(record.workers) ~= nil
-  record.up = is_up(record)
+  record.up = registry.is_up(record)
   -- It may come back with another template, or other flags.
   if not record.up then redis.call('DEL', prefix .. 'quirks:' .. record.id) end
   record.left_at = not attended and (record.left_at or now) or nil
   redis.call('HSET', prefix .. 'engines', record.id, cmsgpack.pack(record))
   if record.pool ~= '' then
-    local engines = pool(record.pool).engines
-    local engine = engines[record.id] or complete_engine({})
+    local engines = records.pool(record.pool).engines
+    local engine = engines[record.id] or records.complete_engine({})
     local hold = redis.call('HGET', prefix .. 'holds', record.name)
     hold = hold and cjson.decode(hold).hold
     engine.slots, engine.reserved = record.slots, record.reserved
-    engine.kv_tokens, engine.long_prompts = record.kv_tokens, record.long_prompts
+    engine.kv_tokens, engine.long_prompts, engine.paced = record.kv_tokens, record.long_prompts, record.paced
     -- An engine that was down may come back with an empty cache.
     if not record.up and engine.state ~= 'closed' then
       engine.allocated = engine.allocated + 2 * (engine.kv_tokens or 0)
@@ -64,14 +68,16 @@ function write_engine(record)
     engine.state, engine.load_seconds = state_of(record, hold, launch.phase), launch.load_seconds
     engines[record.id] = engine
   end
-  announce_engines()
+  registry.announce()
 end
 
-function remove_worker(process, only_engine)
-  for id, record in pairs(read_engines()) do
+function registry.remove_worker(process, only_engine)
+  for id, record in pairs(registry.read()) do
     if record.workers[process] ~= nil and (only_engine or id) == id then
       record.workers[process] = nil
-      write_engine(record)
+      registry.write(record)
     end
   end
 end
+
+return registry

@@ -1,26 +1,32 @@
 -- The books of kept responses. Their text expires by itself; these catch up at the next write.
 
+local call = require('call')
+local prefix, now = call.prefix, call.now
+local responses = {}
+
 local sizes = prefix .. 'response_bytes'
 
-function kept_bytes(name)
+function responses.kept_bytes(name)
   return tonumber(redis.call('HGET', sizes, name)) or 0
 end
 
-function count_bytes(entry, change)
+function responses.count_bytes(entry, change)
   for _, name in ipairs({entry, entry:match('^[^:]*'), 'all'}) do
     if redis.call('HINCRBY', sizes, name, change) <= 0 then redis.call('HDEL', sizes, name) end
   end
 end
 
-function forget_response(entry)
-  count_bytes(entry, 0 - kept_bytes(entry))
+function responses.forget(entry)
+  responses.count_bytes(entry, 0 - responses.kept_bytes(entry))
   redis.call('ZREM', prefix .. 'responses', entry)
   redis.call('ZREM', prefix .. 'responses:' .. entry:match('^[^:]*'), entry)
   redis.call('DEL', prefix .. 'response:' .. entry)
 end
 
-function keep_for(entry, milliseconds)
+function responses.keep_for(entry, milliseconds)
   local indexes = {prefix .. 'responses', prefix .. 'responses:' .. entry:match('^[^:]*')}
   for _, index in ipairs(indexes) do redis.call('ZADD', index, now + milliseconds, entry) end
   redis.call('PEXPIRE', prefix .. 'response:' .. entry, milliseconds)
 end
+
+return responses

@@ -24,6 +24,7 @@ export function engines() {
     Status: (row) => [
       badge(row.status), row.message && el("small", row.message),
       row.pending.length > 0 && el("small.warn", `Pending until a restart: ${row.pending.join(", ")}`),
+      row.pacer === "failed" && el("small.warn", "Its pacer has failed, so chat is slower beside heavy work. Run llm-server doctor."),
       row.last_failure && el("small.refused", `Last failure: ${row.last_failure}`),
     ],
     Slots: (row) => meter(row.running, row.slots),

@@ -1,0 +1,92 @@
+"""What the members of one run got, in the simulator or in real time."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from itertools import pairwise
+from typing import NamedTuple
+
+from bench.members import Client
+from llm_server.policy.costs import service
+
+WARM_UP = 15  # seconds
+# The ways to run a load. When it is idle, only its chat runs, on vLLM alone.
+IDLE, ALONE, OURS, UNPACED = "idle", "vLLM alone", "llm-server", "without the pacer"
+
+
+class Run(NamedTuple):
+    """What the simulator is to run."""
+
+    gpu: str
+    load: str
+    way: str
+    seed: int = 1
+    chat_speed: float | None = None
+    seconds: float = 300
+
+
+def quantile(values: Iterable[float], share: float) -> float:
+    ordered = sorted(values) or [0]
+    return ordered[min(int(share * len(ordered)), len(ordered) - 1)]
+
+
+@dataclass(frozen=True)
+class Figures:
+    """One run in short. The first three are chat's, and the next two are by kind of work."""
+
+    first_token: float  # p99, in seconds
+    speed: float  # median, in tokens a second
+    gap: float  # p99, in seconds between two tokens
+    done: dict[str, float]
+    longest_wait: dict[str, float]  # seconds to the first token
+    failed: float = 0
+    service: dict[str, float] = field(default_factory=dict)  # by user
+
+    @property
+    def work(self) -> float:
+        return sum(self.done.values())
+
+
+@dataclass
+class Record:
+    """Collects a run's requests. What ended before `begin` was the warm-up, and does not count."""
+
+    begin: float
+    waits: defaultdict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
+    speeds: list[float] = field(default_factory=list)
+    gaps: list[float] = field(default_factory=list)
+    done: Counter[str] = field(default_factory=Counter)
+    service: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))  # by user
+    failed: int = 0
+
+    def add_call(self, client: Client, sent: float, arrivals: Sequence[float], now: float) -> None:
+        """For each request, ended or not. One that still waits counts with its wait so far."""
+        first = arrivals[0] if arrivals else now
+        if (sent if client.kind == "chat" else first) < self.begin:
+            return
+        self.waits[client.kind].append(first - sent)
+        if client.kind == "chat":
+            self.gaps += [later - earlier for earlier, later in pairwise(arrivals)]
+
+    def add_reply(
+        self, client: Client, arrivals: Sequence[float], prompt: int, cached: int, reply: int
+    ) -> None:
+        """For each request that ended well."""
+        if arrivals[-1] < self.begin:
+            return
+        self.done[client.kind] += 1
+        self.service[client.user] += service(prompt - 0.9 * cached, reply)
+        if client.kind == "chat" and self.begin <= arrivals[0] < arrivals[-1]:
+            self.speeds.append((reply - 1) / (arrivals[-1] - arrivals[0]))
+
+    def figures(self) -> Figures:
+        kinds = sorted(self.waits.keys() - {"chat"})
+        return Figures(
+            quantile(self.waits["chat"], 0.99),
+            quantile(self.speeds, 0.5),
+            quantile(self.gaps, 0.99),
+            {kind: self.done[kind] for kind in kinds},
+            {kind: max(self.waits[kind]) for kind in kinds},
+            self.failed,
+            dict(self.service),
+        )

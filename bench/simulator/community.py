@@ -1,0 +1,127 @@
+"""A community's members on one simulated engine, with or without our queue between them."""
+
+import itertools
+import math
+import random
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import orjson
+
+from bench.members import TIERS, Acts, Ask, Client
+from bench.record import WARM_UP, Record
+from bench.simulator.clock import Clock
+from bench.simulator.engine import WORD, SimulatedEngine
+from bench.timed_gpu.gpus import Gpu
+from llm_server.policy.prompt_size import marks
+
+CLIENT_SECONDS = 0.002  # from a reply's end to the client's next act
+
+
+@dataclass
+class Call:
+    """One request that has not ended."""
+
+    client: Client
+    acts: Acts
+    prompt: list[int]
+    reply: int
+    sent: float
+    arrivals: list[float] = field(default_factory=list)
+
+
+def _token_ids(ask: Ask) -> list[int]:
+    ids: list[int] = []
+    for tokens, seed, kind in ask.prompt:
+        ids += [WORD] * tokens if kind == "reply" else [WORD + 1 + seed] * tokens
+    return ids
+
+
+class Community:
+    """One run. `queue` is the tests' ClockedQueue, or None for vLLM alone."""
+
+    def __init__(self, gpu: Gpu, config: Any, queue: Any, chat_speed: float | None = None) -> None:
+        self._clock, self._queue = Clock(), queue
+        self.engine = SimulatedEngine(self._clock, gpu, config, self._take_output)
+        self._extra_args = {"chat_speed": chat_speed} if chat_speed else None
+        self._record = Record(WARM_UP)
+        self._calls: dict[str, Call] = {}
+        self._numbers = itertools.count()
+        self._queue_start = queue and queue.now
+        self._wake_at = math.inf
+
+    def play(self, clients: Sequence[Client], seed: int, seconds: float) -> Record:
+        if self._queue:
+            self._clock.after(1, self._heartbeat)
+        for number, client in enumerate(clients):
+            self._act(client, client.acts(random.Random(f"{seed} {number}")))
+        self.engine.run_until(WARM_UP + seconds)
+        for call in self._calls.values():
+            self._record.add_call(call.client, call.sent, call.arrivals, self._clock.now)
+        return self._record
+
+    def _act(self, client: Client, acts: Acts) -> None:
+        act = next(acts)
+        if not isinstance(act, Ask):
+            self._clock.after(act, partial(self._act, client, acts))
+            return
+        call = Call(client, acts, _token_ids(act), act.reply, self._clock.now)
+        if not self._queue:
+            self._calls[name := str(next(self._numbers))] = call
+            self.engine.add(name, call.prompt, call.reply)
+            return
+        weight, concurrent = TIERS[client.tier]
+        fields = {"weight": weight, "limits": {"concurrent": concurrent}, "exact_size": True}
+        fields["marks"] = marks(orjson.dumps(call.prompt), client.user.encode())
+        with self._redis() as queue:
+            name, _ = queue.ask(client.user, len(call.prompt), call.reply, **fields)
+            self._calls[name] = call
+
+    def _take_output(self, output: Any) -> None:
+        call = self._calls[name := output.request_id]
+        is_first = not call.arrivals
+        call.arrivals += [self._clock.now] * len(output.new_token_ids)
+        if is_first and self._queue and self._queue.grants[name].prompt_lanes:
+            with self._redis() as queue:
+                queue.first_token(name)
+        if output.finish_reason is not None:
+            self._finish(name)
+
+    def _finish(self, name: str) -> None:
+        call, cached = self._calls.pop(name), self.engine.cached.pop(name)
+        self._record.add_call(call.client, call.sent, call.arrivals, self._clock.now)
+        self._record.add_reply(call.client, call.arrivals, len(call.prompt), cached, call.reply)
+        if self._queue:
+            with self._redis() as queue:
+                queue.end(name, cached=cached)
+        self._clock.after(CLIENT_SECONDS, partial(self._act, call.client, call.acts))
+
+    @contextmanager
+    def _redis(self) -> Iterator[Any]:
+        """Around a call of a script: sets Redis's time first, and then starts what it granted."""
+        queue, clock = self._queue, self._clock
+        queue.advance(self._queue_start + clock.now - queue.now)
+        yield queue
+        for name in queue.granted:
+            call, priority = self._calls[name], queue.grants[name].priority or 0
+            self.engine.add(name, call.prompt, call.reply, priority, self._extra_args)
+        queue.granted.clear()
+        seconds, queue.wake_in = queue.wake_in, None
+        if seconds and clock.now + seconds < self._wake_at:
+            self._wake_at = clock.now + seconds
+            clock.after(seconds + 0.001, partial(self._wake, self._wake_at))
+
+    def _wake(self, moment: float) -> None:
+        if moment == self._wake_at:  # else an earlier wake has replaced this one
+            self._wake_at = math.inf
+            with self._redis() as queue:
+                queue.queue.dispatch()
+
+    def _heartbeat(self) -> None:
+        with self._redis() as queue:
+            made = {name: len(self._calls[name].arrivals) for name in queue.running}
+            queue.queue.heartbeat(dict.fromkeys(self._calls) | made)
+        self._clock.after(1, self._heartbeat)

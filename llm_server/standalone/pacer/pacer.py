@@ -1,0 +1,48 @@
+"""What the pacer remembers from one step to the next. The time is always passed in."""
+
+from collections import deque
+from typing import NamedTuple
+
+from .plan import Balance, Demand, Limits, Plan, after_step, holds_up_newcomers, plan_step
+from .step_cost import CostFit, Work
+
+
+class Step(NamedTuple):
+    """A step that vLLM has been given."""
+
+    plan: Plan  # with the work that vLLM really took
+    given_at: float
+    is_typical: bool  # its time says something about other steps
+
+
+class Pacer:
+    """Plans steps, and learns from how long they took. Steps end in the order they began in."""
+
+    def __init__(self, limits: Limits) -> None:
+        self.limits = limits
+        self.fit = CostFit()
+        self._balance = Balance()  # after the last step that has ended
+        self._under_way: deque[Step] = deque()
+        self._ended_at = 0.0
+
+    def plan(self, demand: Demand) -> Plan:
+        cost, balance, seconds = self.fit.cost, self._balance, 0.0
+        for step in self._under_way:
+            if seconds := cost.seconds(step.plan.work):
+                balance = after_step(balance, cost, step.plan, seconds)
+        plan = plan_step(cost, self.limits, demand, balance)
+        waits = self.limits.may_rest_replies and holds_up_newcomers(cost, plan, seconds)
+        return Plan() if waits else plan
+
+    def begin_step(self, plan: Plan, work: Work, is_typical: bool, now: float) -> None:
+        chat_work = work if plan.work == plan.chat_work else plan.chat_work
+        self._under_way.append(Step(plan._replace(work=work, chat_work=chat_work), now, is_typical))
+
+    def end_step(self, now: float) -> None:
+        plan, given_at, is_typical = self._under_way.popleft()
+        if not plan.work.tokens:
+            return
+        seconds, self._ended_at = now - max(given_at, self._ended_at), now
+        if is_typical:
+            self.fit.learn(plan.work, seconds)
+        self._balance = after_step(self._balance, self.fit.cost, plan, seconds)

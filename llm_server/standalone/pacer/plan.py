@@ -1,0 +1,182 @@
+"""What goes into the next step. Values in, values out.
+
+1. No step is longer than LONGEST_STEP, so that a newcomer soon gets in.
+2. Chat's prompts are read first, without any others.
+3. Chat's replies earn time: each token earns the interval at which chat is to get its tokens, and
+   each step spends what it took. Heavy work gets a *turn*, a whole long step, when that is paid
+   for. One large chunk costs far less than many small ones.
+4. Between turns, heavy replies go along if the step then still fits in that interval.
+5. Heavy work gets HEAVY_SHARE of the time, however many people chat.
+6. The idle lane counts as heavy work while there is no other. Else it gets a turn now and then.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from .contract import LONGEST_REST
+from .prompts import CHAT, HEAVY, IDLE, Prompt
+from .step_cost import StepCost, Work, chunk_work
+
+LONGEST_STEP = 0.115  # seconds, while somebody reads a reply: a longer gap shows as a stutter
+LONGEST_UNWATCHED_STEP = 0.14  # while nobody does. A newcomer waits for one such step
+LONGEST_CHAT_STEP = 0.22  # of chat's own prompts, where each cut delays a first token
+READING_SPEED = 31  # tokens a second
+MOST_DEBT = 2.0  # seconds that chat's replies may make up for, after they were held up
+BUSY_SECONDS = 60  # the time over which `busy` is a mean
+HEAVY_SHARE = 1 / 4
+MOST_OWED = 3.0  # seconds. So a burst of chat goes undisturbed for four times this long
+IDLE_TURN_SECONDS = (
+    LONGEST_REST - MOST_OWED / HEAVY_SHARE
+)  # and then it may still wait for a burst of chat
+
+
+class Limits(NamedTuple):
+    """What one vLLM allows."""
+
+    step_tokens: int
+    chunk_tokens: int  # of one prompt in a step
+    block_tokens: int = 1  # with Mamba layers, chunks end on a block if the step can hold one
+    may_rest_replies: bool = True
+
+
+class Demand(NamedTuple):
+    """What could go into the next step. The first two are by priority."""
+
+    replies: Sequence[Work]
+    prompts: Sequence[Sequence[Prompt]]  # in order
+    chat_speed: float | None = None  # as the operator has set it
+    tokens_per_step: float = 1  # of one reply; more with speculative decoding
+
+
+class Balance(NamedTuple):
+    """Who has had how much of the time."""
+
+    credit: float = 0  # seconds by which chat's replies are ahead of their speed
+    owed: float = 0  # seconds by which heavy work is behind its share
+    busy: float = 0  # the share of recent time in which somebody read a reply
+    idle_rest: float = 0  # seconds for which the idle lane has been left out
+
+
+class Plan(NamedTuple):
+    """One step."""
+
+    replies: Sequence[int] = ()  # the priorities whose replies make a token
+    chunks: Sequence[tuple[Prompt, int]] = ()  # and the tokens of each
+    work: Work = Work()
+    chat_work: Work = Work()
+    interval: float = 0  # the seconds that it earns; 0 if it has no reply of chat's
+    heavy_waits: bool = False  # some heavy work is left for later
+    idle_waits: bool = False
+
+
+def chat_interval(cost: StepCost, demand: Demand, busy: float) -> float:
+    """The mean seconds between two steps with chat's replies.
+
+    Chat gets READING_SPEED, but from a third to a half of the speed that it would have alone.
+    """
+    alone = cost.seconds(demand.replies[CHAT])
+    if demand.chat_speed:
+        return max(demand.tokens_per_step / demand.chat_speed, alone) if alone else 0
+    # Slow replies overlap, and so share their steps. That saves time only where chat is frequent.
+    slowest = min(2 + 2 * busy, 2.9) * alone
+    return min(max(demand.tokens_per_step / READING_SPEED, 2 * alone), slowest)
+
+
+def plan_step(cost: StepCost, limits: Limits, demand: Demand, balance: Balance) -> Plan:
+    replies, prompts, chat = demand.replies, demand.prompts, demand.replies[CHAT]
+    has_heavy, has_idle = (bool(replies[one].tokens or prompts[one]) for one in (HEAVY, IDLE))
+    idle_is_due = has_idle and balance.idle_rest > IDLE_TURN_SECONDS
+    heavy = HEAVY if has_heavy and not idle_is_due else IDLE
+    served: Sequence[int] = (CHAT, heavy) if limits.may_rest_replies else (CHAT, HEAVY, IDLE)
+    together = chat
+    for priority in served[1:]:
+        together = together.plus(replies[priority])
+    interval = chat_interval(cost, demand, balance.busy)
+    goes_along = cost.seconds(together) <= interval or not limits.may_rest_replies
+
+    is_owed = balance.owed > MOST_OWED and bool(prompts[heavy] or not goes_along)
+    if is_owed or not prompts[CHAT]:
+        seconds = LONGEST_STEP if chat.tokens else LONGEST_UNWATCHED_STEP
+        chunks, work = _fill(cost, limits, together, prompts[heavy], seconds)
+        if is_owed or not chat.tokens or cost.seconds(work) <= balance.credit + interval:
+            left_over = (
+                sum(prompt.left for prompt in prompts[heavy]) > work.tokens - together.tokens
+            )
+            idle_waits = has_idle and heavy != IDLE
+            return Plan(served, chunks, work, chat, interval, left_over, idle_waits)
+
+    beside = together if goes_along else chat
+    chunks, work = _fill(cost, limits, beside, prompts[CHAT], LONGEST_CHAT_STEP)
+    chat_work = chat
+    for prompt, tokens in chunks:
+        chat_work = chat_work.plus(chunk_work(prompt.done, tokens))
+    heavy_waits = bool(prompts[heavy]) or beside != together
+    idle_waits = has_idle and (heavy != IDLE or heavy_waits)
+    served = served if goes_along else (CHAT,)
+    return Plan(served, chunks, work, chat_work, interval, heavy_waits, idle_waits)
+
+
+def after_step(balance: Balance, cost: StepCost, plan: Plan, seconds: float) -> Balance:
+    credit = min(max(balance.credit + plan.interval - seconds, -MOST_DEBT), _longest(cost, plan))
+    # A step's fixed cost counts as chat's. A pause counts for nobody.
+    seconds = min(seconds, 2 * cost.seconds(plan.work))
+    heavy_seconds = 0.0
+    if plan.work != plan.chat_work:
+        heavy_seconds = max(seconds - cost.seconds(plan.chat_work), 0)
+    owed = balance.owed + HEAVY_SHARE * seconds * plan.heavy_waits - heavy_seconds
+    is_read = plan.interval > 0
+    return Balance(
+        credit if is_read else 0,
+        min(max(owed, 0), 2 * MOST_OWED),
+        balance.busy + (is_read - balance.busy) * min(seconds / BUSY_SECONDS, 1),
+        balance.idle_rest + seconds if plan.idle_waits else 0,
+    )
+
+
+def holds_up_newcomers(cost: StepCost, plan: Plan, seconds_under_way: float) -> bool:
+    """Whether to plan this step again when the one that is running has ended.
+
+    vLLM plans a step ahead, and cannot take it back. That saves the GPU a few milliseconds, but
+    behind two long steps a newcomer would wait twice as long.
+    """
+    if not plan.chunks or any(p.priority == CHAT and not p.admitted for p, _ in plan.chunks):
+        return False
+    return min(seconds_under_way, cost.seconds(plan.work)) > LONGEST_STEP / 2
+
+
+def _longest(cost: StepCost, plan: Plan) -> float:
+    """Chat may save up for one turn. With more, it would stand still for several in a row."""
+    return max(2 * LONGEST_STEP, 4 * cost.seconds(plan.chat_work))
+
+
+def _fill(
+    cost: StepCost, limits: Limits, beside: Work, prompts: Sequence[Prompt], seconds: float
+) -> tuple[list[tuple[Prompt, int]], Work]:
+    """The chunks that fit in a step of `seconds`, and all its work. The first prompt gets one."""
+    chunks: list[tuple[Prompt, int]] = []
+    if not prompts:
+        return chunks, beside
+    # On a very slow engine, or beside very many replies, such a step would read next to nothing.
+    floor = max(4 * cost.seconds(Work(1)), 2 * cost.seconds(beside))
+    seconds = max(seconds, floor)
+    most = min(limits.step_tokens, max(cost.trusted_tokens, 2 * beside.tokens))
+    work, has_newcomer = beside, False
+    for prompt in prompts:
+        wanted = min(prompt.left, limits.chunk_tokens)
+        tokens = cost.tokens_within(seconds, work, prompt.done, min(wanted, most - work.tokens))
+        if tokens < wanted:
+            least = prompt.least
+            if work.tokens + max(tokens, least) >= limits.block_tokens:
+                least = max(least, limits.block_tokens)
+            # vLLM serves admitted prompts first, so this one would take a newcomer's tokens.
+            if chunks and (tokens < least or (prompt.admitted and has_newcomer)):
+                break
+            tokens = min(max(tokens, least), wanted)
+        chunks.append((prompt, tokens))
+        work = work.plus(chunk_work(prompt.done, tokens))
+        has_newcomer = has_newcomer or not prompt.admitted
+        if tokens < wanted:
+            break
+        # A first token is due at this step's end, so other prompts may not make it much longer.
+        seconds = min(seconds, max(LONGEST_UNWATCHED_STEP, floor))
+    return chunks, work

@@ -1,0 +1,97 @@
+"""The order in which prompts are read, and who makes room for whom."""
+
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
+from operator import attrgetter
+from typing import NamedTuple
+
+CHAT, HEAVY, IDLE = range(3)  # a request's `priority`
+
+SHORTEST_CHUNK = 16  # tokens
+# A shorter heavy prompt passes an older one, until that has waited this many times as long as it
+# would take to read. So an agent's short turn goes first, and a document still gets its share.
+PATIENCE = 2
+# Chat's prompts go shortest first. One that is still unread after this long joins the heavy ones.
+LONGEST_CHAT_WAIT = 30
+OVERDUE_SECONDS = 10  # a prompt that could not be read for this long gets special help
+LONGEST_RETRY_SECONDS = 0.5
+
+
+@dataclass(slots=True)
+class Prompt:
+    """A request whose prompt is not yet read. After a preemption, that includes its reply."""
+
+    name: str
+    priority: int
+    arrived: float
+    adapter: int = 0  # the id of its LoRA adapter
+    done: int = 0  # tokens that are read, or in the cache
+    left: int = 0
+    least: int = SHORTEST_CHUNK  # the shortest next chunk that vLLM can read, such as a whole image
+    admitted: bool = False  # it has its place in the cache
+    due: float = 0  # prompts of one priority are read in the order of this
+    refused_since: float | None = None  # vLLM was offered it, and read nothing of it
+    retry_at: float = 0
+    lacks_room: bool = False  # that is why
+
+
+class Holder(NamedTuple):
+    """A request that has a place in the cache."""
+
+    name: str
+    priority: int
+    arrived: float
+    tokens: int
+
+
+def due_at(prompt: Prompt, seconds_to_read: float) -> float:
+    if prompt.priority == CHAT:
+        return seconds_to_read  # it is the time that counts, which is longer deep in a prompt
+    return prompt.arrived + PATIENCE * seconds_to_read
+
+
+def retry_at(refused_since: float, now: float) -> float:
+    """Soon at first, as when a grammar is being compiled. Each try takes a turn from the others."""
+    return now + min(now - refused_since, LONGEST_RETRY_SECONDS)
+
+
+def readable(
+    prompts: Iterable[Prompt], adapters: Collection[int], most_adapters: int, now: float
+) -> tuple[list[Prompt], list[Prompt], list[Prompt]]:
+    """For each priority, the prompts that may be read now, in order.
+
+    `adapters` are those of the admitted requests. vLLM holds only `most_adapters` at a time.
+    """
+    by_priority: tuple[list[Prompt], list[Prompt], list[Prompt]] = ([], [], [])
+    in_use, room_is_saved, adapters_are_saved = set(adapters), False, False
+    for prompt in sorted(prompts, key=attrgetter("priority", "due")):
+        if not prompt.admitted:
+            if room_is_saved or (prompt.adapter and adapters_are_saved):
+                continue
+            room_is_saved = prompt.lacks_room
+            if prompt.adapter and prompt.adapter not in in_use:
+                if len(in_use) >= most_adapters:
+                    # Else the adapters in use could stay in use for ever.
+                    adapters_are_saved = now - prompt.arrived > OVERDUE_SECONDS
+                    continue
+                in_use.add(prompt.adapter)
+        if prompt.retry_at <= now:
+            is_late = prompt.priority == CHAT and now - prompt.arrived > LONGEST_CHAT_WAIT
+            by_priority[HEAVY if is_late else prompt.priority].append(prompt)
+    return by_priority
+
+
+def to_preempt(prompt: Prompt, holders: Sequence[Holder], free_tokens: int) -> list[str]:
+    """Who gives up their place to a prompt that lacks room: the lowest priority, newest first.
+
+    It is nobody if all of them together would not make enough room. They lose little: their tokens
+    stay cached until the room is really used, and they go on as soon as they fit again.
+    """
+    lower = [holder for holder in holders if holder.priority > prompt.priority]
+    names, missing = [], prompt.left - free_tokens
+    for holder in sorted(lower, key=attrgetter("priority", "arrived"), reverse=True):
+        names.append(holder.name)
+        missing -= holder.tokens
+        if missing <= 0:
+            return names
+    return []

@@ -1,0 +1,325 @@
+"""Puts the pacer into vLLM's scheduler. This is the only file that uses vLLM's internals.
+
+    vllm serve MODEL --scheduling-policy priority --scheduler-cls pacer.vllm_adapter.scheduler
+
+vLLM's own code still builds each step. We only choose what it sees: how many tokens the step may
+have, which running requests rest, and which waiting ones are on offer.
+
+| the engine has | it gets |
+|---|---|
+| Prompts that cannot be cut: speech, most embeddings. Diffusion. Any pooling | vLLM's scheduler |
+| Steps that wait for others: pipelines, ranks that step together, KV transfer | A fixed chunk |
+| An error in the pacer | A fixed chunk from then on |
+| Anything else | The pacer |
+"""
+
+import logging
+import time
+from collections.abc import Callable
+from operator import attrgetter
+from pkgutil import resolve_name
+from typing import Any, TypeVar
+
+from prometheus_client import Gauge
+from vllm.v1.core.sched.async_scheduler import AsyncScheduler
+from vllm.v1.core.sched.request_queue import FCFSRequestQueue
+from vllm.v1.core.sched.scheduler import Scheduler
+from vllm.v1.request import RequestStatus
+
+from .contract import FAILED, FIXED_CHUNK, FIXED_STEP, GAUGE, PACING, UNSUITED
+from .pacer import Pacer
+from .plan import Demand, Limits, Plan
+from .prompts import (
+    CHAT,
+    IDLE,
+    OVERDUE_SECONDS,
+    SHORTEST_CHUNK,
+    Holder,
+    Prompt,
+    due_at,
+    readable,
+    retry_at,
+    to_preempt,
+)
+from .step_cost import Work, chunk_work
+
+# vLLM's /metrics is served by another process, and has this if PROMETHEUS_MULTIPROC_DIR is set.
+_STATE = Gauge(
+    GAUGE,
+    "1: it sizes the steps; 0: it does not suit this engine; -1: it has failed",
+    ["engine"],
+    multiprocess_mode="mostrecent",
+)
+_log = logging.getLogger("vllm.pacer")
+_computed = attrgetter("num_computed_tokens")
+_Result = TypeVar("_Result")
+
+
+def scheduler(vllm_config: Any, **arguments: Any) -> Any:
+    """vLLM calls this as it would a class, once it has settled whether it plans a step ahead."""
+    own, ahead = vllm_config.scheduler_config, vllm_config.scheduler_config.async_scheduling
+    if vllm_config.diffusion_config is not None:
+        name = "DiffusionAsyncScheduler" if ahead else "DiffusionScheduler"
+        chosen = resolve_name(f"vllm.v1.core.sched.diffusion_scheduler:{name}")
+    elif not own.enable_chunked_prefill or vllm_config.model_config.runner_type != "generate":
+        chosen = AsyncScheduler if ahead else Scheduler
+    else:
+        chosen = PacedAsyncScheduler if ahead else PacedScheduler
+    _report(vllm_config, UNSUITED)
+    return chosen(vllm_config=vllm_config, **arguments)
+
+
+def _report(vllm_config: Any, state: int) -> None:
+    _STATE.labels(vllm_config.parallel_config.data_parallel_index).set(state)
+
+
+class PacedScheduler(Scheduler):  # type: ignore[misc]
+    """vLLM's scheduler, with each step steered by the pacer for as long as that works."""
+
+    clock = staticmethod(time.monotonic)
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self._full_budget: int = self.max_num_scheduled_tokens
+        self._steering: _Steering | None = None
+        parallel = self.parallel_config
+        if parallel.pipeline_parallel_size > 1 or parallel.data_parallel_size > 1 or self.connector:
+            self._use_fixed_chunk()
+        else:
+            self._steering = _Steering(self)
+            _report(self.vllm_config, PACING)
+
+    def add_request(self, request: Any) -> None:
+        super().add_request(request)
+        if not self._steering:
+            self._widen_fixed_chunk(request)
+
+    def schedule(self, *arguments: Any, **options: Any) -> Any:
+        offered = self._safely(_Steering.before_step)
+        if offered is None:
+            return super().schedule(*arguments, **options)
+        waiting = self.waiting  # type: ignore[has-type]
+        if offered:
+            waiting.remove_requests(offered)
+        self.waiting = FCFSRequestQueue(offered)
+        try:
+            step = super().schedule(*arguments, **options)
+        finally:  # what is left there was not admitted, or has just been preempted
+            waiting.prepend_requests(self.waiting)
+            self.waiting = waiting
+        self._safely(_Steering.after_step, step)
+        return step
+
+    def update_from_output(self, *arguments: Any, **options: Any) -> Any:
+        self._safely(_Steering.before_output)
+        outputs = super().update_from_output(*arguments, **options)
+        self._safely(_Steering.after_output, outputs)
+        return outputs
+
+    def _safely(self, action: Callable[..., _Result], *arguments: Any) -> _Result | None:
+        try:
+            return action(self._steering, *arguments) if self._steering else None
+        except Exception:
+            _log.exception("The pacer has failed. Prompts are now read in chunks of a fixed size.")
+            self._steering = None
+            self._use_fixed_chunk()
+            _report(self.vllm_config, FAILED)
+            return None
+
+    def _use_fixed_chunk(self) -> None:
+        own = self.scheduler_config
+        own.long_prefill_token_threshold = own.long_prefill_token_threshold or FIXED_CHUNK
+        step = max(FIXED_STEP, 2 * self.max_num_running_reqs * (1 + self.num_spec_tokens))
+        self.max_num_scheduled_tokens = min(self._full_budget, step)
+        for request in self.requests.values():
+            self._widen_fixed_chunk(request)
+
+    def _widen_fixed_chunk(self, request: Any) -> None:
+        """An image that cannot be split would never be read in a chunk that is smaller."""
+        own = self.scheduler_config
+        for item in request.mm_features if own.disable_chunked_mm_input else ():
+            whole = item.mm_position.length + SHORTEST_CHUNK
+            own.long_prefill_token_threshold = max(own.long_prefill_token_threshold, whole)
+            step = max(self.max_num_scheduled_tokens, whole + self.max_num_running_reqs)
+            self.max_num_scheduled_tokens = min(self._full_budget, step)
+
+
+class PacedAsyncScheduler(PacedScheduler, AsyncScheduler):  # type: ignore[misc]
+    """The same, for a vLLM that plans each step while the one before it runs."""
+
+
+class _Steering:
+    """Turns the scheduler's state into the pacer's plain values, and its plans into settings."""
+
+    def __init__(self, vllm: Any) -> None:
+        self._vllm = vllm
+        budget = vllm.max_num_scheduled_tokens
+        limits = Limits(
+            budget,
+            vllm.scheduler_config.long_prefill_token_threshold or budget,
+            vllm.cache_config.block_size if vllm.need_mamba_block_aligned_split else 1,
+            # The worker keeps a reply's drafts from one step to the very next.
+            may_rest_replies=not vllm.num_spec_tokens,
+        )
+        self.pacer = Pacer(limits)
+        alignment = getattr(vllm, "prefill_chunk_alignment", 1)  # new in 0.36
+        self._least = max(SHORTEST_CHUNK, 2 * vllm.num_prefill_lookahead, 2 * alignment)
+        self._prompts: dict[str, Prompt] = {}
+        self._plan = Plan()
+        self._needs_room: Prompt | None = None
+        self._tokens_per_step = 1.0
+
+    def before_step(self) -> list[Any]:
+        """Sets the scheduler up for the next step. Returns the waiting requests to offer it."""
+        vllm, now = self._vllm, self._vllm.clock()
+        if self._needs_room:
+            self._make_room(self._needs_room, now)
+        replies: list[list[Any]] = [[], [], []]
+        reading = []
+        for request in vllm.running:
+            if request.is_prefill_chunk:
+                reading.append(request)
+            else:
+                priority = request.priority
+                replies[priority if 0 <= priority <= IDLE else _priority(request)].append(request)
+        self._follow_prompts(reading, now)
+        plan = self._plan = self.pacer.plan(self._demand(replies, now))
+        # Others may have read, or evicted, the start of a waiting prompt since we last looked.
+        if [one for one, _ in plan.chunks if not one.admitted and self._measure(one)]:
+            plan = self._plan = self.pacer.plan(self._demand(replies, now))
+
+        chosen = [vllm.requests[prompt.name] for prompt, _ in plan.chunks]
+        resting = [request for request in reading if request not in chosen]
+        for priority, requests in enumerate(replies):
+            resting += requests if plan.replies and priority not in plan.replies else ()
+        for request in resting:
+            request.next_decode_eligible_step = vllm.current_step + 2
+        # vLLM hands out the step's tokens in this order, and then to the waiting requests.
+        admitted = [request for request in chosen if request in reading]
+        others = [request for request in reading if request not in admitted]
+        vllm.running[:] = [*replies[0], *replies[1], *replies[2], *admitted, *others]
+        vllm.max_num_scheduled_tokens = min(plan.work.tokens, self.pacer.limits.step_tokens)
+        # One that has tokens of its own already waits in another of vLLM's queues.
+        return [request for request in chosen if not request.num_computed_tokens]
+
+    def after_step(self, step: Any) -> None:
+        vllm, now, scheduled = self._vllm, self._vllm.clock(), step.num_scheduled_tokens
+        total, pairs = step.total_num_scheduled_tokens, 0.0
+        context = sum(map(_computed, map(vllm.requests.__getitem__, scheduled))) - total
+        spare = self._plan.work.tokens - total
+        for prompt, _ in self._plan.chunks:
+            if tokens := scheduled.get(prompt.name):
+                done = vllm.requests[prompt.name].num_computed_tokens - tokens
+                pairs += chunk_work(done, tokens).pairs
+                prompt.refused_since, prompt.lacks_room = None, False
+            elif spare > 0:  # else the prompts before it were longer than we thought
+                self._note_refusal(prompt, now)
+                spare = 0  # vLLM may not have looked at those behind it
+        # An image's encoder takes a time that has nothing to do with the step's tokens.
+        is_typical = not step.scheduled_encoder_inputs
+        self.pacer.begin_step(self._plan, Work(total, context, pairs), is_typical, now)
+
+    def before_output(self) -> None:
+        self.pacer.end_step(self._vllm.clock())
+
+    def after_output(self, outputs: dict[int, Any]) -> None:
+        for batch in outputs.values() if self._vllm.num_spec_tokens else ():
+            if made := [len(one.new_token_ids) for one in batch.outputs if one.new_token_ids]:
+                self._tokens_per_step += (sum(made) / len(made) - self._tokens_per_step) / 16
+
+    def _demand(self, replies: list[list[Any]], now: float) -> Demand:
+        vllm, width = self._vllm, 1 + self._vllm.num_spec_tokens
+        works = [Work(width * len(requests), sum(map(_computed, requests))) for requests in replies]
+        adapters, most_adapters = set(), 0
+        if vllm.lora_config and self._prompts:
+            adapters = {_adapter(request) for request in vllm.running} - {0}
+            most_adapters = vllm.lora_config.max_loras
+        prompts = readable(self._prompts.values(), adapters, most_adapters, now)
+        speed = _chat_speed(replies[CHAT][-1]) if replies[CHAT] else None
+        return Demand(works, prompts, speed, self._tokens_per_step)
+
+    def _follow_prompts(self, reading: list[Any], now: float) -> None:
+        vllm, known, running = self._vllm, self._prompts, RequestStatus.RUNNING
+        waiting = []
+        if len(vllm.requests) > len(vllm.running):
+            waiting = [one for one in vllm.requests.values() if one.status is not running]
+        self._prompts = {}
+        for request in reading + waiting:
+            name = request.request_id
+            prompt = known.get(name) or Prompt(name, _priority(request), now, _adapter(request))
+            self._prompts[name] = prompt
+            if not prompt.left or prompt.admitted or request.num_computed_tokens:
+                prompt.admitted = request.status is running
+                self._measure(prompt)
+
+    def _measure(self, prompt: Prompt) -> bool:
+        """Brings a prompt's sizes up to date. Returns whether they have changed."""
+        vllm, request = self._vllm, self._vllm.requests[prompt.name]
+        done, cache = request.num_computed_tokens, vllm.kv_cache_manager
+        if not done and cache.prefix_cache_lookup_enabled(request):
+            hashes, most = request.block_hashes, request.num_tokens - 1
+            done = cache.coordinator.find_longest_cache_hit(hashes, most)[1]
+        left = max(request.num_tokens - done, 1 + vllm.num_spec_tokens)
+        if (done, left) == (prompt.done, prompt.left):
+            return False
+        prompt.done, prompt.left, prompt.least = done, left, self._least
+        prompt.due = due_at(prompt, self.pacer.fit.cost.seconds(chunk_work(done, left)))
+        for item in request.mm_features if vllm.scheduler_config.disable_chunked_mm_input else ():
+            start, length = item.mm_position.offset, item.mm_position.length
+            if start - self._least < done < start + length:
+                prompt.least = start + length - done + self._least
+                break
+        return True
+
+    def _note_refusal(self, prompt: Prompt, now: float) -> None:
+        request = self._vllm.requests[prompt.name]
+        if prompt.refused_since is None:
+            prompt.refused_since = now
+        prompt.retry_at = retry_at(prompt.refused_since, now)
+        is_ready = request.status in (RequestStatus.WAITING, RequestStatus.PREEMPTED)
+        prompt.lacks_room = is_ready and not prompt.admitted and self._may_lack_room(request)
+        if prompt.lacks_room:
+            self._needs_room = prompt
+        elif now - prompt.refused_since > OVERDUE_SECONDS:
+            # A later vLLM may have a reason that we do not know of to read no short chunk.
+            prompt.least = self.pacer.limits.step_tokens
+
+    def _free_tokens(self) -> int:
+        cache = self._vllm.kv_cache_manager
+        blocks = cache.block_pool.get_num_free_blocks() - cache.watermark_blocks
+        return int(blocks * self._vllm.cache_config.block_size)
+
+    def _may_lack_room(self, request: Any) -> bool:
+        """vLLM does not say why it passed a request over. Each group of layers takes blocks."""
+        vllm = self._vllm
+        groups, block = len(vllm.kv_cache_config.kv_cache_groups), vllm.cache_config.block_size
+        most = groups * (request.num_tokens + (3 + vllm.num_spec_tokens) * block)
+        return bool(len(vllm.running) >= vllm.max_num_active_reqs or self._free_tokens() < most)
+
+    def _make_room(self, prompt: Prompt, now: float) -> None:
+        """vLLM preempts a request only for a running one, so a waiting chat would stay out."""
+        vllm, self._needs_room = self._vllm, None
+        if prompt.name not in vllm.requests:
+            return
+        holders = [
+            Holder(one.request_id, _priority(one), one.arrival_time, one.num_computed_tokens)
+            for one in vllm.running
+        ]
+        for name in to_preempt(prompt, holders, self._free_tokens()):
+            vllm.running.remove(vllm.requests[name])
+            vllm._preempt_request(vllm.requests[name], time.monotonic())
+            prompt.retry_at = now
+
+
+def _priority(request: Any) -> int:
+    return int(min(max(request.priority, CHAT), IDLE))
+
+
+def _adapter(request: Any) -> int:
+    return int(request.lora_request.lora_int_id) if request.lora_request else 0
+
+
+def _chat_speed(request: Any) -> float | None:
+    """It comes with each request, in `vllm_xargs`, so that a change needs no restart."""
+    speed = (request.sampling_params.extra_args or {}).get("chat_speed")
+    return speed if isinstance(speed, int | float) and speed >= 1 else None

@@ -1,0 +1,99 @@
+-- What a ticket's prompt will cost an engine: its real size, and how much of it is in the cache.
+-- Both are guesses until the engine reports, and each report corrects the user's later guesses.
+
+local call, costs, maths, N = require('call'), require('costs'), require('maths'), require('numbers')
+local records = require('records')
+local conversations, MARK = {}, costs.MARK_LENGTH
+
+local function key_of(ticket)
+  return call.prefix .. 'conversations:' .. ticket.pool .. ':' .. (ticket.person or ticket.user)
+end
+
+-- How many leading marks are equal. Each mark covers all before it, so a binary search will do.
+local function common_marks(one, other)
+  local low, high = 0, math.min(#one, #other) / MARK
+  while low < high do
+    local middle = math.ceil((low + high) / 2)
+    local from, to = (middle - 1) * MARK + 1, middle * MARK
+    if one:sub(from, to) == other:sub(from, to) then low = middle else high = middle - 1 end
+  end
+  return low
+end
+
+-- Sets `history` from the user's earlier prompt that shares the longest start with this one.
+function conversations.find_history(ticket)
+  if not (ticket.marks and records.habits_of(ticket).remembered) then return end
+  local best, most = nil, 0
+  for _, packed in ipairs(redis.call('LRANGE', key_of(ticket), 0, -1)) do
+    local earlier = cmsgpack.unpack(packed)
+    local common = common_marks(ticket.marks, earlier.marks)
+    if common > most then best, most = earlier, common end
+  end
+  if not best then return end
+  local share = costs.MARK_GROWTH ^ (most - #best.marks / MARK)
+  ticket.history = {
+    engine = best.engine, tokens = math.floor(best.tokens * share), size = best.size * share,
+    total = best.total, safe_until = best.safe_until, id = share == 1 and best.marks:sub(-MARK) or nil,
+  }
+end
+
+-- The tokens of one of its prompts.
+function conversations.prompt_tokens(ticket)
+  local size, history = ticket.size or ticket.prompt, ticket.history
+  if ticket.exact_size then return size end
+  local known_tokens, known_size = history and history.tokens or 0, history and history.size or 0
+  return math.ceil(known_tokens + math.max(size - known_size, 0) * (records.habits_of(ticket).density or 1))
+end
+
+-- What the engine should still hold. It evicts the oldest prompt first, from that prompt's end.
+function conversations.surviving_tokens(ticket, engine_id)
+  local history = ticket.history
+  local engine = history and history.engine == engine_id and records.pool(ticket.pool).engines[engine_id]
+  if not engine then return 0 end
+  local evicted = engine.kv_tokens and math.max(0, engine.allocated - history.safe_until) or 0
+  return maths.clamp(history.total - evicted, 0, history.tokens)
+end
+
+-- Nothing, for a user whose prompts have lately missed the cache where we expected hits.
+function conversations.cached_tokens(ticket, engine_id)
+  local trusted = ticket.history and (records.habits_of(ticket).hits or 1) >= N.TRUSTED_HITS
+  return trusted and conversations.surviving_tokens(ticket, engine_id) or 0
+end
+
+function conversations.uncached_tokens(ticket, engine_id)
+  return math.max(conversations.prompt_tokens(ticket) - conversations.cached_tokens(ticket, engine_id), 1)
+end
+
+-- Dense text is believed at once and forgotten slowly, so that mixing it with prose gains little.
+function conversations.learn_density(ticket, tokens)
+  local habits, history = records.habits_of(ticket), ticket.history or {tokens = 0, size = 0}
+  local new_tokens, new_size = tokens - history.tokens, (ticket.size or 0) - history.size
+  if ticket.exact_size or new_tokens < N.MEASURABLE_PROMPT or new_size < 1 then return end
+  local beyond_template = (new_tokens - N.TEMPLATE_TOKENS) / new_size
+  local sample = maths.clamp(math.max(beyond_template, math.min(new_tokens / new_size, 1)), 0.25, 4)
+  habits.density = math.max(sample, maths.blend(habits.density, sample, 0.2))
+end
+
+function conversations.learn_hits(ticket, cached)
+  local habits, expected = records.habits_of(ticket), ticket.history and ticket.history.expected or 0
+  if expected > N.SMALL_PROMPT then habits.hits = maths.blend(habits.hits or 1, math.min(cached / expected, 1), 0.5) end
+end
+
+-- Records what a finished prompt leaves in the cache. The engine can take in `spare` tokens before
+-- it must evict this.
+function conversations.remember(ticket, engine, tokens, output, spare)
+  local key = key_of(ticket)
+  for _, packed in ipairs(ticket.history and redis.call('LRANGE', key, 0, -1) or {}) do
+    local marks = cmsgpack.unpack(packed).marks
+    if ticket.marks:sub(1, #marks) == marks then redis.call('LREM', key, 1, packed) end
+  end
+  redis.call('LPUSH', key, cmsgpack.pack({
+    marks = ticket.marks, size = ticket.size, tokens = tokens, total = tokens + output,
+    engine = ticket.engine, at = call.now, safe_until = engine.allocated + math.max(spare, 0),
+  }))
+  redis.call('LTRIM', key, 0, N.CONVERSATIONS - 1)
+  redis.call('PEXPIRE', key, N.CONVERSATION_MEMORY)
+  records.habits_of(ticket).remembered = true
+end
+
+return conversations

@@ -1,2 +1,0 @@
--- The queue's rules, each after those that it builds on.
---#include records periods meter prompts chat resources warm lines dispatch

@@ -1,0 +1,57 @@
+-- How many heavy prompts an engine reads at a time. Such a prompt is a `reader` from its grant to
+-- its first token. More would only wait inside the engine, where nobody keeps fair order. Without
+-- a pacer, each would also make every step longer.
+
+local call, conversations, habits = require('call'), require('conversations'), require('habits')
+local maths, N, records = require('maths'), require('numbers'), require('records')
+local reading = {}
+
+-- The engine's count that a prompt of this size goes into, and the most for that count; or nothing.
+function reading.limit(ticket, engine, uncached)
+  if ticket.chat or not engine.kv_tokens then return end
+  local count, given = uncached > N.LONG_PROMPT and 'long_lanes' or 'short_lanes', engine.long_prompts or 1
+  if engine.paced then
+    if count == 'long_lanes' and ticket.lane == 'main' then return count, math.max(given, N.PACED_READERS) end
+  elseif habits.chatters(ticket.pool) > 0 then
+    return count, count == 'long_lanes' and given or 1
+  elseif uncached * ticket.parts > N.SMALL_PROMPT then
+    return count, math.max(given, N.QUIET_READERS)
+  end
+end
+
+-- Tiny prompts of one list share a reader's place.
+function reading.parts_that_fit(ticket, engine, engine_id)
+  local uncached = conversations.uncached_tokens(ticket, engine_id)
+  local count, most = reading.limit(ticket, engine, uncached)
+  return count and (most - engine[count]) * math.max(math.floor(N.SMALL_PROMPT / uncached), 1) or math.huge
+end
+
+function reading.begin(ticket, engine, uncached)
+  ticket.lane_kind = reading.limit(ticket, engine, uncached)
+  if not ticket.lane_kind then return end
+  ticket.prompt_lanes = math.min(ticket.batch, math.ceil(uncached * ticket.batch / N.SMALL_PROMPT))
+  engine[ticket.lane_kind] = engine[ticket.lane_kind] + ticket.prompt_lanes
+end
+
+function reading.finish(ticket, engine)
+  if ticket.lane_kind then engine[ticket.lane_kind] = engine[ticket.lane_kind] - ticket.prompt_lanes end
+  ticket.lane_kind, ticket.prompt_lanes = nil, nil
+end
+
+function reading.seconds_for(pool, uncached)
+  return uncached * (pool.seconds_per_prompt_token or 1 / N.READING_RATE)
+end
+
+-- At a first token. A short prompt's time is mostly the wait for a step.
+function reading.measure(ticket)
+  local pool, uncached = records.pool(ticket.pool), (ticket.tokens - ticket.cached) * ticket.batch
+  if ticket.chat or ticket.lane ~= 'main' or uncached <= N.LONG_PROMPT then return end
+  pool.seconds_per_prompt_token = maths.blend(pool.seconds_per_prompt_token, (call.now - ticket.granted) / 1000 / uncached, 0.2)
+end
+
+function reading.is_stuck(ticket)
+  local usual = 1000 * reading.seconds_for(records.pool(ticket.pool), (ticket.tokens - ticket.cached) * ticket.batch)
+  return call.now - ticket.granted > math.max(N.LEAST_READING, N.STUCK_FACTOR * usual)
+end
+
+return reading

@@ -1,0 +1,130 @@
+-- An engine's room is its slots and its memory. This says what a ticket takes of it, and what fits.
+
+local conversations, N, reading, records = require('conversations'), require('numbers'), require('reading'), require('records')
+local call, warm = require('call'), require('warm')
+local room = {}
+
+function room.memory_reserve(engine)
+  return math.min(N.RESERVE, math.floor(engine.kv_tokens / 8))
+end
+
+-- For one part. A heartbeat raises it for a reply that outgrows it. Chat starts small, since a full
+-- engine preempts heavy requests first.
+function room.memory_needed(ticket, engine)
+  local peak = records.habits_of(ticket).peak_output
+  local likely = ticket.chat and (peak or 0) <= N.LONG_REPLY and N.GROWTH or peak and 2 * peak or N.UNKNOWN_REPLY
+  local output = math.min(ticket.output, math.max(likely, N.GROWTH, ticket.least_output or 0))
+  local needed = conversations.prompt_tokens(ticket) + ticket.width * math.ceil(output)
+  return math.max(math.min(needed, engine.kv_tokens - room.memory_reserve(engine)), 1)
+end
+
+-- The share of the engine that one part takes: of its slots, or of its memory if that is more.
+function room.share(ticket, engine)
+  return math.max(ticket.width / engine.slots, engine.kv_tokens and room.memory_needed(ticket, engine) / engine.kv_tokens or 0)
+end
+
+-- Tickets that pass the first in fair order are counted in three classes: short chat, other chat,
+-- and heavy. Each class's count includes those before it, so that none is crowded out by a later one.
+local function class_of(ticket)
+  return not ticket.chat and 3 or conversations.prompt_tokens(ticket) > N.LONG_PROMPT and 2 or 1
+end
+
+-- The slots and memory that are open to a ticket which would pass `first`, the first in fair order.
+-- All that have passed may hold as large a share as it needs itself, and must leave it room. So at
+-- least half of the engine goes by fair order, and `first` waits only for what ran before it.
+local function open_beside(first, ticket, engine)
+  local share, passed, class = room.share(first, engine), engine.passed, class_of(ticket)
+  local slots = math.min(engine.slots - first.width, math.ceil(share * engine.slots) + engine.reserved)
+  local memory = engine.kv_tokens
+    and math.min(engine.kv_tokens - room.memory_needed(first, engine), math.ceil(share * engine.kv_tokens) + room.memory_reserve(engine))
+  return slots - (passed and passed.slots[class] or 0), (memory or 0) - (passed and passed.memory[class] or 0)
+end
+
+-- The slots and memory that are free for a ticket, with the reserve.
+local function free_for(ticket, engine)
+  local slots, memory = engine.slots - engine.used, (engine.kv_tokens or 0) - engine.memory
+  if ticket.lane == 'main' and engine.paced then -- the pacer takes the idle lane's room back
+    slots, memory = slots + engine.idle_used, memory + engine.idle_memory
+  elseif ticket.lane == 'idle' and not (engine.paced or ticket.stoppable) then -- and here nothing can
+    slots = math.min(slots, engine.slots / 2 - engine.idle_used + engine.reserved)
+    memory = engine.kv_tokens and math.min(memory, engine.kv_tokens / 2 - engine.idle_memory + room.memory_reserve(engine))
+  end
+  -- What heavy replies have grown beyond their estimates is not theirs if chat needs it.
+  return slots, ticket.chat and memory + (engine.growth or 0) or memory
+end
+
+-- How many parts of the ticket the engine can start now; or 0, and what is short.
+function room.parts_that_fit(ticket, engine, engine_id, first)
+  local slots, memory = free_for(ticket, engine)
+  if first then
+    local open_slots, open_memory = open_beside(first, ticket, engine)
+    slots, memory = math.min(slots, open_slots), math.min(memory or 0, open_memory)
+  end
+  local to_leave = 1 - (ticket.chat and ticket.reserve_share or 0)
+  -- A single reserved slot goes to any newcomer, but not to their second request.
+  local round = ticket.chat and records.running_tickets(ticket) > 0 and math.ceil or math.floor
+  local parts = math.min(ticket.parts, math.floor((slots - round(engine.reserved * to_leave)) / ticket.width))
+  -- Else a ticket that was made before `slots` was lowered would block the line for ever.
+  if engine.used == 0 and not first then parts = math.max(parts, 1) end
+  if parts < 1 then return 0, 'slots' end
+  if not engine.kv_tokens then return parts end
+  local needed, allowed = room.memory_needed(ticket, engine), memory - room.memory_reserve(engine) * to_leave
+  local kept, _, lapses = warm.kept_memory(engine)
+  if not (ticket.chat or warm.kept_for(ticket)) then allowed = allowed - kept end
+  -- With no heavy ticket running, none will end and make room. So what is only kept free gives way.
+  if engine.heavy == 0 and not first and needed <= memory then allowed = math.max(allowed, needed) end
+  if allowed < needed then return 0, 'memory', lapses end
+  parts = math.min(parts, math.floor(allowed / needed), reading.parts_that_fit(ticket, engine, engine_id))
+  return parts, parts < 1 and 'prompt_lane' or nil
+end
+
+-- Changes what a running ticket holds.
+function room.add(ticket, engine, slots, memory)
+  engine.used, engine.memory = engine.used + slots, engine.memory + memory
+  if ticket.lane == 'idle' then engine.idle_used, engine.idle_memory = engine.idle_used + slots, engine.idle_memory + memory end
+  local passed = engine.passed
+  for class = passed and passed.since == ticket.passed and ticket.class or 4, 3 do
+    passed.slots[class], passed.memory[class] = passed.slots[class] + slots, passed.memory[class] + memory
+  end
+  ticket.memory = ticket.memory and ticket.memory + memory
+end
+
+function room.take(ticket, first)
+  local engines = records.pool(ticket.pool).engines
+  local engine = engines[ticket.engine] or records.complete_engine({}) -- a restored ticket's may be gone
+  engines[ticket.engine] = engine
+  if first then
+    engine.passed = engine.passed or {since = call.now, slots = {0, 0, 0}, memory = {0, 0, 0}}
+    ticket.passed, ticket.class = engine.passed.since, class_of(ticket)
+  elseif engine.passed and not ticket.chat and call.now - engine.passed.since > N.PASSED_MEMORY then
+    engine.passed = nil
+  end
+  ticket.tokens, ticket.cached = conversations.prompt_tokens(ticket), conversations.cached_tokens(ticket, ticket.engine)
+  if ticket.history then ticket.history.expected = conversations.surviving_tokens(ticket, ticket.engine) end
+  -- A ticket with no size belongs to a host of the first release, which would not give memory back.
+  ticket.memory = engine.kv_tokens and ticket.size and ticket.width > 0 and 0 or nil
+  room.add(ticket, engine, records.slots_taken(ticket), ticket.memory and room.memory_needed(ticket, engine) * ticket.batch or 0)
+  if not ticket.memory then return end
+  local uncached = math.max(ticket.tokens - ticket.cached, 1)
+  engine.heavy, engine.allocated = engine.heavy + (ticket.chat and 0 or 1), engine.allocated + uncached * ticket.batch
+  if not ticket.begun then reading.begin(ticket, engine, uncached) end
+end
+
+function room.give_back(ticket)
+  local engines = records.pool(ticket.pool).engines
+  local engine = engines[ticket.engine]
+  if not engine then return end -- it has left, and this ticket took no slot of it
+  if ticket.memory and not ticket.chat then
+    engine.heavy, engine.growth = engine.heavy - 1, math.max(0, (engine.growth or 0) - (ticket.growth or 0))
+  end
+  reading.finish(ticket, engine)
+  room.add(ticket, engine, -records.slots_taken(ticket), -(ticket.memory or 0))
+  ticket.memory, ticket.growth, ticket.passed = nil, nil, nil
+  if engine.used > 0 then return end
+  -- Zero already, unless a host of an earlier release has ended one of our tickets.
+  engine.memory, engine.idle_memory, engine.heavy, engine.long_lanes, engine.short_lanes = 0, 0, 0, 0, 0
+  engine.growth, engine.passed = nil, nil
+  if not engine.state then engines[ticket.engine] = nil end
+end
+
+return room

@@ -1,0 +1,85 @@
+-- A ticket's changes of state, and what each costs its user in fair order (docs/fairness.md).
+
+local call, costs, lines, maths = require('call'), require('costs'), require('lines'), require('maths')
+local meter, N, records, room = require('meter'), require('numbers'), require('records'), require('room')
+local tickets, now = {}, call.now
+
+function tickets.service_of(prompt, output)
+  return prompt + costs.OUTPUT_WEIGHT * output
+end
+
+-- Sets the service that the ticket's present batch has received so far.
+function tickets.charge(ticket, service)
+  local standing = records.standing_of(ticket)
+  standing.counter, ticket.service = standing.counter + (service - (ticket.service or 0)) / ticket.weight, service
+end
+
+-- The service that this many slots could have given since then.
+function tickets.slot_service(ticket, slots, since)
+  return tickets.service_of(0, (records.pool(ticket.pool).token_rate or N.TOKEN_RATE) * slots * (now - since) / 1000)
+end
+
+-- A slot's time is charged, so that a stalled request is not cheap. But a pacer rests requests.
+function tickets.at_least_slot_time(ticket, service)
+  local engine = records.engine_of(ticket)
+  if engine and engine.paced then return service end
+  return math.max(service, tickets.slot_service(ticket, records.slots_taken(ticket), ticket.granted))
+end
+
+function tickets.prompt_work(ticket)
+  return ticket.tokens and math.max(ticket.tokens - ticket.cached, 0) * ticket.batch or ticket.prompt
+end
+
+local function count_running(ticket, change)
+  local slots = change * (ticket.packs and 1 or records.slots_taken(ticket))
+  for _, scope in ipairs((meter.scopes_of(ticket))) do records.add_in_lane(scope, 'running', ticket.lane, slots) end
+end
+
+-- The ticket becomes one of its user's live ones.
+function tickets.arrive(ticket)
+  local standing, user = records.standing_of(ticket)
+  local line, lead = records.line_of(ticket), standing.counter - records.pool(ticket.pool).virtual_time[ticket.lane]
+  if (line.live or 0) == 0 and line.left_at and lead > 0 then
+    standing.counter = standing.counter - lead * (1 - 0.5 ^ ((now - line.left_at) / N.LEAD_HALF_LIFE))
+  end
+  if line.waiting == 0 then line.pace, line.moved_at = now - (line.moved_at or 0) < N.LEAD_HALF_LIFE and line.pace or 0, now end
+  line.live = (line.live or 0) + 1
+  lines.give_place(ticket)
+  if ticket.position then records.habits_of(ticket).served = ticket.position + ticket.prompt end
+  user.concurrent, user.weight, ticket.process = ticket.limits.concurrent, ticket.weight, call.caller
+end
+
+-- `first` is the ticket that it passes, if any.
+function tickets.start(ticket, engine_id, parts, first)
+  local line = records.line_of(ticket)
+  ticket.engine, ticket.granted, ticket.batch, ticket.blocking_since = engine_id, now, parts, nil
+  room.take(ticket, first)
+  count_running(ticket, 1)
+  local expected = math.min(records.standing_of(ticket).mean_output, ticket.output) * records.slots_taken(ticket)
+  tickets.charge(ticket, tickets.service_of(tickets.prompt_work(ticket), expected))
+  line.position = ticket.position and math.max(line.position or 0, ticket.position) or line.position
+  line.pace, line.moved_at = maths.blend(line.pace or 0, (now - (line.moved_at or now)) / 1000, 0.1), now
+  records.keep_ticket(ticket)
+end
+
+-- Takes the ticket out of its line, or off its engine at the final charge `service`.
+function tickets.withdraw(ticket, service)
+  if not ticket.engine then return lines.leave(ticket) end
+  tickets.charge(ticket, service)
+  count_running(ticket, -1)
+  room.give_back(ticket)
+  lines.release_held(ticket)
+  ticket.engine, ticket.batch, ticket.service, ticket.begun, ticket.made = nil, nil, nil, nil, nil
+end
+
+-- The ticket is no more. `service` is what it was billed in all.
+function tickets.depart(ticket, service)
+  local line, user = records.line_of(ticket)
+  local habits = ticket.position and records.habits_of(ticket)
+  if habits then habits.served = (habits.served or 0) + service - ticket.prompt end
+  line.live, line.left_at = math.max(0, (line.live or 0) - 1), now
+  records.delete_ticket(ticket)
+  lines.rank(user)
+end
+
+return tickets

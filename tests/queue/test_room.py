@@ -1,0 +1,431 @@
+"""The rules for an engine that tells its cache's size."""
+
+import pytest
+
+from llm_server.policy.prompt_size import marks
+
+CACHE = 100_000
+
+
+@pytest.fixture
+def queue(make_queue):
+    return make_queue(slots=64, reserved=8, kv_tokens=CACHE)
+
+
+@pytest.fixture
+def paced(make_queue):
+    return make_queue(slots=64, reserved=8, kv_tokens=CACHE, pacer="on")
+
+
+def engine(queue):
+    return queue.pool["engines"]["one"]
+
+
+def talk(name, tokens):
+    """A prompt that starts as each shorter one of that name does."""
+    return {"prompt": tokens, "marks": marks(b"x" * 4 * tokens, name.encode())}
+
+
+def make_heavy(queue, *users):
+    for user in users:
+        for _ in range(6):
+            queue.end(queue.add(user, prompt=16_000)[0], "failed")
+
+
+def chats(queue, user="person"):
+    (ticket,) = queue.add(user, prompt=300)
+    assert queue.grants[ticket].priority == 0
+    queue.end(ticket)
+
+
+def read_all(queue):
+    while reading := [one for one in queue.running if "lane_kind" in queue.record(one)]:
+        queue.first_token(reading[0])
+
+
+def turn(queue, user, name, tokens, cached=0):
+    (ticket,) = queue.add(user, **talk(name, tokens))
+    queue.first_token(ticket)
+    queue.end(ticket, cached=cached)
+    return queue.grants[ticket]
+
+
+def test_heavy_users_fill_the_cache_but_for_the_room_of_chat(queue):
+    documents = queue.add("script", 20, prompt=7980)
+    read_all(queue)
+    assert sorted(queue.running) == documents[:11] and engine(queue)["memory"] == 88_000
+    assert queue.record(documents[11])["waited_for"] == "memory"
+    assert queue.grants[documents[10]].priority == 1
+    chats(queue)
+
+
+def test_a_reply_that_outgrows_its_estimate_is_counted(queue):
+    queue.end(queue.add("ann", output=9000)[0], completion=50)
+    (ticket,) = queue.add("ann", output=9000)
+    assert engine(queue)["memory"] == 10 + 256
+    queue.queue.heartbeat({ticket: 5000})
+    assert engine(queue)["memory"] == 10 + 5000 + 256
+
+
+@pytest.mark.parametrize("at_once", [1, 2])
+def test_while_somebody_chats_long_prompts_take_turns(make_queue, at_once):
+    queue = make_queue(slots=64, kv_tokens=CACHE, long_prompts=at_once)
+    make_heavy(queue, "script")
+    chats(queue)
+    documents = queue.add("script", 5, prompt=8000)
+    assert list(queue.running) == documents[:at_once]
+    assert queue.record(documents[at_once])["waited_for"] == "prompt_lane"
+    queue.first_token(documents[0])
+    assert list(queue.running) == documents[: at_once + 1]
+
+
+def test_a_heartbeat_frees_the_lane_of_a_lost_first_token(queue):
+    chats(queue)
+    first, second = queue.add("script", 2, prompt=20_000)
+    queue.queue.heartbeat({first: 1, second: None})
+    assert second in queue.running
+
+
+@pytest.mark.parametrize("prompt", [5, 8000])
+def test_a_script_is_found_out_by_its_use_and_is_forgiven_in_time(queue, prompt):
+    priorities = []
+    for _ in range(70):
+        (ticket,) = queue.add("script", prompt=prompt)
+        priorities.append(queue.grants[ticket].priority)
+        queue.end(ticket)
+    assert (priorities[0], priorities[-1], queue.pool["chatting"]) == (0, 1, 0)
+    queue.advance(200)
+    chats(queue, "script")
+
+
+def test_one_huge_prompt_does_not_make_a_person_a_script(queue):
+    queue.end(queue.add("ann", prompt=90_000)[0])
+    chats(queue, "ann")
+
+
+def test_dense_text_is_believed_after_one_request(queue):
+    (first,) = queue.add("script", prompt=400)
+    queue.end(first, prompt=2000)
+    (second,) = queue.add("script", prompt=1000)
+    assert queue.record(second)["tokens"] == 4000
+    assert queue.record(queue.add("script", prompt=100, exact_size=True)[0])["tokens"] == 100
+
+
+def test_the_first_token_corrects_the_memory(queue):
+    (ticket,) = queue.add("ann", prompt=3000)
+    queue.first_token(ticket, prompt=9000)
+    assert engine(queue)["memory"] == 9020
+
+
+@pytest.fixture
+def full(queue):
+    """Two conversations fill the cache. `b` runs, `a` has just ended a turn, and `c` is cold."""
+    make_heavy(queue, "a", "b", "c")
+    (first,) = queue.add("a", **talk("a", 40_000))
+    queue.add("b", prompt=40_000)
+    read_all(queue)
+    (cold,) = queue.add("c", prompt=40_000)
+    queue.end(first, cached=0)
+    assert cold not in queue.running
+    return cold
+
+
+def test_a_warm_turn_passes_a_cold_one_and_costs_only_its_new_tokens(queue, full):
+    queue.advance(1)
+    (warm,) = queue.add("a", **talk("a", 41_000))
+    assert warm in queue.running and full not in queue.running
+    assert (queue.grants[warm].cached, queue.record(warm)["lane_kind"]) == (40_000, "short_lanes")
+
+
+def test_kept_memory_lapses(queue, full):
+    queue.advance(queue.wake_in)
+    queue.queue.dispatch()
+    assert full in queue.running
+
+
+def test_kept_memory_gives_way_before_the_engine_idles(queue):
+    make_heavy(queue, "a", "b")
+    turn(queue, "a", "a", 60_000)
+    assert engine(queue)["kept_memory"] > 60_000
+    assert queue.add("b", prompt=60_000)[0] in queue.running
+
+
+def test_a_prompt_that_only_starts_alike_is_not_warm(queue, full):
+    text = b"x" * 2000 + b"y" * 158_000
+    assert queue.add("a", prompt=40_000, marks=marks(text, b"a"))[0] not in queue.running
+
+
+def test_a_user_whose_warm_turns_miss_the_cache_is_no_longer_believed(queue):
+    expected = [turn(queue, "a", "a", 20_000 + step, cached=0).cached for step in range(4)]
+    assert expected == [0, 20_000, 20_001, 0]
+
+
+def test_an_evicted_conversation_is_cold(queue):
+    turn(queue, "a", "a", 20_000)
+    queue.advance(10)
+    for name in "bcd":
+        turn(queue, "b", name, 40_000)
+    assert turn(queue, "a", "a", 21_000).cached == 0
+
+
+def test_a_lost_ticket_is_restored_with_its_memory_and_lane(queue):
+    (ticket,) = queue.add("ann", prompt=20_000)
+    before = engine(queue)
+    queue.queue.heartbeat({})
+    assert engine(queue)["memory"] == 0
+    queue.queue.restore(queue.tickets[ticket], "one")
+    assert [engine(queue)[name] for name in ("memory", "long_lanes")] == [before["memory"], 1]
+
+
+def test_the_forecast_knows_that_memory_is_short(queue):
+    queue.add("script", 4, prompt=40_000)
+    read_all(queue)
+    assert queue.ask("script", prompt=40_000)[1].forecast > 5
+    assert (queue.pool["wait_seconds"], queue.pool["long_wait_seconds"] > 1) == (0, True)
+
+
+def test_a_conversation_outlives_its_engine(queue):
+    turn(queue, "a", "a", 5000)
+    queue.publish("two", 64)
+    queue.registry.leave("one", forget=True)
+    assert turn(queue, "a", "a", 6000).engine == "two"
+
+
+def test_a_large_chat_that_is_blocked_does_not_hold_up_a_small_one(queue):
+    queue.add("script", prompt=90_000)
+    (large,) = queue.add("greedy", output=4096, least_output=4096, width=2)
+    assert queue.record(large)["chat"] and large not in queue.running
+    chats(queue)
+
+
+def test_replies_that_are_known_to_be_huge_are_not_chat(queue):
+    (first,) = queue.add("script", output=16_000)
+    queue.end(first)
+    queue.advance(600)
+    assert queue.grants[queue.add("script", output=16_000)[0]].priority == 1
+
+
+def test_heavy_replies_that_outgrow_the_cache_do_not_keep_chat_out(queue):
+    make_heavy(queue, "script")
+    queue.end(queue.add("script", output=9000)[0], completion=20)
+    tickets = queue.add("script", 20, prompt=400, output=9000)
+    queue.queue.heartbeat(dict.fromkeys(tickets, 5000))
+    assert engine(queue)["memory"] > CACHE
+    chats(queue)
+
+
+def test_a_templates_own_tokens_are_not_taken_for_dense_text(queue):
+    queue.end(queue.add("ann", prompt=10)[0], prompt=260)
+    assert queue.record(queue.add("ann", prompt=6000)[0])["tokens"] == 6000
+
+
+def test_a_user_with_no_replies_yet_is_counted_at_a_usual_reply_not_at_the_limit(queue):
+    make_heavy(queue, "script")
+    queue.add("script", output=30_000, width=8)
+    assert engine(queue)["memory"] == 10 + 8 * 1000
+
+
+def test_a_long_reply_that_is_still_running_raises_the_next_estimates(queue):
+    make_heavy(queue, "script")
+    (first,) = queue.add("script", output=30_000)
+    queue.queue.heartbeat({first: 4000})
+    assert queue.record(queue.add("script", output=30_000)[0])["memory"] == 10 + 8000
+
+
+@pytest.mark.parametrize(("prompt", "at_once"), [(500, 30), (2000, 4), (3000, 4)])
+def test_without_a_pacer_a_few_prompts_are_read_while_nobody_chats(queue, prompt, at_once):
+    make_heavy(queue, "script")
+    queue.add("script", 30, prompt=prompt)
+    assert len(queue.running) == at_once
+
+
+def test_without_a_pacer_small_prompts_go_one_by_one_while_somebody_chats(queue):
+    make_heavy(queue, "script")
+    chats(queue)
+    first, second, _ = queue.add("script", 3, prompt=100, output=1)
+    (listed,) = queue.add("script", prompt=50, parts=40)
+    assert list(queue.running) == [first]
+    queue.first_token(first)
+    assert list(queue.running) == [first, second]
+    queue.serve(3)
+    assert queue.grants[listed].parts == 512 // 50
+
+
+@pytest.mark.parametrize(("given", "at_once"), [(1, 2), (3, 3)])
+def test_beside_a_pacer_only_long_heavy_prompts_take_turns(make_queue, given, at_once):
+    queue = make_queue(slots=64, kv_tokens=CACHE, pacer="on", long_prompts=given)
+    make_heavy(queue, "script", "labels")
+    chats(queue)
+    labels = queue.add("labels", 10, prompt=2048)
+    documents = queue.add("script", 5, prompt=2049)
+    (story,) = queue.add("player", prompt=6000)
+    assert list(queue.running) == [*labels, *documents[:at_once], story]
+    assert queue.grants[story].paced and queue.grants[story].priority == 0
+
+
+@pytest.mark.parametrize(("usual_seconds", "stuck_after"), [(None, 30), (1, 10), (40, 120)])
+def test_a_prompt_is_stuck_after_three_times_the_usual_time(queue, usual_seconds, stuck_after):
+    if usual_seconds:
+        (measured,) = queue.add("other", prompt=20_000)
+        queue.advance(usual_seconds)
+        queue.first_token(measured)
+        queue.end(measured)
+    (stuck,) = queue.add("script", prompt=20_000)
+    readers = []
+    for seconds in (stuck_after - 1, 2):
+        queue.advance(seconds)
+        queue.queue.heartbeat({stuck: 0})
+        readers.append(engine(queue)["long_lanes"])
+    assert readers == [1, 0]
+
+
+@pytest.mark.parametrize(("pacer", "service"), [(None, 2 * 20 * 100), ("on", 10 + 2 * 5)])
+def test_a_request_that_a_pacer_may_rest_is_not_charged_for_its_time(make_queue, pacer, service):
+    queue = make_queue(kv_tokens=CACHE, pacer=pacer)
+    (ticket,) = queue.add("ann", output=5)
+    queue.advance(100)
+    queue.queue.heartbeat({ticket: 1})
+    assert queue.record(ticket)["service"] == service
+
+
+def test_a_conversation_keeps_its_memory_for_one_stay(queue, full):
+    for seconds in range(1, 60):
+        queue.advance(1)
+        (warm,) = queue.add("a", **talk("a", 40_000 + seconds))
+        if full in queue.running:
+            break
+        queue.end(warm, cached=40_000)
+    assert seconds == 45 and warm not in queue.running
+
+
+def test_a_warm_turn_that_must_wait_keeps_its_memory_beyond_the_pause(queue, full):
+    (other,) = queue.add("a", prompt=100, limits={"concurrent": 1})
+    (warm,) = queue.add("a", **talk("a", 41_000), limits={"concurrent": 1})
+    queue.advance(10)
+    queue.end(other)
+    assert warm in queue.running and full not in queue.running
+
+
+@pytest.mark.parametrize(("fields", "tokens"), [({}, 2000), ({"lane": "idle"}, 20_000)])
+def test_nothing_is_kept_for_a_short_prompt_or_the_idle_lane(queue, fields, tokens):
+    queue.end(queue.add("a", **talk("a", tokens), **fields)[0])
+    assert engine(queue)["kept_memory"] == 0
+
+
+def test_nothing_is_kept_for_a_script_whose_prompts_never_go_on(queue):
+    kept = []
+    for name in "abcd":
+        turn(queue, "script", name, 5000)
+        kept.append(engine(queue)["kept_memory"] > 0)
+        queue.advance(5)
+    assert kept == [True, True, False, False]
+
+
+def test_only_so_many_conversations_are_kept(queue):
+    for number in range(40):
+        turn(queue, f"user{number}", str(number), 2100)
+    assert len(engine(queue)["kept"]) == 32
+
+
+def test_a_queued_chat_stops_being_one_when_its_user_turns_out_to_be_a_script(make_queue):
+    queue = make_queue(slots=1, kv_tokens=CACHE)
+    queue.add("other")
+    first, *_ = queue.add("script", 5)
+    assert queue.record(first)["chat"]
+    queue.serve(1)
+    assert queue.grants[first].priority == 1
+
+
+def test_a_front_end_that_is_far_ahead_loses_chats_priority(paced):
+    make_heavy(paced, "member")
+    paced.add("member", 3, prompt=3000)
+    priorities = []
+    for number in range(30):
+        (ticket,) = paced.add("webui", prompt=3000, **paced.person(number))
+        priorities.append(paced.record(ticket).get("chat"))
+        paced.end(ticket)
+    assert priorities[0] and not priorities[-1]
+
+
+def test_others_start_beside_a_large_request_and_do_not_delay_it(paced):
+    make_heavy(paced, "early", "large", "small")
+    (early,) = paced.add("early", prompt=30_000)
+    paced.first_token(early)
+    (large,) = paced.add("large", prompt=79_980)
+    small = paced.add("small", 10, prompt=1980)
+    assert list(paced.running) == [early, *small[:5]]  # 100,000 less the reserve and 80,000
+    paced.end(small[0])
+    assert small[5] in paced.running
+    chats(paced)
+    paced.end(early)
+    assert large in paced.running
+
+
+def test_those_who_pass_the_first_hold_no_larger_share_than_it_needs(paced):
+    make_heavy(paced, "script", "small")
+    paced.end(paced.add("small", prompt=50_000)[0])
+    documents = paced.add("script", 3, prompt=7980, weight=100)
+    small = paced.add("small", 20, prompt=1980, weight=0.01)
+    assert list(paced.running) == [*documents[:2], *small[:5]]  # one in fair order, and 8,000
+
+
+def test_chat_fills_the_reserve_and_no_more_while_a_request_waits_for_the_whole_engine(queue):
+    make_heavy(queue, "early", "large")
+    (early,) = queue.add("early", prompt=1000)
+    (large,) = queue.add("large", prompt=99_000)
+    people = [queue.add(f"person{number}", prompt=1980)[0] for number in range(6)]
+    assert list(queue.running) == [early, *people[:4]]
+    queue.end(early)
+    assert large in queue.running
+
+
+@pytest.mark.parametrize(
+    ("fields", "fits"),
+    [
+        ({"prompt": 100_001, "exact_size": True}, False),
+        ({"prompt": 120_000}, True),  # an estimate may be too high
+        ({"prompt": 140_000}, False),
+        ({"prompt": 90_000, "exact_size": True, "output": 20_000, "least_output": 20_000}, False),
+    ],
+)
+def test_a_request_that_can_never_fit_is_refused_at_once(queue, fields, fits):
+    ticket, admission = queue.ask("ann", options={"over_quota": "idle"}, **fields)
+    assert (ticket in queue.running) == fits
+    assert fits or (admission.refused.cause, admission.refused.limit) == ("never_fits", CACHE)
+
+
+def test_a_large_request_that_gives_up_pays_for_the_memory_that_stood_empty(queue):
+    make_heavy(queue, "early", "large", "other")
+    queue.add("early", prompt=1000)
+    (large,) = queue.add("large", prompt=99_000)
+    queue.advance(60)
+    queue.end(large, "aborted")
+    queue.add("large", prompt=99_000)
+    assert queue.add("other", prompt=20_000)[0] in queue.running
+
+
+def test_beside_a_pacer_the_idle_lane_fills_the_engine_and_is_in_nobodys_way(paced):
+    flex = paced.add("batch", 12, prompt=8980, lane="idle")
+    assert list(paced.running) == flex[:10]
+    assert set(paced.add("script", 2, prompt=40_000)) < set(paced.running)
+    paced.add("script", prompt=40_000)
+    paced.beat()
+    assert len(paced.running) == 12
+
+
+def test_without_a_pacer_streams_in_the_idle_lane_take_half_of_the_memory(queue):
+    queue.add("batch", 12, prompt=8980, lane="idle")
+    read_all(queue)
+    assert len(queue.running) == 5
+
+
+def test_without_a_pacer_the_idle_lane_is_stopped_as_far_as_needed_and_uncharged(queue):
+    flex = queue.add("batch", 10, prompt=8980, lane="idle", stoppable=True)
+    read_all(queue)
+    (document,) = queue.add("script", prompt=20_000)
+    assert list(queue.running) == flex
+    queue.beat()
+    assert list(queue.running) == [*flex[:7], document]
+    assert "service" not in queue.record(flex[-1])
+    queue.end(document)
+    assert [queue.grants[ticket].attempt for ticket in flex[6:]] == [0, 1, 1, 1]
