@@ -5,6 +5,7 @@ import math
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
@@ -24,9 +25,10 @@ TIMEOUT_SECONDS = 2.0
 RECONNECT_SECONDS = 0.1
 MASTER_CHECK_SECONDS = 0.5
 COMPLAINT_SECONDS = 10.0  # a full Redis refuses every command
+MOST_MERGED = 32  # calls in one script, during which Redis serves nobody else
 
 Command = Sequence[str | bytes | int | float]
-_Batch = list[tuple[Command, "AsyncResult[Any]"]]
+_Batch = list[tuple[Command, "AsyncResult[Any] | _Answers"]]
 _log = logging.getLogger(__name__)
 
 
@@ -94,6 +96,26 @@ class _Link:
             gevent.sleep(MASTER_CHECK_SECONDS)
 
 
+@dataclass(slots=True)
+class _Answers:
+    """Stands in for the result of a command that holds several calls, and hands each its own."""
+
+    head: Command
+    command: list[Any]
+    results: list["AsyncResult[Any]"]
+
+    def ready(self) -> bool:
+        return self.results[0].ready()
+
+    def set(self, answers: list[Any]) -> None:
+        for result, answer in zip(self.results, answers, strict=True):
+            result.set(answer)
+
+    def set_exception(self, error: StoreUnavailableError) -> None:
+        for result in self.results:
+            result.set_exception(StoreUnavailableError(error.cause))
+
+
 class Pipeline:
     """Sends all commands of one event-loop turn in one write, in the order they were given.
 
@@ -114,13 +136,22 @@ class Pipeline:
     def send(self, command: Command) -> "AsyncResult[Any]":
         """Queues the command without yielding to another greenlet."""
         result: AsyncResult[Any] = AsyncResult()
-        if self._outage:
-            result.set_exception(StoreUnavailableError(self._outage))
-            return result
-        self._pending.append((command, result))
-        if self._sender is None:
-            self._sender = gevent.spawn(self._keep_sending)
-        self._wanted.set()
+        self._queue(command, result)
+        return result
+
+    def send_merged(self, head: Command, call: Command) -> "AsyncResult[Any]":
+        """For a script that takes any number of calls after `head`, and has an answer for each.
+
+        The call joins the last queued command if that is the same script, so their order stays.
+        """
+        result: AsyncResult[Any] = AsyncResult()
+        last = self._pending[-1][1] if self._pending else None
+        if isinstance(last, _Answers) and last.head == head and len(last.results) < MOST_MERGED:
+            last.results.append(result)
+            last.command.extend(call)
+        else:
+            answers = _Answers(head, [*head, *call], [result])
+            self._queue(answers.command, answers)
         return result
 
     def flush(self) -> None:
@@ -133,6 +164,15 @@ class Pipeline:
             self._sender.kill()
             self._sender = None
         self._disconnect()
+
+    def _queue(self, command: Command, result: "AsyncResult[Any] | _Answers") -> None:
+        if self._outage:
+            result.set_exception(StoreUnavailableError(self._outage))
+            return
+        self._pending.append((command, result))
+        if self._sender is None:
+            self._sender = gevent.spawn(self._keep_sending)
+        self._wanted.set()
 
     def _keep_sending(self) -> None:
         # One greenlet for good, since each new one maps and unmaps memory for its frames.

@@ -25,6 +25,7 @@ FORMAT_VERSION = 1
 DAY_SECONDS = 86400
 
 _BATCH = 500
+_MERGED = ("admit", "settle")  # lua/requests.lua runs these, several at a time
 
 
 class StoreFormatError(Exception):
@@ -101,7 +102,12 @@ class Store:
         return result
 
     def start(self, script: str, arguments: object, *more: bytes) -> "AsyncResult[Any]":
-        header = (b"EVALSHA", self._digests[script], *self._keys, self.prefix, self.process)
+        is_merged = script in _MERGED and script not in self._digests
+        digest = self._digests["requests" if is_merged else script]
+        header = (b"EVALSHA", digest, *self._keys, self.prefix, self.process)
+        if is_merged:
+            call = (script, orjson.dumps(arguments), more[0] if more else b"")
+            return self._pipeline.send_merged((*header, b"{}"), call)
         return self._pipeline.send((*header, orjson.dumps(arguments), *more))
 
     def flush(self) -> None:

@@ -91,7 +91,7 @@ def test_every_script_changes_nothing_the_second_time(make_queue, monkeypatch):
         worker.get_message(timeout=5)
         assert offer_job(store, "job", "worker", "one", b"{}")
         assert worker.get_message(timeout=5) and not worker.get_message(timeout=0.2)
-    assert repeated == read_scripts().keys()
+    assert repeated == read_scripts().keys() - {"requests"} | {"admit", "settle"}
 
 
 def test_a_settled_ticket_stays_settled_however_many_receipts_follow(make_queue):

@@ -243,7 +243,7 @@ def test_short_prompts_go_first_and_long_ones_not_for_ever_last():
 
     assert order(HEAVY, ("L", 0, 2), ("s", 1, 0.1), ("t", 5, 0.1)) == ["", "sLt", ""]
     assert order(CHAT, ("L", 0, 2), ("s", 20, 0.1)) == ["sL", "", ""]
-    assert order(CHAT, ("L", 0, 2), ("s", 31, 0.1)) == ["s", "L", ""]
+    assert order(CHAT, ("L", 0, 2), ("s", 31, 0.1)) == ["sL", "L", ""]
 
 
 def test_a_prompt_that_lacks_room_stops_later_newcomers_but_no_admitted_prompt():

@@ -11,7 +11,8 @@ SHORTEST_CHUNK = 16  # tokens
 # A shorter heavy prompt passes an older one, until that has waited this many times as long as it
 # would take to read. So an agent's short turn goes first, and a document still gets its share.
 PATIENCE = 2
-# Chat's prompts go shortest first. One that is still unread after this long joins the heavy ones.
+# Chat's prompts go shortest first. One that is still unread after this long also gets the
+# turns of heavy work.
 LONGEST_CHAT_WAIT = 30
 OVERDUE_SECONDS = 10  # a prompt that could not be read for this long gets special help
 LONGEST_RETRY_SECONDS = 0.5
@@ -63,6 +64,7 @@ def readable(
     `adapters` are those of the admitted requests. vLLM holds only `most_adapters` at a time.
     """
     by_priority: tuple[list[Prompt], list[Prompt], list[Prompt]] = ([], [], [])
+    late = []
     in_use, room_is_saved, adapters_are_saved = set(adapters), False, False
     for prompt in sorted(prompts, key=attrgetter("priority", "due")):
         if not prompt.admitted:
@@ -76,8 +78,10 @@ def readable(
                     continue
                 in_use.add(prompt.adapter)
         if prompt.retry_at <= now:
-            is_late = prompt.priority == CHAT and now - prompt.arrived > LONGEST_CHAT_WAIT
-            by_priority[HEAVY if is_late else prompt.priority].append(prompt)
+            by_priority[prompt.priority].append(prompt)
+            if prompt.priority == CHAT and now - prompt.arrived > LONGEST_CHAT_WAIT:
+                late.append(prompt)
+    by_priority[HEAVY][:0] = sorted(late, key=attrgetter("arrived"))
     return by_priority
 
 

@@ -17,7 +17,7 @@ class Work(NamedTuple):
     """The size of a step, or of some requests' part in it."""
 
     tokens: int = 0
-    context: int = 0  # the earlier tokens of those requests
+    context: int = 0  # the earlier tokens of its replies, which must be read from memory
     pairs: float = 0  # of a prompt's new token and an earlier one, which attention compares
 
     def plus(self, other: "Work") -> "Work":
@@ -28,7 +28,7 @@ class Work(NamedTuple):
 
 def chunk_work(done: int, tokens: int) -> Work:
     """To read `tokens` more of a prompt, after `done`."""
-    return Work(tokens, done, tokens * (done + tokens / 2))
+    return Work(tokens, 0, tokens * (done + tokens / 2))
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,7 +57,7 @@ class StepCost:
     def tokens_within(self, seconds: float, beside: Work, done: int, most: int) -> int:
         """The longest chunk, after `done` tokens of a prompt, for a step of at most `seconds`."""
         # Such a chunk costs `linear * tokens + square * tokens ** 2`, and all experts at worst.
-        spare = seconds - self.seconds(beside.plus(Work(1, done)))
+        spare = seconds - self.seconds(beside.plus(Work(1)))
         spare -= self.experts * EXPERTS_HALF_READ / (beside.tokens + 1 + EXPERTS_HALF_READ)
         linear, square = self.thousand_tokens / 1e3 + self.pairs * done / 1e7, self.pairs / 2e7
         if spare <= 0 or linear * most + square * most**2 <= spare:

@@ -210,7 +210,7 @@ class _Steering:
         for prompt, _ in self._plan.chunks:
             if tokens := scheduled.get(prompt.name):
                 done = vllm.requests[prompt.name].num_computed_tokens - tokens
-                pairs += chunk_work(done, tokens).pairs
+                context, pairs = context - done, pairs + chunk_work(done, tokens).pairs
                 prompt.refused_since, prompt.lacks_room = None, False
             elif spare > 0:  # else the prompts before it were longer than we thought
                 self._note_refusal(prompt, now)

@@ -162,14 +162,14 @@
 -- `weight`, and an engine's `paced_until`, so we still write those. They also write fields and keys of
 -- their own. lines.rank takes users out of their `fresh` sets, and heartbeat.lua undoes `epoch`.
 --
--- Records are read once, changed in memory, and written back by `finish`. A record that an earlier
+-- Records are read once, changed in memory, and written back by `save`. A record that an earlier
 -- release stored lacks the newer fields, so those are filled in as it is read.
 
 local call, N = require('call'), require('numbers')
 local records, prefix = {}, call.prefix
 
 local scopes, pools, pool_list, tickets, changed_tickets, grants = {}, {}, {}, {}, {}, {}
-local as_stored = {} -- by record; one that has not changed is not written again
+local as_stored = {} -- by pool; one that has not changed is not written again
 local wake -- when time alone will let a waiting ticket start
 
 local function zeroed(record, names)
@@ -181,7 +181,7 @@ function records.scope(id)
   if not scopes[id] then
     local packed = redis.call('GET', prefix .. 'state:' .. id)
     local record = packed and cmsgpack.unpack(packed) or {id = id, lanes = {}, log = '', day = call.today}
-    scopes[id], as_stored[record] = record, packed
+    scopes[id] = record
     if not record.idle_held then
       zeroed(record, 'running waiting requests tokens spent held idle_running idle_waiting idle_spent idle_held')
     end
@@ -337,7 +337,8 @@ function records.wake_at(moment)
   wake = math.min(wake or moment, moment)
 end
 
-function records.finish(result)
+-- Writes back what has changed, and adds the caller's grants and `wake_in` to its answer.
+function records.save(result)
   for id, ticket in pairs(changed_tickets) do
     local text = grant_text(ticket)
     ticket.slots, grants[id] = records.slots_taken(ticket), grants[id] and text ~= '' and text or nil
@@ -345,15 +346,18 @@ function records.finish(result)
     redis.call('HSET', prefix .. 'owned:' .. ticket.process, id, text)
   end
   for id, record in pairs(scopes) do
-    local packed = cmsgpack.pack(record)
-    if packed ~= as_stored[record] then redis.call('SET', prefix .. 'state:' .. id, packed, 'PX', '604800000') end
+    redis.call('SET', prefix .. 'state:' .. id, cmsgpack.pack(record), 'PX', '604800000')
   end
   for name, record in pairs(pools) do
     local packed = cmsgpack.pack(record)
     if packed ~= as_stored[record] then redis.call('HSET', prefix .. 'pools', name, packed) end
   end
   result.grants, result.wake_in = grants, wake and math.max(wake - call.now, 1)
-  return cjson.encode(result)
+  return result
+end
+
+function records.finish(result)
+  return cjson.encode(records.save(result))
 end
 
 return records

@@ -1,17 +1,17 @@
 -- Ends a ticket: frees what it had, corrects its charges, books usage, and grants the next.
--- In:  the fields of Settlement in store/queue.py; ARGV[4] is the receipt
+-- In:  the fields of Settlement in store/queue.py, and the receipt as text
 -- Out: left | settled (it was, before) | missing (Redis has lost it)
 -- Sent twice, it settles once.
 
 local call, conversations, habits, maths = require('call'), require('conversations'), require('habits'), require('maths')
 local meter, N, receipts, records = require('meter'), require('numbers'), require('receipts'), require('records')
 local tickets, warm = require('tickets'), require('warm')
-local prefix, args, today = call.prefix, call.args, call.today
+local prefix, today = call.prefix, call.today
 
 local MEASURABLE_OUTPUT = 8 -- a shorter reply says little about the token rate
 local MAX_TOKEN_RATE = 10000
 
-local function measure(ticket)
+local function measure(ticket, args)
   local pool, standing, own = records.pool(ticket.pool), records.standing_of(ticket), records.habits_of(ticket)
   local seconds = math.max(call.now - ticket.granted, 1) / 1000
   pool.samples = math.min((pool.samples or 0) + 1, 50)
@@ -28,7 +28,7 @@ local function measure(ticket)
 end
 
 -- Learns from the engine's counts, for the user's later tickets.
-local function learn(ticket)
+local function learn(ticket, args)
   local engine, own = records.engine_of(ticket), records.habits_of(ticket)
   engine.allocated = engine.allocated + args.completion
   habits.add_use(own, tickets.service_of(0, math.max(0, args.completion - (ticket.made or 0))))
@@ -42,7 +42,7 @@ local function learn(ticket)
   warm.end_turn(ticket, engine, args.prompt, args.completion)
 end
 
-local function book_usage(ticket)
+local function book_usage(ticket, args)
   local key, row = prefix .. 'usage:' .. today .. ':' .. ticket.user, ticket.key .. ' ' .. ticket.model
   if redis.call('HINCRBY', key, 'requests ' .. row, '1') == 1 then
     redis.call('ZADD', prefix .. 'usage_index', today, today .. ':' .. ticket.user)
@@ -52,35 +52,35 @@ local function book_usage(ticket)
   end
 end
 
-local ticket = records.find_ticket(args.id)
-if not ticket then
-  return records.finish({[redis.call('SISMEMBER', call.done_key, args.id) == 1 and 'settled' or 'missing'] = true})
-end
-call.first_time(ticket.id)
+return function(args, receipt)
+  local ticket = records.find_ticket(args.id)
+  if not ticket then return {[redis.call('SISMEMBER', call.done_key, args.id) == 1 and 'settled' or 'missing'] = true} end
+  call.first_time(ticket.id)
 
-local pool, standing = records.pool(ticket.pool), records.standing_of(ticket)
-local counts = args['end'] == 'done' or args['end'] == 'aborted'
-local user_exists = not ticket.version or redis.call('HEXISTS', prefix .. 'versions', ticket.user) == 1
-local reached = ticket.engine ~= nil
-local pays = reached and ticket.width > 0 and args['end'] ~= 'failed'
-if pays then
-  tickets.charge(ticket, tickets.at_least_slot_time(ticket, args.service - (ticket.served or 0)))
-  -- Work that kept nobody waiting took nothing from anyone, so it leaves no lead.
-  if pool.waiting == 0 and (pool.contended_at or 0) <= ticket.granted then
-    pool.virtual_time[ticket.lane] = math.max(pool.virtual_time[ticket.lane], standing.counter)
+  local pool, standing = records.pool(ticket.pool), records.standing_of(ticket)
+  local counts = args['end'] == 'done' or args['end'] == 'aborted'
+  local user_exists = not ticket.version or redis.call('HEXISTS', prefix .. 'versions', ticket.user) == 1
+  local reached = ticket.engine ~= nil
+  local pays = reached and ticket.width > 0 and args['end'] ~= 'failed'
+  if pays then
+    tickets.charge(ticket, tickets.at_least_slot_time(ticket, args.service - (ticket.served or 0)))
+    -- Work that kept nobody waiting took nothing from anyone, so it leaves no lead.
+    if pool.waiting == 0 and (pool.contended_at or 0) <= ticket.granted then
+      pool.virtual_time[ticket.lane] = math.max(pool.virtual_time[ticket.lane], standing.counter)
+    end
+    if counts then measure(ticket, args) end
+    if counts and user_exists and ticket.tokens then learn(ticket, args) end
+  elseif ticket.blocking_since then
+    -- It left while room stood empty for it, half of it on average. Else a retry would be free.
+    local slots = (ticket.blocked_slots or ticket.width) - 1
+    tickets.charge(ticket, tickets.slot_service(ticket, slots / 2, ticket.blocking_since))
   end
-  if counts then measure(ticket) end
-  if counts and user_exists and ticket.tokens then learn(ticket) end
-elseif ticket.blocking_since then
-  -- It left while room stood empty for it, half of it on average. Else a retry would be free.
-  local slots = (ticket.blocked_slots or ticket.width) - 1
-  tickets.charge(ticket, tickets.slot_service(ticket, slots / 2, ticket.blocking_since))
+  if counts and user_exists and (reached or args.prompt > 0) then book_usage(ticket, args) end
+  tickets.withdraw(ticket, pays and ticket.service or 0)
+  -- Else prompts that the engine refuses could be sent without end.
+  meter.settle(ticket, args.charged, args.idle_tokens, counts or reached and args['end'] == 'refused')
+  if user_exists then receipts.add(ticket.user, receipt) end
+  tickets.depart(ticket, args.service)
+  if #records.touched_pools() > 1 or pool.waiting > 0 then require('dispatch').run() end
+  return {left = meter.allowance(ticket)}
 end
-if counts and user_exists and (reached or args.prompt > 0) then book_usage(ticket) end
-tickets.withdraw(ticket, pays and ticket.service or 0)
--- Else prompts that the engine refuses could be sent without end.
-meter.settle(ticket, args.charged, args.idle_tokens, counts or reached and args['end'] == 'refused')
-if user_exists then receipts.add(ticket.user, ARGV[4]) end
-tickets.depart(ticket, args.service)
-if #records.touched_pools() > 1 or pool.waiting > 0 then require('dispatch').run() end
-return records.finish({left = meter.allowance(ticket)})
