@@ -1,5 +1,6 @@
 """Times the pacer, and vLLM's own scheduler around which it works, in the same steps."""
 
+import gc
 import itertools
 import time
 from collections import Counter
@@ -53,13 +54,15 @@ def measure(crowd: dict[tuple[int, int, int], int]) -> list[tuple[float, float]]
     for kind in Counter(crowd).elements():
         ask(kind)
     engine.run_until(10)
-    while engine.clock.now < 40:
+    gc.freeze()  # as vLLM does
+    while engine.clock.now < 25:
         spent.clear()
         before = engine.scheduler.current_step
         engine.run_until(engine.clock.now + 1e-6)
         count = engine.scheduler.current_step - before
         own = spent[PacedScheduler] - spent[Scheduler]
         steps.append((own / 1e6 / count, spent[Scheduler] / 1e6 / count))
+    gc.unfreeze()
     return steps
 
 

@@ -2,8 +2,11 @@
 
 import re
 import string
+from bisect import bisect_right
 from dataclasses import dataclass, field, replace
 from hashlib import sha256
+from itertools import accumulate
+from operator import mul
 from typing import Self
 
 import orjson
@@ -15,6 +18,7 @@ BYTES_PER_TOKEN = 4
 IMAGE_TOKENS = 1000
 FIRST_MARK_BYTES = 1024
 
+_MARK_ENDS = list(accumulate([FIRST_MARK_BYTES] + [MARK_GROWTH] * 500, mul))  # up to 2 GB
 _PROSE = f"{string.ascii_letters} ".encode()
 _IMAGE_DATA = re.compile(rb'"image_url":{"url":"data:[^"]*')
 
@@ -82,9 +86,9 @@ def marks(text: bytes, seed: bytes) -> str:
     `seed` holds a secret, so the marks give nothing away, and all else that shapes the prompt.
     """
     running, view = sha256(seed), memoryview(text)
-    digests, done, end = [], 0, float(min(FIRST_MARK_BYTES, len(text)))
-    while 0 < end <= len(text):
+    digests, done = [], 0
+    for end in _MARK_ENDS[: bisect_right(_MARK_ENDS, len(text))] or [len(text)] * bool(text):
         running.update(view[done : int(end)])
-        digests.append(running.hexdigest()[:MARK_LENGTH])
-        done, end = int(end), end * MARK_GROWTH
-    return "".join(digests)
+        digests.append(running.digest()[: MARK_LENGTH // 2])
+        done = int(end)
+    return b"".join(digests).hex()

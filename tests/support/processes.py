@@ -93,6 +93,8 @@ class Redis(Process):
 
     def start(self):
         options = ["--port", self.port, "--bind", "127.0.0.1", "--dir", self.folder, "--save", ""]
+        if lua_copy := os.environ.get("LLM_SERVER_LUA"):  # see scripts/lua_coverage.py
+            options += ["--logfile", f"{lua_copy}/redis.log"]
         self.spawn([redis_program(), *options, "--appendonly", "yes", *self.arguments])
         wait_for(lambda: socket.create_connection(("127.0.0.1", self.port)).close() or True)
 

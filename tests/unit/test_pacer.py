@@ -29,7 +29,7 @@ NONE, ONE = Work(), Work(1, 0)
 
 
 def prompt(priority=HEAVY, left=50_000, **fields):
-    return Prompt(**{"name": "p", "arrived": 0, **fields}, priority=priority, left=left)
+    return Prompt(**{"name": "p", "arrived": 0, "due": 0, **fields}, priority=priority, left=left)
 
 
 def demand(*prompts, chat=NONE, heavy=NONE, idle=NONE, **fields):
@@ -203,6 +203,8 @@ def test_a_pause_neither_starves_heavy_work_nor_chat_afterwards():
 def test_an_image_is_read_whole_even_if_that_makes_a_long_step():
     assert tokens(planned(demand(prompt(least=5000)))) == [5000]
     assert tokens(planned(demand(prompt(left=100), prompt(least=5000)))) == [100]
+    steps = play(demand(prompt(least=9000), chat=ONE), seconds=5)
+    assert sum(bool(plan.chunks) for plan, _ in steps) >= 5
 
 
 @pytest.mark.parametrize(("block", "least", "most"), [(2500, 2500, 2500), (4000, 2000, 2499)])
@@ -231,7 +233,9 @@ def test_no_long_step_is_planned_behind_another_unless_a_chat_has_come():
 
 
 def names(prompts, adapters=(), now=1):
-    return ["".join(one.name for one in ready) for ready in readable(prompts, adapters, 1, now)]
+    return [
+        "".join(one.name for one in ready) for ready in readable(prompts, adapters, 1, 10**6, now)
+    ]
 
 
 def test_short_prompts_go_first_and_long_ones_not_for_ever_last():

@@ -21,6 +21,7 @@ LONGEST_STEP = 0.115  # seconds, while somebody reads a reply: a longer gap show
 LONGEST_UNWATCHED_STEP = 0.14  # while nobody does. A newcomer waits for one such step
 LONGEST_CHAT_STEP = 0.22  # of chat's own prompts, where each cut delays a first token
 READING_SPEED = 31  # tokens a second
+MOST_CREDIT = 2 * LONGEST_STEP  # with more saved up, chat would stand still for turn after turn
 MOST_DEBT = 2.0  # seconds that chat's replies may make up for, after they were held up
 BUSY_SECONDS = 60  # the time over which `busy` is a mean
 HEAVY_SHARE = 1 / 4
@@ -98,7 +99,9 @@ def plan_step(cost: StepCost, limits: Limits, demand: Demand, balance: Balance) 
     if is_owed or not prompts[CHAT]:
         seconds = LONGEST_STEP if chat.tokens else LONGEST_UNWATCHED_STEP
         chunks, work = _fill(cost, limits, together, prompts[heavy], seconds)
-        if is_owed or not chat.tokens or cost.seconds(work) <= balance.credit + interval:
+        # A turn that costs more than chat can save, such as a large image's, is paid off later.
+        is_paid = min(cost.seconds(work), MOST_CREDIT) <= balance.credit + interval
+        if is_owed or is_paid or not chat.tokens:
             left_over = (
                 sum(prompt.left for prompt in prompts[heavy]) > work.tokens - together.tokens
             )
@@ -117,7 +120,7 @@ def plan_step(cost: StepCost, limits: Limits, demand: Demand, balance: Balance) 
 
 
 def after_step(balance: Balance, cost: StepCost, plan: Plan, seconds: float) -> Balance:
-    credit = min(max(balance.credit + plan.interval - seconds, -MOST_DEBT), _longest(cost, plan))
+    credit = min(max(balance.credit + plan.interval - seconds, -MOST_DEBT), MOST_CREDIT)
     # A step's fixed cost counts as chat's. A pause counts for nobody.
     seconds = min(seconds, 2 * cost.seconds(plan.work))
     heavy_seconds = 0.0
@@ -142,11 +145,6 @@ def holds_up_newcomers(cost: StepCost, plan: Plan, seconds_under_way: float) -> 
     if not plan.chunks or any(p.priority == CHAT and not p.admitted for p, _ in plan.chunks):
         return False
     return min(seconds_under_way, cost.seconds(plan.work)) > LONGEST_STEP / 2
-
-
-def _longest(cost: StepCost, plan: Plan) -> float:
-    """Chat may save up for one turn. With more, it would stand still for several in a row."""
-    return max(2 * LONGEST_STEP, 4 * cost.seconds(plan.chat_work))
 
 
 def _fill(

@@ -1,6 +1,7 @@
 """The order in which prompts are read, and who makes room for whom."""
 
-from collections.abc import Collection, Iterable, Sequence
+import math
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from operator import attrgetter
 from typing import NamedTuple
@@ -30,7 +31,7 @@ class Prompt:
     left: int = 0
     least: int = SHORTEST_CHUNK  # the shortest next chunk that vLLM can read, such as a whole image
     admitted: bool = False  # it has its place in the cache
-    due: float = 0  # prompts of one priority are read in the order of this
+    due: float = math.inf  # prompts of one priority are read in the order of this
     refused_since: float | None = None  # vLLM was offered it, and read nothing of it
     retry_at: float = 0
     lacks_room: bool = False  # that is why
@@ -57,32 +58,45 @@ def retry_at(refused_since: float, now: float) -> float:
 
 
 def readable(
-    prompts: Iterable[Prompt], adapters: Collection[int], most_adapters: int, now: float
-) -> tuple[list[Prompt], list[Prompt], list[Prompt]]:
-    """For each priority, the prompts that may be read now, in order.
+    prompts: Collection[Prompt],
+    adapters: Collection[int],
+    most_adapters: int,
+    step_tokens: int,
+    now: float,
+) -> list[list[Prompt]]:
+    """For each priority, the first prompts that may be read now: enough to fill a step.
 
     `adapters` are those of the admitted requests. vLLM holds only `most_adapters` at a time.
     """
-    by_priority: tuple[list[Prompt], list[Prompt], list[Prompt]] = ([], [], [])
-    late = []
+    waiting: list[list[Prompt]] = [[], [], []]
+    if not prompts:
+        return waiting
+    for prompt in sorted(prompts, key=attrgetter("due")):
+        waiting[prompt.priority].append(prompt)
+    late = [prompt for prompt in waiting[CHAT] if now - prompt.arrived > LONGEST_CHAT_WAIT]
+    waiting[HEAVY][:0] = sorted(late, key=attrgetter("arrived"))
+
+    chosen: list[list[Prompt]] = [[], [], []]
     in_use, room_is_saved, adapters_are_saved = set(adapters), False, False
-    for prompt in sorted(prompts, key=attrgetter("priority", "due")):
-        if not prompt.admitted:
-            if room_is_saved or (prompt.adapter and adapters_are_saved):
-                continue
-            room_is_saved = prompt.lacks_room
-            if prompt.adapter and prompt.adapter not in in_use:
-                if len(in_use) >= most_adapters:
-                    # Else the adapters in use could stay in use for ever.
-                    adapters_are_saved = now - prompt.arrived > OVERDUE_SECONDS
+    for priority, in_order in enumerate(waiting):
+        tokens = 0
+        for prompt in in_order:
+            if tokens > step_tokens:
+                break
+            if not prompt.admitted:
+                if room_is_saved or (prompt.adapter and adapters_are_saved):
                     continue
-                in_use.add(prompt.adapter)
-        if prompt.retry_at <= now:
-            by_priority[prompt.priority].append(prompt)
-            if prompt.priority == CHAT and now - prompt.arrived > LONGEST_CHAT_WAIT:
-                late.append(prompt)
-    by_priority[HEAVY][:0] = sorted(late, key=attrgetter("arrived"))
-    return by_priority
+                room_is_saved = prompt.lacks_room
+                if prompt.adapter and prompt.adapter not in in_use:
+                    if len(in_use) >= most_adapters:
+                        # Else the adapters in use could stay in use for ever.
+                        adapters_are_saved = now - prompt.arrived > OVERDUE_SECONDS
+                        continue
+                    in_use.add(prompt.adapter)
+            if prompt.retry_at <= now:
+                chosen[priority].append(prompt)
+                tokens += prompt.left
+    return chosen
 
 
 def to_preempt(prompt: Prompt, holders: Sequence[Holder], free_tokens: int) -> list[str]:

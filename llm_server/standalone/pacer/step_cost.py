@@ -77,15 +77,26 @@ class CostFit:
         # For each size, the sums of the products of a step's terms, with its seconds as the last.
         self._products = numpy.zeros((SIZES, _TERMS + 1, _TERMS + 1))
         self._largest = 16
-        self._error = 0.0
+        self._recent: list[tuple[Work, float]] = []  # steps that are not yet in those sums
+        self._error = 0.0  # the sum of their relative errors
 
     def learn(self, work: Work, seconds: float) -> None:
-        tokens, context, pairs = work
-        expected = self.cost.seconds(work)
+        expected, is_largest = self.cost.seconds(work), work.tokens > self._largest
         # A compile makes a step slow. A pause also makes the step after it seem instant.
         seconds = max(seconds, expected / MOST_SURPRISE, 1e-4)
-        if expected and tokens <= self._largest:
+        if expected and not is_largest:
             seconds = min(seconds, expected * MOST_SURPRISE)
+        self._recent.append((work, seconds))
+        self._error += abs(1 - expected / seconds)
+        # A fit takes longer than all the rest of a step's planning, so small errors add up first.
+        if self._error > 0.5 or is_largest or len(self._recent) == 32:
+            for step in self._recent:
+                self._add(*step)
+            self._largest, self._recent, self._error = max(self._largest, work.tokens), [], 0
+            self._solve()
+
+    def _add(self, work: Work, seconds: float) -> None:
+        tokens, context, pairs = work
         if pairs:
             self._products *= FORGETTING_ALL
         experts = tokens / (tokens + EXPERTS_HALF_READ)
@@ -93,11 +104,6 @@ class CostFit:
         products = self._products[min(tokens.bit_length() // 3, SIZES - 1)]
         products *= FORGETTING
         products += row[:, None] * row
-        # Solving takes longer than all the rest of a step's planning, so small errors add up first.
-        self._error += abs(1 - expected / seconds)
-        if self._error > 0.5 or tokens > self._largest:
-            self._largest, self._error = max(self._largest, tokens), 0
-            self._solve()
 
     def _solve(self) -> None:
         """No term may be negative, or a larger step could be taken for a quicker one."""

@@ -16,6 +16,7 @@ have, which running requests rest, and which waiting ones are on offer.
 import logging
 import time
 from collections.abc import Callable
+from itertools import islice
 from operator import attrgetter
 from pkgutil import resolve_name
 from typing import Any, TypeVar
@@ -165,6 +166,7 @@ class _Steering:
         alignment = getattr(vllm, "prefill_chunk_alignment", 1)  # new in 0.36
         self._least = max(SHORTEST_CHUNK, 2 * vllm.num_prefill_lookahead, 2 * alignment)
         self._prompts: dict[str, Prompt] = {}
+        self._admitted: set[str] = set()  # those of them that have a place in the cache
         self._plan = Plan()
         self._needs_room: Prompt | None = None
         self._tokens_per_step = 1.0
@@ -174,19 +176,12 @@ class _Steering:
         vllm, now = self._vllm, self._vllm.clock()
         if self._needs_room:
             self._make_room(self._needs_room, now)
-        replies: list[list[Any]] = [[], [], []]
-        reading = []
-        for request in vllm.running:
-            if request.is_prefill_chunk:
-                reading.append(request)
-            else:
-                priority = request.priority
-                replies[priority if 0 <= priority <= IDLE else _priority(request)].append(request)
+        replies, works, reading = self._sort_running()
         self._follow_prompts(reading, now)
-        plan = self._plan = self.pacer.plan(self._demand(replies, now))
+        plan = self._plan = self.pacer.plan(self._demand(replies[CHAT], works, now))
         # Others may have read, or evicted, the start of a waiting prompt since we last looked.
         if [one for one, _ in plan.chunks if not one.admitted and self._measure(one)]:
-            plan = self._plan = self.pacer.plan(self._demand(replies, now))
+            plan = self._plan = self.pacer.plan(self._demand(replies[CHAT], works, now))
 
         chosen = [vllm.requests[prompt.name] for prompt, _ in plan.chunks]
         resting = [request for request in reading if request not in chosen]
@@ -195,9 +190,10 @@ class _Steering:
         for request in resting:
             request.next_decode_eligible_step = vllm.current_step + 2
         # vLLM hands out the step's tokens in this order, and then to the waiting requests.
-        admitted = [request for request in chosen if request in reading]
-        others = [request for request in reading if request not in admitted]
-        vllm.running[:] = [*replies[0], *replies[1], *replies[2], *admitted, *others]
+        if chosen:
+            admitted = [request for request in chosen if request.request_id in self._admitted]
+            others = [request for request in reading if request not in admitted]
+            vllm.running[:] = [*replies[0], *replies[1], *replies[2], *admitted, *others]
         vllm.max_num_scheduled_tokens = min(plan.work.tokens, self.pacer.limits.step_tokens)
         # One that has tokens of its own already waits in another of vLLM's queues.
         return [request for request in chosen if not request.num_computed_tokens]
@@ -205,16 +201,19 @@ class _Steering:
     def after_step(self, step: Any) -> None:
         vllm, now, scheduled = self._vllm, self._vllm.clock(), step.num_scheduled_tokens
         total, pairs = step.total_num_scheduled_tokens, 0.0
-        context = sum(map(_computed, map(vllm.requests.__getitem__, scheduled))) - total
-        spare = self._plan.work.tokens - total
+        spare, done_before = self._plan.work.tokens - total, 0
         for prompt, _ in self._plan.chunks:
             if tokens := scheduled.get(prompt.name):
                 done = vllm.requests[prompt.name].num_computed_tokens - tokens
-                context, pairs = context - done, pairs + chunk_work(done, tokens).pairs
+                done_before, pairs = done_before + done, pairs + chunk_work(done, tokens).pairs
                 prompt.refused_since, prompt.lacks_room = None, False
+                self._admitted.add(prompt.name)
             elif spare > 0:  # else the prompts before it were longer than we thought
                 self._note_refusal(prompt, now)
                 spare = 0  # vLLM may not have looked at those behind it
+        context = self._plan.work.context
+        if spare:  # such as when a reply has its last token already
+            context = sum(map(_computed, map(vllm.requests.get, scheduled))) - total - done_before
         # An image's encoder takes a time that has nothing to do with the step's tokens.
         is_typical = not step.scheduled_encoder_inputs
         self.pacer.begin_step(self._plan, Work(total, context, pairs), is_typical, now)
@@ -227,30 +226,50 @@ class _Steering:
             if made := [len(one.new_token_ids) for one in batch.outputs if one.new_token_ids]:
                 self._tokens_per_step += (sum(made) / len(made) - self._tokens_per_step) / 16
 
-    def _demand(self, replies: list[list[Any]], now: float) -> Demand:
-        vllm, width = self._vllm, 1 + self._vllm.num_spec_tokens
-        works = [Work(width * len(requests), sum(map(_computed, requests))) for requests in replies]
-        adapters, most_adapters = set(), 0
+    def _sort_running(self) -> tuple[list[list[Any]], list[Work], list[Any]]:
+        """The replies by priority, and their work; and the requests whose prompt is being read."""
+        replies: list[list[Any]] = [[], [], []]
+        contexts, reading, width = [0, 0, 0], [], 1 + self._vllm.num_spec_tokens
+        for request in self._vllm.running:
+            if request.is_prefill_chunk:
+                reading.append(request)
+                continue
+            if not CHAT <= (priority := request.priority) <= IDLE:
+                priority = _priority(request)
+            replies[priority].append(request)
+            contexts[priority] += request.num_computed_tokens
+        return replies, [Work(width * len(replies[at]), contexts[at]) for at in range(3)], reading
+
+    def _demand(self, chats: list[Any], replies: list[Work], now: float) -> Demand:
+        vllm, adapters, most_adapters = self._vllm, set(), 0
         if vllm.lora_config and self._prompts:
             adapters = {_adapter(request) for request in vllm.running} - {0}
             most_adapters = vllm.lora_config.max_loras
-        prompts = readable(self._prompts.values(), adapters, most_adapters, now)
-        speed = _chat_speed(replies[CHAT][-1]) if replies[CHAT] else None
-        return Demand(works, prompts, speed, self._tokens_per_step)
+        prompts = readable(
+            self._prompts.values(), adapters, most_adapters, self.pacer.limits.step_tokens, now
+        )
+        speed = _chat_speed(chats[-1]) if chats else None
+        return Demand(replies, prompts, speed, self._tokens_per_step)
 
     def _follow_prompts(self, reading: list[Any], now: float) -> None:
-        vllm, known, running = self._vllm, self._prompts, RequestStatus.RUNNING
-        waiting = []
-        if len(vllm.requests) > len(vllm.running):
-            waiting = [one for one in vllm.requests.values() if one.status is not running]
-        self._prompts = {}
-        for request in reading + waiting:
+        """Hundreds may wait, so only the new ones and those that are being read are looked at."""
+        vllm, prompts = self._vllm, self._prompts
+        admitted = {request.request_id for request in reading}
+        for name in (self._admitted - admitted) | vllm.finished_req_ids:
+            prompts.pop(name, None)  # if it was preempted, it is found again below
+        self._admitted = admitted
+        missing = len(vllm.requests) - len(vllm.running) + len(admitted) - len(prompts)
+        unknown = (
+            request
+            for request in reversed(vllm.requests.values())  # the newest first
+            if request.request_id not in prompts and request.status is not RequestStatus.RUNNING
+        )
+        for request in [*reading, *reversed(list(islice(unknown, missing)))]:
             name = request.request_id
-            prompt = known.get(name) or Prompt(name, _priority(request), now, _adapter(request))
-            self._prompts[name] = prompt
-            if not prompt.left or prompt.admitted or request.num_computed_tokens:
-                prompt.admitted = request.status is running
-                self._measure(prompt)
+            if name not in prompts:
+                prompts[name] = Prompt(name, _priority(request), now, _adapter(request))
+            prompts[name].admitted = name in admitted
+            self._measure(prompts[name])
 
     def _measure(self, prompt: Prompt) -> bool:
         """Brings a prompt's sizes up to date. Returns whether they have changed."""
@@ -263,7 +282,8 @@ class _Steering:
         if (done, left) == (prompt.done, prompt.left):
             return False
         prompt.done, prompt.left, prompt.least = done, left, self._least
-        prompt.due = due_at(prompt, self.pacer.fit.cost.seconds(chunk_work(done, left)))
+        seconds = self.pacer.fit.cost.seconds(chunk_work(done, left))
+        prompt.due = min(prompt.due, due_at(prompt, seconds))
         for item in request.mm_features if vllm.scheduler_config.disable_chunked_mm_input else ():
             start, length = item.mm_position.offset, item.mm_position.length
             if start - self._least < done < start + length:
