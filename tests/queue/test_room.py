@@ -295,7 +295,7 @@ def test_a_conversation_keeps_its_memory_for_one_stay(queue, full):
         if full in queue.running:
             break
         queue.end(warm, cached=40_000)
-    assert seconds == 45 and warm not in queue.running
+    assert seconds == 55 and warm not in queue.running
 
 
 def test_a_warm_turn_that_must_wait_keeps_its_memory_beyond_the_pause(queue, full):

@@ -27,7 +27,7 @@ return {
   TRUSTED_HITS = 0.4, -- two misses in a row, and a user's cache hits are no longer expected
   RETURNING = 0.3, -- the share of a user's prompts that must continue a conversation, for memory to be kept
   KEEP = 3000, -- for the next turn: most of an agent's tools take less
-  STAY = 45000, -- about a dozen turns, which repay reading the prompt; and under half of two minutes
+  STAY = 55000, -- about a dozen turns, which repay reading the prompt; and under half of two minutes
   MOST_KEPT = 32, -- on one engine. Each grant looks at them all
   -- FAIR ORDER
   LEAD_HALF_LIFE = 30000, -- of a user's lead, while they are away: old work is not held against them
