@@ -233,6 +233,7 @@ class QueuedRequest:
                 self._waited_for = ticket.grant.waited_for or self._waited_for
             with suppress(StoreUnavailableError):
                 check_caller()  # a ban must also stop a backlog
+            ticket.cancellation.check()  # the queue may have stopped it meanwhile
         return ticket.grant
 
     def _follow_load(self, was_loading: bool, seconds: float) -> bool:

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import zip_longest
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
@@ -108,8 +109,14 @@ class _Answers:
         return self.results[0].ready()
 
     def set(self, answers: list[Any]) -> None:
-        for result, answer in zip(self.results, answers, strict=True):
-            result.set(answer)
+        """A list that ends early ends with an error, which holds for the remaining calls."""
+        if isinstance(answers[-1], Exception):
+            _log.error("Redis refused a command: %s", answers[-1])
+        for result, answer in zip_longest(self.results, answers, fillvalue=answers[-1]):
+            if isinstance(answer, Exception):
+                result.set_exception(StoreUnavailableError(answer))
+            else:
+                result.set(answer)
 
     def set_exception(self, error: StoreUnavailableError) -> None:
         for result in self.results:

@@ -282,3 +282,31 @@ def test_all_the_room_that_a_wide_ticket_leaves_under_a_keys_limit_is_used(make_
     held = queue.add("ann", 30, **capped)
     queue.end(wide)
     assert sorted(queue.running) == held[:4]
+
+
+def test_room_under_a_keys_limit_goes_to_a_person_who_can_use_it(make_queue):
+    queue = make_queue(slots=8)
+    _, other, _, waiting = (
+        queue.ask("webui", key_limits={"concurrent": 2}, **queue.person(name, concurrent=1))[0]
+        for name in ("ann", "cai", "ann", "bob")
+    )
+    queue.end(other)
+    assert waiting in queue.running
+
+
+def test_a_chat_that_its_own_limit_held_goes_first_again_when_that_lets_it(make_queue):
+    queue = make_queue(slots=4, reserved=1)
+    for number in range(8):
+        queue.add(f"flood{number}", 2, prompt=20_000)
+    first, second = queue.add("person", 2, limits={"concurrent": 1})
+    queue.end(first)
+    assert second in queue.running
+
+
+def test_a_ticket_that_is_wider_than_its_engine_has_become_starts_when_that_is_empty(make_queue):
+    queue = make_queue(slots=4)
+    queue.add("other")
+    (wide,) = queue.add("ann", width=4)
+    queue.publish("one", 2)
+    queue.serve(1)
+    assert wide in queue.running

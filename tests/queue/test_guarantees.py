@@ -72,7 +72,9 @@ class Checks:
         may_start = [one for one in tickets if one.id not in running and not one.limits]
         assert running or not may_start  # guarantee 4
         if any(one.lane == "main" for one in may_start):  # guarantee 5
-            assert self.running("main") and (self.engine.get("pacer") or not self.running("idle"))
+            assert self.running("main")
+            if self.running("idle") and not self.engine.get("pacer"):
+                assert self.queue.pool["shortage"] == "prompt_lane"
 
 
 @pytest.mark.parametrize("seed", SEEDS)

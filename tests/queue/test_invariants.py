@@ -175,3 +175,24 @@ def test_users_whom_the_last_release_has_ranked_keep_their_turn(make_queue):
     queue.process().heartbeat({})
     queue.serve(1)
     assert queue.record(waiting).get("engine") == "one"
+
+
+def test_a_ticket_is_released_although_the_last_release_ended_the_one_that_held_it(make_queue):
+    queue = make_queue(slots=2)
+    holder, held = queue.add("webui", 2, **queue.person("ann", concurrent=1))
+    queue.add("webui", 30, **queue.person("bob"))
+    queue.end(holder, via=queue.process(LAST_RELEASE))
+    for _ in range(30):
+        queue.advance(1)
+        queue.beat()
+    queue.serve(2)
+    assert held in queue.granted
+
+
+def test_the_last_release_finds_nobody_in_its_fresh_set_who_has_nothing_waiting(make_queue):
+    queue = make_queue(slots=1)
+    queue.add("other")
+    (ticket,) = queue.add("ann", via=queue.process(LAST_RELEASE))
+    assert queue.redis.client.exists(fresh := f"{queue.prefix}fresh:main:m")
+    queue.end(ticket, "aborted")
+    assert not queue.redis.client.exists(fresh)

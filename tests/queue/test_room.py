@@ -429,3 +429,66 @@ def test_without_a_pacer_the_idle_lane_is_stopped_as_far_as_needed_and_uncharged
     assert "service" not in queue.record(flex[-1])
     queue.end(document)
     assert [queue.grants[ticket].attempt for ticket in flex[6:]] == [0, 1, 1, 1]
+
+
+def test_the_idle_lane_is_not_stopped_where_that_would_not_help(queue):
+    flex = queue.add("batch", 5, prompt=100, lane="idle", stoppable=True)
+    chats(queue)
+    reading, _ = queue.add("script", 2, prompt=20_000)
+    queue.beat()
+    assert list(queue.running) == [*flex, reading]
+
+
+def test_a_stream_in_the_idle_lane_that_needs_over_half_starts_on_an_empty_engine(queue):
+    assert queue.add("batch", prompt=60_000, lane="idle")[0] in queue.running
+
+
+def test_a_conversation_that_has_passed_the_first_keeps_no_memory(paced):
+    paced.add("ann", 2, prompt=30_000)
+    read_all(paced)
+    paced.add("bob", prompt=70_000)
+    turn(paced, "cai", "talk", 17_000)
+    assert engine(paced)["kept_memory"] == 0
+
+
+def test_heavy_work_and_long_chat_that_have_passed_do_not_crowd_out_short_chat(paced):
+    make_heavy(paced, "early", "large", "small")
+    paced.add("early", prompt=30_000)
+    paced.add("large", prompt=79_980)
+    paced.add("small", 10, prompt=1980)
+    stories = [paced.add(f"player{number}", prompt=6500)[0] for number in range(4)]
+    assert [story in paced.running for story in stories] == [True, True, True, False]
+    assert paced.add("person", prompt=1000)[0] in paced.running
+
+
+def test_long_replies_that_have_passed_do_not_end_all_passing(paced):
+    make_heavy(paced, "script", "small")
+    documents = paced.add("script", 9, prompt=7980, weight=100)
+    small = paced.add("small", 20, prompt=1980, weight=0.01)
+    paced.advance(61)
+    paced.first_token(documents[0])
+    assert sum(ticket in paced.running for ticket in small) == 9
+
+
+def test_a_turn_that_is_mostly_new_text_waits_in_fair_order(queue, full):
+    (longer,) = queue.add("a", **talk("a", 85_000))
+    queue.advance(4)
+    queue.queue.dispatch()
+    assert full in queue.running and longer not in queue.running
+
+
+@pytest.mark.parametrize(("fields", "is_chat"), [({"width": 4}, True), ({"width": 5}, None)])
+def test_many_choices_are_not_chat(queue, fields, is_chat):
+    assert queue.ask("ann", **fields)[1].chat == is_chat
+
+
+def test_a_chat_that_does_not_fit_hides_no_later_one_that_does(queue):
+    queue.add("script", prompt=90_000)
+    for number in range(8):
+        make_heavy(queue, f"a{number}")
+        queue.add(f"a{number}", prompt=20_000)
+    queue.add("player", prompt=12_000)
+    assert queue.add("writer", prompt=1000)[0] in queue.running
+    for number in range(4):
+        queue.add(f"player{number}", prompt=12_000)
+    chats(queue)

@@ -33,7 +33,9 @@ def replace(path, old, new):
 def change_every_layer(source):
     replace(source / "llm_server/web/api.py", '{"status": "ok"}', '{"status": "ok", "release": 2}')
     replace(source / "llm_server/launch/supervisor.py", 'or "reloaded"', 'or "second supervisor"')
-    replace(source / "llm_server/store/lua/settle.lua", "-- Ends a ticket", "-- Ends one ticket")
+    replace(
+        source / "llm_server/store/lua/shared/settle.lua", "-- Ends a ticket", "-- Ends one ticket"
+    )
 
 
 def serve_from(stack, command, **config):

@@ -101,7 +101,7 @@ def test_each_turn_of_a_conversation_goes_to_one_engine(stack, member):
     engines = [stack.engine(), stack.engine()]
     server = stack.server(engines={f"e{i}": {"url": one.url} for i, one in enumerate(engines)})
     server.wait_for_engines("up", "up")
-    client, talk = member(server), [{"role": "user", "content": "Once"}]
+    client, talk = member(server), [{"role": "user", "content": "Once upon a time. " * 200}]
     assert client.chat(messages=talk).ok
     home = next(engine for engine in engines if engine.bodies)
     with client.hold(messages=[*talk, {"role": "user", "content": script(pause=1)}]):

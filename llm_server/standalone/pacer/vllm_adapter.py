@@ -86,9 +86,12 @@ class PacedScheduler(Scheduler):  # type: ignore[misc]
         parallel = self.parallel_config
         if parallel.pipeline_parallel_size > 1 or parallel.data_parallel_size > 1 or self.connector:
             self._use_fixed_chunk()
-        else:
+            return
+        try:
             self._steering = _Steering(self)
             _report(self.vllm_config, PACING)
+        except Exception:
+            self._give_up()
 
     def add_request(self, request: Any) -> None:
         super().add_request(request)
@@ -121,11 +124,14 @@ class PacedScheduler(Scheduler):  # type: ignore[misc]
         try:
             return action(self._steering, *arguments) if self._steering else None
         except Exception:
-            _log.exception("The pacer has failed. Prompts are now read in chunks of a fixed size.")
-            self._steering = None
-            self._use_fixed_chunk()
-            _report(self.vllm_config, FAILED)
+            self._give_up()
             return None
+
+    def _give_up(self) -> None:
+        _log.exception("The pacer has failed. Prompts are now read in chunks of a fixed size.")
+        self._steering = None
+        self._use_fixed_chunk()
+        _report(self.vllm_config, FAILED)
 
     def _use_fixed_chunk(self) -> None:
         own = self.scheduler_config
@@ -326,8 +332,9 @@ class _Steering:
             for one in vllm.running
         ]
         for name in to_preempt(prompt, holders, self._free_tokens()):
-            vllm.running.remove(vllm.requests[name])
+            # In this order, so that the request still runs if this private method has changed.
             vllm._preempt_request(vllm.requests[name], time.monotonic())
+            vllm.running.remove(vllm.requests[name])
             prompt.retry_at = now
 
 

@@ -54,8 +54,10 @@ local function stop_idle(running)
   local stopped = {}
   table.sort(running, function(one, other) return one.sequence > other.sequence end)
   for _, ticket in ipairs(running) do
-    local first = lines.ready_at(0, 'main:' .. ticket.pool)
-    if first and records.serves(first, ticket.engine) and not records.engine_of(ticket).paced then
+    local first, engine = lines.ready_at(0, 'main:' .. ticket.pool), records.engine_of(ticket)
+    local may_block = first and records.serves(first, ticket.engine) and not engine.paced
+    local short = may_block and select(2, room.parts_that_fit(first, engine, ticket.engine))
+    if short and (short ~= 'prompt_lane' or ticket.lane_kind) then
       tickets.withdraw(ticket, 0)
       ticket.attempt = ticket.attempt + 1
       stopped[ticket.id] = ticket.attempt
@@ -88,7 +90,7 @@ end
 
 redis.call('ZADD', prefix .. 'processes', now + args.lease, call.caller)
 
-local missing, stoppable, known = {}, {}, owned(call.caller)
+local missing, stoppable, waiting, known = {}, {}, {}, owned(call.caller)
 for id, grant in pairs(known) do
   local made = args.live[id]
   local runs = type(made) == 'number' and made >= 0
@@ -102,8 +104,11 @@ for id, grant in pairs(known) do
     if ticket.lane == 'idle' and ticket.stoppable and ticket.width > 0 then stoppable[#stoppable + 1] = ticket end
   elseif runs then
     missing[id] = true -- it runs, and Redis has lost its grant
+  else
+    waiting[#waiting + 1] = id
   end
 end
+if waiting[1] then lines.release_if_free(records.find_ticket(waiting[math.floor(now / 1000) % #waiting + 1])) end
 for id in pairs(args.live) do
   if not known[id] then missing[id] = true end
 end

@@ -302,6 +302,13 @@ def test_an_error_in_the_pacer_logs_once_and_leaves_a_fixed_chunk(configure, mon
     engine.finish(contract.FAILED)
 
 
+def test_a_vllm_that_lacks_what_the_pacer_reads_at_its_start_still_serves(configure, monkeypatch):
+    monkeypatch.setattr(vllm_adapter, "Limits", None)
+    engine = with_documents(Engine(FAST, configure(FAST)), 2)
+    assert engine.chat(3)[0] < 0.25
+    engine.finish(contract.FAILED)
+
+
 def test_a_pause_does_not_spoil_what_was_learnt(configure):
     engine = with_documents(Engine(FAST, configure(FAST)))
     engine.clock.advance_to(engine.clock.now + 30)

@@ -35,16 +35,26 @@ function lines.parts_by_limits(ticket)
   return parts
 end
 
+-- Puts the first ticket that this scope holds back at its place.
+local function release_one(standing, user, scope)
+  repeat -- until one is still in the line: a host of an earlier release may have started it
+    local id, place = unpack(redis.call('ZPOPMIN', held_key(standing, scope)))
+  until not id or redis.call('ZADD', lines.key(standing, user), 'XX', 'CH', place, id) == 1
+end
+
 -- The first ticket in the user's line that their limits let start. Those before it go to the back.
 function lines.next_ticket(standing, user)
   while standing.waiting > 0 do
     local id, place = unpack(redis.call('ZRANGE', lines.key(standing, user), '0', '0', 'WITHSCORES'))
-    local parts, full = lines.parts_by_limits(records.find_ticket(id))
-    if not full or tonumber(place) >= HELD then return parts >= 1 and records.find_ticket(id) or nil end
+    local ticket = records.find_ticket(id)
+    local parts, full = lines.parts_by_limits(ticket)
+    if not full or tonumber(place) >= HELD then return parts >= 1 and ticket or nil end
     redis.call('ZADD', lines.key(standing, user), HELD, id)
     redis.call('ZADD', held_key(standing, full), place, id)
     redis.call('PEXPIRE', held_key(standing, full), call.DAY)
     full.holds = true
+    -- Its key has room that its person cannot use, so another person may.
+    if ticket.key_limits and full.id == ticket.person then release_one(standing, user, records.scope('key:' .. ticket.key)) end
   end
 end
 
@@ -54,9 +64,7 @@ function lines.release_held(ticket)
   for _, scope in ipairs((meter.scopes_of(ticket))) do
     for _, standing in pairs(scope.holds and user.lanes or {}) do
       redis.call('ZREM', held_key(standing, scope), ticket.id)
-      repeat -- until one is still in the line: a host of an earlier release may have started it
-        local id, place = unpack(redis.call('ZPOPMIN', held_key(standing, scope)))
-      until not id or redis.call('ZADD', lines.key(standing, user), 'XX', 'CH', place, id) == 1
+      release_one(standing, user, scope)
     end
     scope.holds = scope.waiting > 0 and scope.holds or nil
   end
@@ -85,6 +93,14 @@ function lines.rank(user)
     if standing.fresh then redis.call('ZREM', prefix .. 'fresh:' .. name, user.id) end
     standing.ready, standing.fresh = ticket ~= nil, nil
   end
+end
+
+-- A host of release cb225fe ends tickets without releasing those that they held.
+function lines.release_if_free(ticket)
+  local line, user = records.line_of(ticket)
+  if tonumber(redis.call('ZSCORE', lines.key(line, user), ticket.id)) < HELD or lines.parts_by_limits(ticket) < 1 then return end
+  redis.call('ZADD', lines.key(line, user), ticket.order or ticket.sequence, ticket.id)
+  lines.rank(user)
 end
 
 -- The next ticket of the user at this rank in fair order.

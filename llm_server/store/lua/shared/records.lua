@@ -246,7 +246,7 @@ function records.keep_ticket(ticket)
 end
 
 function records.delete_ticket(ticket)
-  tickets[ticket.id], changed_tickets[ticket.id] = false, nil
+  tickets[ticket.id], changed_tickets[ticket.id], grants[ticket.id] = false, nil, nil
   redis.call('HDEL', prefix .. 'tickets', ticket.id)
   redis.call('HDEL', prefix .. 'owned:' .. ticket.process, ticket.id)
 end

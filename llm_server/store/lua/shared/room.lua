@@ -45,7 +45,7 @@ local function free_for(ticket, engine)
   local slots, memory = engine.slots - engine.used, (engine.kv_tokens or 0) - engine.memory
   if ticket.lane == 'main' and engine.paced then -- the pacer takes the idle lane's room back
     slots, memory = slots + engine.idle_used, memory + engine.idle_memory
-  elseif ticket.lane == 'idle' and not (engine.paced or ticket.stoppable) then -- and here nothing can
+  elseif ticket.lane == 'idle' and not (engine.paced or ticket.stoppable) then -- its room cannot be taken back
     slots = math.min(slots, engine.slots / 2 - engine.idle_used + engine.reserved)
     memory = engine.kv_tokens and math.min(memory, engine.kv_tokens / 2 - engine.idle_memory + room.memory_reserve(engine))
   end
@@ -72,7 +72,7 @@ function room.parts_that_fit(ticket, engine, engine_id, first)
   local kept, _, lapses = warm.kept_memory(engine)
   if not (ticket.chat or warm.kept_for(ticket)) then allowed = allowed - kept end
   -- With no heavy ticket running, none will end and make room. So what is only kept free gives way.
-  if engine.heavy == 0 and not first and needed <= memory then allowed = math.max(allowed, needed) end
+  if engine.heavy == 0 and not first and (needed <= memory or engine.used == 0) then allowed = math.max(allowed, needed) end
   if allowed < needed then return 0, 'memory', lapses end
   parts = math.min(parts, math.floor(allowed / needed), reading.parts_that_fit(ticket, engine, engine_id))
   return parts, parts < 1 and 'prompt_lane' or nil
@@ -83,8 +83,10 @@ function room.add(ticket, engine, slots, memory)
   engine.used, engine.memory = engine.used + slots, engine.memory + memory
   if ticket.lane == 'idle' then engine.idle_used, engine.idle_memory = engine.idle_used + slots, engine.idle_memory + memory end
   local passed = engine.passed
-  for class = passed and passed.since == ticket.passed and ticket.class or 4, 3 do
-    passed.slots[class], passed.memory[class] = passed.slots[class] + slots, passed.memory[class] + memory
+  if passed and passed.since == ticket.passed then
+    for class = ticket.class, 3 do
+      passed.slots[class], passed.memory[class] = passed.slots[class] + slots, passed.memory[class] + memory
+    end
   end
   ticket.memory = ticket.memory and ticket.memory + memory
 end

@@ -48,7 +48,8 @@ function warm.end_turn(ticket, engine, tokens, output)
   conversations.remember(ticket, engine, tokens, output, spare)
   habits.returns = maths.blend(habits.returns or 0.6, ticket.history and ticket.history.id and 1 or 0, 0.25)
   local is_worth_it = engine.kv_tokens and ticket.lane == 'main' and tokens > N.LONG_PROMPT and habits.returns > N.RETURNING
-  if not is_worth_it or count >= N.MOST_KEPT then return end
+  -- One that has passed the first in fair order must give its room back, or that one might never start.
+  if not is_worth_it or ticket.passed or count >= N.MOST_KEPT then return end
   local stay_ends = ticket.stay_ends or now + N.STAY
   engine.kept[ticket.marks:sub(-costs.MARK_LENGTH)] = {
     tokens = tokens + output, ends = math.min(now + N.KEEP, stay_ends), stay_ends = stay_ends,
