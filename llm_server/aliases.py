@@ -1,70 +1,21 @@
 """Keeps the names of earlier releases working: import paths, classes, functions and attributes.
 
-ALIASES is the one table. An import hook applies it to a module when that module is first imported,
-so no other file has to know about old names, and nothing is imported early.
+An import hook applies the table in old_names.py to a module when that module is first imported. So
+no other file has to know about old names, and nothing is imported early.
 """
 
 import sys
+import time
 from collections.abc import Sequence
 from functools import wraps
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from inspect import isfunction
 from pkgutil import resolve_name
 from types import ModuleType
 from typing import Any
 
-# Module -> {old name: where it is now}. "*" is the module that took over the whole of it, and
-# "Class.attribute" renames an attribute, along with the constructor's argument of that name.
-ALIASES: dict[str, dict[str, str]] = {
-    "protocol.events": {"Job": "protocol.job:Job"},
-    "web.api": {"USAGE_DAYS": "admin.profiles:USAGE_DAYS"},
-    "web.accounts_api": {"ROTATIONS_PER_HOUR": "web.member_api:ROTATIONS_PER_HOUR"},
-    "web.bodies": {"Budget": "web.bodies:BodyBudget"},
-    "web.callers": {"Gate": "web.callers:Authenticator"},
-    "web.envelope": {
-        "*": "web.middleware",
-        "Envelope": "web.middleware:RequestMiddleware",
-        "Visit": "web.middleware:RequestContext",
-        "visit_of": "web.middleware:context_of",
-    },
-    "web.exchange": {"*": "web.job_handler", "Exchange": "web.job_handler:JobHandler"},
-    "web.service": {"Service.gate": "authenticator", "Service.node": "_process"},
-    "policy.catalog": {"Model.held": "stopped_engine"},
-    "policy.costs": {"PROMPT_CHUNK": "standalone.pacer.contract:FIXED_CHUNK"},
-    "policy.dialects.base": {"image_part": "policy.content:image_part"},
-    "policy.plan": {
-        "BYTES_PER_TOKEN": "policy.prompt_size:BYTES_PER_TOKEN",
-        "IMAGE_TOKENS": "policy.prompt_size:IMAGE_TOKENS",
-        "Plan.slots": "width",
-    },
-    "store.adapters": {"LOCK_SECONDS": "store.locks:LOCK_SECONDS"},
-    "store.queue": {"TicketSpec.slots": "width"},
-    "engines.base": {"SLOWEST_SECONDS_PER_TOKEN": "engines.watchdog:SLOWEST_SECONDS_PER_TOKEN"},
-    "launch.engines": {"PYTHON_VARIABLE": "launch.vllm_command:PYTHON_VARIABLE"},
-    "worker.run": {"ALL_THAT_FITS": "aliases:ALL_THAT_FITS"},
-    "worker.counters": {"*": "telemetry.counters"},
-    "worker.fleet": {"*": "fleet.fleet"},
-    "fleet.fleet": {"Fleet.stations": "monitors"},
-    "worker.logs": {"*": "telemetry.log", "crashed": "worker.crashes:crashed"},
-    "worker.node": {"*": "runtime.process", "Node": "runtime.process:Process"},
-    "worker.refusals": {"*": "scheduling.refusals"},
-    "worker.relay_frames": {"*": "relay.frames"},
-    "worker.relay_front": {"*": "relay.front"},
-    "worker.relay_worker": {"*": "relay.worker"},
-    "worker.reloading": {"*": "runtime.reloading"},
-    "worker.room": {
-        "*": "worker.context_fit",
-        "check_room": "worker.context_fit:check_fit",
-        "check_room_first": "worker.context_fit:check_fit_first",
-    },
-    "worker.shaping": {
-        "*": "worker.choice_tracker",
-        "Shaper": "worker.choice_tracker:ChoiceTracker",
-    },
-    "worker.station": {"*": "fleet.monitor", "Station": "fleet.monitor:EngineMonitor"},
-    "worker.tickets": {"*": "scheduling.tickets"},
-    "worker.turn": {"*": "scheduling.request", "Turn": "scheduling.request:QueuedRequest"},
-}
+from llm_server.old_names import ALIASES
 
 _PACKAGE = "llm_server."
 ALL_THAT_FITS = -1  # as a job's max_tokens, it meant what `fills_context` does now
@@ -89,29 +40,55 @@ def _with_dict_receipts(successor: Any) -> None:
     successor.settle = settle_either
 
 
-def _rename_attribute(owner: Any, old: str, new: str) -> None:
+def _with_old_argument(function: Any, old: str, new: str) -> Any:
+    @wraps(function)
+    def call(*values: object, **named: object) -> Any:
+        if old in named:
+            named[new] = named.pop(old)
+        return function(*values, **named)
+
+    return call
+
+
+def _rename_argument(module: ModuleType, name: str, old: str, new: str) -> None:
+    found = getattr(module, name)
+    owner, name = (module, name) if isfunction(found) else (found, "__init__")
+    setattr(owner, name, _with_old_argument(getattr(owner, name), old, new))
+
+
+def _add_attribute(owner: Any, old: str, new: str) -> None:
     def write(self: object, value: object) -> None:
         setattr(self, new, value)
 
-    setattr(owner, old, property(lambda self: getattr(self, new), write))
-    construct = owner.__init__
+    def call(*values: object, **named: object) -> Any:
+        return resolve_name(_PACKAGE + new)(*values, **named)
 
-    @wraps(construct)
-    def with_old_argument(self: object, *values: object, **named: object) -> None:
-        if old in named:
-            named[new] = named.pop(old)
-        construct(self, *values, **named)
+    if ":" in new:
+        setattr(owner, old, call)
+    elif isfunction(getattr(owner, new, None)):
+        setattr(owner, old, getattr(owner, new))
+    else:
+        setattr(owner, old, property(lambda self: getattr(self, new), write))
+        owner.__init__ = _with_old_argument(owner.__init__, old, new)
 
-    owner.__init__ = with_old_argument
+
+def _reading_the_clock(found: Any) -> Any:
+    """A function that now takes the time as the keyword `now` used to read it itself."""
+    code = found.__code__ if isfunction(found) else None
+    if not code or "now" not in code.co_varnames[code.co_argcount :][: code.co_kwonlyargcount]:
+        return found
+    return wraps(found)(lambda *values, **named: found(*values, **{"now": time.time(), **named}))
 
 
 def _apply(module: ModuleType) -> None:
     table = ALIASES[module.__name__.removeprefix(_PACKAGE)]
     for old, new in table.items():
-        owner, _, attribute = old.rpartition(".")
-        if owner:
-            _rename_attribute(getattr(module, owner), attribute, new)
-
+        if "(" in old:
+            name, _, argument = old.removesuffix(")").partition("(")
+            _rename_argument(module, name, argument, new)
+        elif "." in old:
+            name, _, attribute = old.partition(".")
+            _add_attribute(getattr(module, name), attribute, new)
     if module.__name__ == f"{_PACKAGE}worker.turn":
         _with_dict_receipts(resolve_name(_PACKAGE + table["Turn"]))
 
@@ -124,7 +101,7 @@ def _apply(module: ModuleType) -> None:
             return [one for one in names if one.isidentifier() and not one.startswith("_")]
         if successor is None or name.startswith("__"):
             raise AttributeError(f"module '{module.__name__}' has no attribute '{name}'")
-        return getattr(successor, name)
+        return _reading_the_clock(getattr(successor, name))
 
     vars(module)["__getattr__"] = look_up
 

@@ -1,11 +1,13 @@
 import os
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 from tests.support.client import Client
+from tests.support.office import Office
 from tests.support.processes import Redis
 from tests.support.stack import Stack
 
@@ -56,6 +58,12 @@ def stack(tmp_path, shared_redis):
     with Stack(tmp_path, shared_redis) as stack:
         yield stack
         stack.check()
+
+
+@pytest.fixture
+def office(tmp_path, shared_redis):
+    with closing(Office(shared_redis, tmp_path)) as office:
+        yield office
 
 
 @pytest.fixture(scope="module")

@@ -16,7 +16,7 @@ from bench.record import WARM_UP, Record
 from bench.simulator.clock import Clock
 from bench.simulator.engine import WORD, SimulatedEngine
 from bench.timed_gpu.gpus import Gpu
-from llm_server.policy.prompt_size import marks
+from llm_server.policy.prompt_size import prefix_hashes
 
 CLIENT_SECONDS = 0.002  # from a reply's end to the client's next act
 
@@ -75,7 +75,7 @@ class Community:
             return
         weight, concurrent = TIERS[client.tier]
         fields = {"weight": weight, "limits": {"concurrent": concurrent}, "exact_size": True}
-        fields["marks"] = marks(orjson.dumps(call.prompt), client.user.encode())
+        fields["prefix_hashes"] = prefix_hashes(orjson.dumps(call.prompt), client.user.encode())
         with self._redis() as queue:
             name, _ = queue.ask(client.user, len(call.prompt), call.reply, **fields)
             self._calls[name] = call

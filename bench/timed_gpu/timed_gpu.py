@@ -37,6 +37,10 @@ class _Later(Future[Any]):
 class TimedGpu(Executor):  # type: ignore[misc]
     """Answers vLLM's questions as a worker would, and says " the" at each step."""
 
+    @classmethod
+    def supports_async_scheduling(cls) -> bool:
+        return True
+
     def _init_executor(self) -> None:
         block = self.cache_config.block_size
         self._spec = FullAttentionSpec(

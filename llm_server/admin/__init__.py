@@ -1,1 +1,1 @@
-"""Operations that the command line and the admin API share."""
+"""The table of admin operations, which the command line and the admin API share."""

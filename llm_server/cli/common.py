@@ -9,13 +9,13 @@ from typing import Any, TypeVar
 import click
 import orjson
 
+from llm_server.accounts.values import Rows
 from llm_server.admin.operations import Admin
-from llm_server.admin.tables import as_csv, as_table
-from llm_server.admin.values import Rows
 from llm_server.config.problems import ConfigError
 from llm_server.config.settings import Config
 from llm_server.config.source import CONFIG_VARIABLE, ConfigSource
-from llm_server.launch.private_redis import open_store
+from llm_server.launch.redis.private import open_store
+from llm_server.reports.tables import as_csv, as_table
 
 DEFAULT_FILE = Path("llm-server.yaml")
 

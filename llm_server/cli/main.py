@@ -4,7 +4,8 @@ import sys
 
 import click
 
-from llm_server.cli import accounts, reports, running, upkeep
+from llm_server.cli import running, upkeep
+from llm_server.cli.operations import operation_commands
 from llm_server.config.problems import ConfigError
 from llm_server.launch.children import LaunchError
 from llm_server.protocol.errors import ApiError
@@ -16,9 +17,7 @@ from llm_server.telemetry.log import flush_log
 @click.group(
     commands=[
         *(running.serve, running.worker, running.reload),
-        *(accounts.keys, accounts.users, accounts.invites),
-        *(reports.usage, reports.queue, reports.audit, reports.engines),
-        *(reports.request, reports.groups),
+        *operation_commands(),
         *(upkeep.init, upkeep.config, upkeep.examine, upkeep.backup, upkeep.restore),
         upkeep.alerts,
     ],

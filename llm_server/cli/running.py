@@ -6,12 +6,12 @@ from pathlib import Path
 
 import click
 
-from llm_server.admin.doctor import local_url
 from llm_server.admin.operations import Admin
 from llm_server.cli.common import actor, config_option, load
 from llm_server.config.settings import Config, Document
 from llm_server.config.source import ConfigSource
-from llm_server.launch.control import ask_for_reloads
+from llm_server.diagnostics.doctor import local_url
+from llm_server.launch.reload.control import ask_for_reloads
 from llm_server.launch.supervisor import Supervisor
 from llm_server.store.accounts import Accounts
 from llm_server.store.core import Store

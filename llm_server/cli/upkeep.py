@@ -6,12 +6,12 @@ import click
 
 from llm_server.admin import backups
 from llm_server.admin.operations import Admin
-from llm_server.admin.starter import starter_config
 from llm_server.cli.common import DEFAULT_FILE, actor, config_option, load, perform
 from llm_server.config.problems import ConfigError
 from llm_server.config.source import ConfigSource
-from llm_server.launch.checkup import findings
-from llm_server.launch.private_redis import open_store
+from llm_server.config.starter import starter_config
+from llm_server.diagnostics.checkup import findings
+from llm_server.launch.redis.private import open_store
 from llm_server.runtime.webhooks import Alert, host_of, kind_of, post
 
 

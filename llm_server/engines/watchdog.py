@@ -7,15 +7,13 @@ engine's timeout, the question is whether the engine as a whole still makes prog
 
 import time
 from enum import Enum, auto
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 import gevent
 
+from llm_server.config.settings import EngineSettings
 from llm_server.engines.control import EngineFaultError
 from llm_server.protocol.job import Job
-
-if TYPE_CHECKING:
-    from llm_server.engines.base import Engine
 
 SLOWEST_SECONDS_PER_TOKEN = 1.0
 LONGEST_QUEUE_SECONDS = 3600  # in an engine that works on others; by then the connection is dead
@@ -30,12 +28,27 @@ class Activity(Enum):
     HUNG = auto()
 
 
+class WatchedEngine(Protocol):
+    """What a watchdog needs of an engine. engines/base.py describes each."""
+
+    settings: EngineSettings
+    progress_at: float
+    queued_at: float
+
+    @property
+    def reports_progress(self) -> bool: ...
+
+    def longest_rest(self, job: Job) -> float: ...
+
+    def start_examining(self) -> "gevent.Greenlet[..., Activity]": ...
+
+
 class Watchdog:
     """Watches one call. `check` never blocks, so the reply is read while the engine is examined."""
 
     __slots__ = ("_allowance", "_engine", "_examination", "_heard_at", "_patience", "_steady")
 
-    def __init__(self, engine: "Engine", job: Job) -> None:
+    def __init__(self, engine: WatchedEngine, job: Job) -> None:
         self._engine = engine
         self._patience = engine.settings.first_token_timeout_seconds
         self._allowance = job.max_tokens * SLOWEST_SECONDS_PER_TOKEN + engine.longest_rest(job)

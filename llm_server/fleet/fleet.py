@@ -22,7 +22,7 @@ class Fleet:
         self._config = config
         self._cards: dict[str, EngineCard] = {}
         self._version: str | None = None
-        self._leaving = False
+        self._stopping = False
         self.monitors: dict[str, EngineMonitor] = {}
         self.catalog = Catalog(config, [], ABILITIES)
 
@@ -32,7 +32,7 @@ class Fleet:
     def configure(self, config: Config) -> None:
         self._config = config
         self._rebuild_catalog()
-        if self._leaving:
+        if self._stopping:
             return
         wanted = {engine_id(settings): settings for settings in config.engines.values()}
         removed = self.monitors.keys() - wanted.keys()
@@ -48,7 +48,7 @@ class Fleet:
         if removed:  # its successor comes up first, so that no request finds the model gone
             gevent.wait([monitor.checked for monitor in self.monitors.values()], timeout=2)
         for identifier in removed:
-            self._leave(self.monitors.pop(identifier), forget=True)
+            self._stop_serving(self.monitors.pop(identifier), forget=True)
 
     def refresh(self) -> None:
         with suppress(StoreUnavailableError):
@@ -62,20 +62,20 @@ class Fleet:
             self.refresh()
         for card in list(self._cards.values()):
             if self._store.process in card.workers and (
-                self._leaving or card.id not in self.monitors
+                self._stopping or card.id not in self.monitors
             ):
-                self._registry.leave(card.id)
+                self._registry.unpublish(card.id)
 
-    def leave(self) -> None:
-        """Takes no further jobs; those granted already still find their monitor."""
-        self._leaving = True
+    def stop_taking_jobs(self) -> None:
+        """Jobs that were granted already still find their monitor."""
+        self._stopping = True
         for monitor in list(self.monitors.values()):
-            self._leave(monitor, forget=False)
+            self._stop_serving(monitor, forget=False)
 
-    def _leave(self, monitor: EngineMonitor, forget: bool) -> None:
+    def _stop_serving(self, monitor: EngineMonitor, forget: bool) -> None:
         monitor.close()
         with suppress(StoreUnavailableError):
-            self._registry.leave(monitor.id, forget)
+            self._registry.unpublish(monitor.id, forget)
 
     def _rebuild_catalog(self) -> None:
         self.catalog = Catalog(self._config, list(self._cards.values()), ABILITIES)

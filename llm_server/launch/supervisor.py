@@ -17,11 +17,11 @@ from llm_server.config.settings import Config
 from llm_server.config.source import FIXED_SETTINGS, ConfigSource
 from llm_server.engines import ABILITIES
 from llm_server.launch.children import Child, Janitor, LaunchError
-from llm_server.launch.control import ControlSocket
-from llm_server.launch.engine_set import EngineSet
-from llm_server.launch.generations import Generations, GenerationsState
-from llm_server.launch.handover import SIGNALS, Handover, hand_over, received
-from llm_server.launch.private_redis import PrivateRedis, make_data_dir, open_lock, try_lock
+from llm_server.launch.engines.engine_set import EngineSet
+from llm_server.launch.redis.private import PrivateRedis, make_data_dir, open_lock, try_lock
+from llm_server.launch.reload.control import ControlSocket
+from llm_server.launch.reload.generations import Generations, GenerationsState
+from llm_server.launch.reload.handover import SIGNALS, Handover, hand_over, received
 from llm_server.policy.catalog import Catalog, EngineCard
 from llm_server.runtime.alerts import AlertWatch
 from llm_server.runtime.reloading import reloaded

@@ -10,7 +10,7 @@ from pathlib import Path
 from llm_server.config.problems import ConfigError
 from llm_server.config.source import ConfigSource
 from llm_server.launch.children import Janitor, LaunchError
-from llm_server.launch.handover import received
+from llm_server.launch.reload.handover import received
 from llm_server.launch.supervisor import Supervisor
 from llm_server.store.core import StoreFormatError
 

@@ -2,14 +2,14 @@
 
 OUTPUT_WEIGHT = 2  # making a token costs the engine about twice as much as reading one
 SMALL_PROMPT = 512  # uncached tokens; a prompt of no more is read in a step or two
-MARK_GROWTH = 1.03  # each of a prompt's marks covers this much more than the one before
-MARK_LENGTH = 8  # hex digits
+PREFIX_GROWTH = 1.03  # each of a prompt's prefix hashes covers this much more than the one before
+HASH_LENGTH = 8  # hex digits
 
 FOR_SCRIPTS = {
     "OUTPUT_WEIGHT": OUTPUT_WEIGHT,
     "SMALL_PROMPT": SMALL_PROMPT,
-    "MARK_GROWTH": MARK_GROWTH,
-    "MARK_LENGTH": MARK_LENGTH,
+    "PREFIX_GROWTH": PREFIX_GROWTH,
+    "HASH_LENGTH": HASH_LENGTH,
 }
 
 

@@ -1,4 +1,4 @@
-"""What limits and the scheduler know of a prompt in place of its text: a size, and marks."""
+"""What limits and the scheduler know of a prompt in place of its text: a size, and hashes."""
 
 import re
 import string
@@ -11,14 +11,14 @@ from typing import Self
 
 import orjson
 
-from llm_server.policy.costs import MARK_GROWTH, MARK_LENGTH
+from llm_server.policy.costs import HASH_LENGTH, PREFIX_GROWTH
 from llm_server.protocol.events import Json
 
 BYTES_PER_TOKEN = 4
 IMAGE_TOKENS = 1000
-FIRST_MARK_BYTES = 1024
+FIRST_PREFIX_BYTES = 1024
 
-_MARK_ENDS = list(accumulate([FIRST_MARK_BYTES] + [MARK_GROWTH] * 500, mul))  # up to 2 GB
+_PREFIX_ENDS = list(accumulate([FIRST_PREFIX_BYTES] + [PREFIX_GROWTH] * 500, mul))  # up to 2 GB
 _PROSE = f"{string.ascii_letters} ".encode()
 _IMAGE_DATA = re.compile(rb'"image_url":{"url":"data:[^"]*')
 
@@ -30,7 +30,7 @@ class PromptSizes:
     by_bytes: list[int] = field(default_factory=list)  # as limits are documented to count
     likely: list[int] = field(default_factory=list)  # as the scheduler counts
     exact: bool = False  # the prompts are token ids
-    text: bytes = b""  # of a single prompt, for its marks
+    text: bytes = b""  # of a single prompt, for its prefix hashes
 
     @classmethod
     def of_prompts(cls, prompts: list[str] | list[list[int]], suffix: bytes) -> Self:
@@ -80,15 +80,15 @@ def likely_tokens(text: bytes) -> int:
     return (len(text) + len(dense) + 2 * digits + 3) // 4
 
 
-def marks(text: bytes, seed: bytes) -> str:
-    """Hashes of ever longer starts of `text`. Prompts that start alike have the same first marks.
+def prefix_hashes(text: bytes, seed: bytes) -> str:
+    """Hashes of ever longer starts of `text`. Prompts that start alike have the same first hashes.
 
-    `seed` holds a secret, so the marks give nothing away, and all else that shapes the prompt.
+    `seed` holds all else that shapes the prompt, and a secret, so the hashes give nothing away.
     """
     running, view = sha256(seed), memoryview(text)
     digests, done = [], 0
-    for end in _MARK_ENDS[: bisect_right(_MARK_ENDS, len(text))] or [len(text)] * bool(text):
+    for end in _PREFIX_ENDS[: bisect_right(_PREFIX_ENDS, len(text))] or [len(text)] * bool(text):
         running.update(view[done : int(end)])
-        digests.append(running.digest()[: MARK_LENGTH // 2])
+        digests.append(running.digest()[: HASH_LENGTH // 2])
         done = int(end)
     return b"".join(digests).hex()

@@ -103,7 +103,7 @@ class Process:
         Then it turns waiting requests away, and gives running ones the grace period.
         """
         self.draining = not may_linger()
-        self.fleet.leave()
+        self.fleet.stop_taking_jobs()
         busy_at = time.monotonic()
         while may_linger() and time.monotonic() - busy_at < LINGER_SECONDS:
             gevent.sleep(0.1)
@@ -161,7 +161,7 @@ class Process:
         elif kind == b"grant":
             self.tickets.grant(*rest.decode().split(" ", 1))
         elif kind == b"account":
-            self.tickets.doubt(rest.decode())
+            self.tickets.recheck_callers(rest.decode())
         elif kind == b"job":
             offer = Offer.parse(rest)
             self._relay_worker.accept(offer.job_id, offer.front)

@@ -1,6 +1,5 @@
 """One request's life: it is admitted, waits, runs, perhaps goes back in line, and is settled."""
 
-import math
 import time
 from collections.abc import Callable, Generator
 from contextlib import closing, suppress
@@ -27,6 +26,7 @@ from llm_server.protocol.job import Job
 from llm_server.protocol.receipt import Receipt
 from llm_server.scheduling.batches import Batches
 from llm_server.scheduling.billing import EngineCall, bill
+from llm_server.scheduling.deadline import WaitDeadline
 from llm_server.scheduling.host import Host
 from llm_server.scheduling.refusals import not_loaded
 from llm_server.scheduling.retries import Retries
@@ -43,19 +43,17 @@ from llm_server.store.queue import (
     TicketSpec,
 )
 
-RETRY_WAIT_SECONDS = 5.0  # how long a request that an engine failed waits for an engine that is up
 BULKY_BYTES = 300_000
-LOAD_WAIT_SECONDS = 900.0  # so much of a stream's wait for its model to load is not counted
 
 
 class QueuedRequest:
     """A request from its admission to its settlement. It knows nothing of HTTP."""
 
     def __init__(
-        self, node: Host, plan: Plan, spec: TicketSpec, cancellation: Cancellation
+        self, host: Host, plan: Plan, spec: TicketSpec, cancellation: Cancellation
     ) -> None:
-        self._host = node
-        self._tickets = node.tickets
+        self._host = host
+        self._tickets = host.tickets
         self._model = plan.model
         self._streams = plan.job.stream
         self._bulky = plan.bulk_bytes > BULKY_BYTES
@@ -66,10 +64,8 @@ class QueuedRequest:
         self._ticket = Ticket(spec, cancellation)
         self._timing = Timing(time.monotonic())
         self._admission = Admission()
-        self._wait_limit = 0.0
+        self._deadline: WaitDeadline  # from its admission on
         self._may_swap = True
-        self._excusable_seconds = 0.0
-        self._needs_engine_by = math.inf
         self._waited_for: str | None = None
         self._finished: list[EngineCall] = []
         self._running: EngineCall | None = None
@@ -105,12 +101,7 @@ class QueuedRequest:
         self._may_swap = may_swap
         if not may_swap and self._model.needs_swap:
             raise not_loaded()
-        self._excusable_seconds = LOAD_WAIT_SECONDS if self._streams and max_wait is None else 0
-        self._wait_limit = min(
-            settings.max_wait_seconds,
-            math.inf if self._streams else settings.max_plain_wait_seconds,
-            math.inf if max_wait is None else max_wait,
-        )
+        self._deadline = WaitDeadline(settings, self._streams, max_wait)
         if not self._streams and "idle" in (ticket.spec.lane, over_quota):
             ticket.spec.stoppable = True
         tickets.live[ticket.spec.id] = ticket
@@ -221,8 +212,8 @@ class QueuedRequest:
                     check_caller()
             loads = self._follow_load(loads, now - looked_at)
             looked_at = now
-            remaining = self._wait_limit - self._timing.waited_for_batch(now)
-            if remaining <= 0 or now >= self._needs_engine_by:
+            remaining = self._deadline.remaining(self._timing.waited_for_batch(now))
+            if remaining <= 0 or self._deadline.needs_engine(now):
                 self._give_up(timed_out=remaining <= 0)
             if not ticket.granted.wait(min(TICK_SECONDS, remaining)):
                 yield []
@@ -247,9 +238,7 @@ class QueuedRequest:
             return False
         if model.needs_swap and not self._may_swap:
             raise not_loaded()
-        excused = min(seconds, self._excusable_seconds)
-        self._excusable_seconds -= excused
-        self._wait_limit += excused
+        self._deadline.allow_for_loading(seconds)
         self._waited_for = "loading"
         return True
 
@@ -258,14 +247,14 @@ class QueuedRequest:
         if not (model and model.serving) and self._fault and self._fault.reached:
             raise self._engine_error(self._fault)
         if model and model.coming:
-            self._needs_engine_by = math.inf
+            self._deadline.engine_is_coming()
             if timed_out:
                 cause = f"The model is still loading. {self._cost_so_far()}"
                 raise ApiError(503, "model_loading", cause, retry_after=10)
         elif not (model and model.serving):
             raise engine_unavailable()
         if timed_out:
-            cause = f"The engine had no room for this request within {self._wait_limit:.4g} s."
+            cause = f"The engine had no room for this request within {self._deadline.limit:.4g} s."
             raise ApiError(503, "queue_timeout", f"{cause} {self._cost_so_far()}", retry_after=5)
 
     def _job_for(self, grant: Grant) -> Job:
@@ -341,8 +330,8 @@ class QueuedRequest:
             self._waited_for = "engine"
         # A request that has waited for its turn, and never got to the engine, keeps its place.
         if fault.reached or self._admission.forecast is None:
-            self._needs_engine_by = now + RETRY_WAIT_SECONDS
-        if self._timing.waited_for_batch(now) > self._wait_limit and not fault.reached:
+            self._deadline.expect_an_engine(now)
+        if self._timing.waited_for_batch(now) > self._deadline.limit and not fault.reached:
             self._give_up(timed_out=isinstance(fault, EngineBusyError))
             raise engine_unavailable()
         self._tickets.requeue(self._ticket)

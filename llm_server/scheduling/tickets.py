@@ -68,7 +68,8 @@ class Tickets:
             # Either this message is late, or Redis lost the requeue. Repeating it is harmless.
             ticket.requeue_owed = True
 
-    def doubt(self, user: str) -> None:
+    def recheck_callers(self, user: str) -> None:
+        """This user's account has changed, so their waiting requests check their keys again."""
         for ticket in self.live.values():
             ticket.account_changed = ticket.account_changed or ticket.spec.user == user
 

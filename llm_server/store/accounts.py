@@ -125,7 +125,7 @@ class Invite:
 
     @property
     def batch(self) -> str:
-        """The same for all codes that were made in one second, on the same terms."""
+        """The same for all codes that were made in one second with the same settings."""
         return hash_secret(repr(replace(self, hash="", revoked=False)))[:12]
 
 

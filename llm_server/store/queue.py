@@ -47,18 +47,27 @@ class TicketSpec:
     weight: float = 1
     lane: str = "main"
     only: Sequence[str] | None = None  # engine ids, where not all of the pool's engines serve it
-    affinity: str | None = None  # not used: `marks` show which conversation it continues
+    affinity: str | None = None  # not used: `prefix_hashes` show which conversation it continues
     attempt: int = 0  # goes up each time it returns to the line
     size: int | None = None  # the likely tokens of its largest next part
     exact_size: bool | None = None
-    marks: str | None = None  # see policy/prompt_size.py
+    prefix_hashes: str | None = None  # see policy/prompt_size.py
     parts: int = 1  # the prompts of a list that its next batch may hold
-    packs: bool | None = None  # a whole batch counts as one against `concurrent`
+    counts_as_one: bool | None = None  # against `concurrent`, however many parts run at a time
     least_output: int | None = None
     chat: bool | None = None  # as admission found
     scopes: Sequence[Scope] | None = None
     person: str | None = None  # the id of that one of its scopes
     stoppable: bool | None = None  # its client gets nothing before the end, so it can start anew
+
+    def as_stored(self) -> Json:
+        """Two fields are stored under their first names, which hosts of earlier releases read."""
+        stored = without_none(vars(self))
+        if "prefix_hashes" in stored:
+            stored["marks"] = stored.pop("prefix_hashes")
+        if "counts_as_one" in stored:
+            stored["packs"] = stored.pop("counts_as_one")
+        return stored
 
 
 @dataclass(slots=True)
@@ -101,8 +110,8 @@ class Grant(msgspec.Struct, frozen=True):
 
     @classmethod
     def parse(cls, text: str) -> "Grant":
-        attempt, engine, *terms = text.split(" ", 2)
-        fields = orjson.loads(terms[0]) if terms else {}
+        attempt, engine, *details = text.split(" ", 2)
+        fields = orjson.loads(details[0]) if details else {}
         return msgspec.convert({**fields, "attempt": int(attempt), "engine": engine}, cls)
 
 
@@ -162,7 +171,7 @@ class Queue:
         over_quota: str = "reject",
     ) -> Admission:
         arguments = {
-            "ticket": without_none(vars(ticket)),
+            "ticket": ticket.as_stored(),
             "max_size": max_size,
             "max_wait": max_wait,
             "network": network,
@@ -209,7 +218,7 @@ class Queue:
         self, ticket: TicketSpec, engine: str | None, parts: int = 1, begun: bool = False
     ) -> None:
         running = {"engine": engine, "parts": parts, "begun": begun} if engine else {}
-        self.run("restore", {"ticket": without_none(vars(ticket)), **running})
+        self.run("restore", {"ticket": ticket.as_stored(), **running})
 
     def heartbeat(self, live: Mapping[str, int | None]) -> tuple[list[str], str | None]:
         """`live` has each ticket's tokens so far, or None if it waits.

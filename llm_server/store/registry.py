@@ -67,7 +67,8 @@ class Registry:
         record["card"] = orjson.dumps({name: getattr(card, name) for name in kept}).decode()
         self._queue.run("publish_engine", {**record, "lease": LEASE_SECONDS * 1000})
 
-    def leave(self, engine_id: str, forget: bool = False) -> None:
+    def unpublish(self, engine_id: str, forget: bool = False) -> None:
+        """This process runs no more jobs on that engine. With `forget`, it is gone for good."""
         self._queue.run("leave_engine", {"id": engine_id, "forget": forget})
 
     def hold(self, name: str, hold: str | None, message: str = "") -> None:

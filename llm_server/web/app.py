@@ -18,14 +18,14 @@ from llm_server.protocol.errors import ApiError, shorten
 from llm_server.runtime.process import Process
 from llm_server.runtime.supervised import reporting_start
 from llm_server.telemetry.log import set_up_logging
-from llm_server.web.accounts_api import account_routes
-from llm_server.web.api import api_routes, job_view
-from llm_server.web.job_handler import answer_job
-from llm_server.web.lean_flask import LeanFlask
-from llm_server.web.middleware import RequestMiddleware, context_of
-from llm_server.web.pages import page_routes
-from llm_server.web.responses import error_response
-from llm_server.web.service import Service
+from llm_server.web.inference.job_handler import answer_job
+from llm_server.web.inference.routes import api_routes, job_view
+from llm_server.web.server.lean_flask import LeanFlask
+from llm_server.web.server.middleware import RequestMiddleware, context_of
+from llm_server.web.server.responses import error_response
+from llm_server.web.server.service import Service
+from llm_server.web.site.admin_api import account_routes
+from llm_server.web.site.pages import page_routes
 from llm_server.worker.crashes import crashed
 
 _NOT_OFFERED = re.compile(
@@ -49,7 +49,7 @@ def _started_app() -> Flask:
     set_up_logging()
     process = Process(source_from_environment())
     service = Service(process)
-    app = LeanFlask(__name__)
+    app = LeanFlask("llm_server.web.site")
     for routes in (api_routes, account_routes, page_routes):
         blueprint = routes(service)
         blueprint.before_request(_note_route)
@@ -73,7 +73,7 @@ def _started_app() -> Flask:
 
 def _note_route() -> None:
     if rule := request.url_rule:
-        context_of(request.environ).log["route"] = rule.rule
+        context_of(request.environ).route = rule.rule
 
 
 def _on_error(failure: Exception) -> Response:
@@ -93,7 +93,7 @@ def _on_error(failure: Exception) -> Response:
         error = ApiError(400, None, "The request body is cut off.")
     else:
         error = crashed(failure, context.id)
-    context.log["outcome"] = error.outcome
+    context.outcome = error.outcome
     anthropic = request.path.startswith("/v1/messages")
     return error_response(
         error, error.for_anthropic() if anthropic else error.for_openai(), headers

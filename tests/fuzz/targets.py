@@ -11,7 +11,7 @@ from contextlib import suppress
 import msgspec
 import zstandard
 
-from llm_server.admin.user_csv import MAX_ROWS, read_user_file
+from llm_server.accounts.user_csv import MAX_ROWS, read_user_file
 from llm_server.config.settings import HttpSettings
 from llm_server.policy.grammar_cost import GrammarCost
 from llm_server.policy.images import pixels_of
@@ -21,7 +21,7 @@ from llm_server.protocol.events import Usage
 from llm_server.protocol.sse import SseParser
 from llm_server.relay.frames import read_frames
 from llm_server.relay.messages import decode_update
-from llm_server.web.bodies import Body, BodyBudget
+from llm_server.web.server.bodies import Body, BodyBudget
 
 HEADER = struct.Struct("!12scQI")
 LIMIT = 300

@@ -3,7 +3,7 @@ from collections import Counter
 import pytest
 
 from llm_server.policy import costs
-from llm_server.policy.prompt_size import marks
+from llm_server.policy.prompt_size import prefix_hashes
 
 
 def service(tickets):
@@ -153,7 +153,7 @@ def test_a_list_takes_what_is_free_and_then_goes_to_the_back(make_queue):
 
 def test_embedding_inputs_take_slots_but_count_once_against_their_user(make_queue):
     queue, fields = make_queue(slots=16), {"limits": {"concurrent": 2}, "parts": 10, "output": 0}
-    tickets = queue.add("ann", 3, packs=True, **fields)
+    tickets = queue.add("ann", 3, counts_as_one=True, **fields)
     assert [queue.grants[ticket].parts for ticket in queue.running] == [10, 6]
     assert tickets[2] not in queue.running
 
@@ -199,7 +199,7 @@ def test_freed_slots_are_saved_for_a_wide_ticket_but_for_those_that_it_leaves(ma
 
 def test_a_conversation_returns_to_its_engine_while_that_has_room(make_queue):
     queue = make_queue(slots=2, engines=("one", "two"))
-    talk = {"prompt": 1000, "marks": marks(b"x" * 4000, b"ann")}
+    talk = {"prompt": 1000, "prefix_hashes": prefix_hashes(b"x" * 4000, b"ann")}
     (opening,) = queue.add("ann", **talk)
     queue.end(opening)
     engines = [queue.running[ticket] for ticket in queue.add("ann", 3, **talk)]

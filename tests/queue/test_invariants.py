@@ -6,7 +6,7 @@ import random
 
 import pytest
 
-from llm_server.policy.prompt_size import marks
+from llm_server.policy.prompt_size import prefix_hashes
 from tests.support.processes import leaks
 from tests.support.spec import DATA
 
@@ -33,7 +33,9 @@ class History:
         process, lane = pick(self.processes), pick(["main"] * 5 + ["idle"])
         prompt, parts = pick([1, 50, 900, 5000, 5200, 11_000]), pick([1, 1, 1, 3])
         fields = {"limits": LIMITS[user], "lane": lane, "parts": parts, "exact_size": True}
-        fields["marks"] = marks(b"x" * 4 * prompt, user.encode()) if parts == 1 else None
+        fields["prefix_hashes"] = (
+            prefix_hashes(b"x" * 4 * prompt, user.encode()) if parts == 1 else None
+        )
         if self.random.random() < 0.3:
             fields |= self.queue.person(f"{user} {pick(range(2))}", concurrent=2)
         ticket, admission = self.queue.ask(user, prompt, pick([1, 100]), slots, process, **fields)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from llm_server.policy.prompt_size import marks
+from llm_server.policy.prompt_size import prefix_hashes
 
 CACHE = 100_000
 
@@ -23,7 +23,7 @@ def engine(queue):
 
 def talk(name, tokens):
     """A prompt that starts as each shorter one of that name does."""
-    return {"prompt": tokens, "marks": marks(b"x" * 4 * tokens, name.encode())}
+    return {"prompt": tokens, "prefix_hashes": prefix_hashes(b"x" * 4 * tokens, name.encode())}
 
 
 def make_heavy(queue, *users):
@@ -152,7 +152,10 @@ def test_kept_memory_gives_way_before_the_engine_idles(queue):
 
 def test_a_prompt_that_only_starts_alike_is_not_warm(queue, full):
     text = b"x" * 2000 + b"y" * 158_000
-    assert queue.add("a", prompt=40_000, marks=marks(text, b"a"))[0] not in queue.running
+    assert (
+        queue.add("a", prompt=40_000, prefix_hashes=prefix_hashes(text, b"a"))[0]
+        not in queue.running
+    )
 
 
 def test_a_user_whose_warm_turns_miss_the_cache_is_no_longer_believed(queue):
@@ -187,7 +190,7 @@ def test_the_forecast_knows_that_memory_is_short(queue):
 def test_a_conversation_outlives_its_engine(queue):
     turn(queue, "a", "a", 5000)
     queue.publish("two", 64)
-    queue.registry.leave("one", forget=True)
+    queue.registry.unpublish("one", forget=True)
     assert turn(queue, "a", "a", 6000).engine == "two"
 
 

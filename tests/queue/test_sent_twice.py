@@ -53,7 +53,7 @@ def test_every_script_changes_nothing_the_second_time(make_queue, monkeypatch):
         return reply
 
     monkeypatch.setattr(Store, "start", twice)
-    first, second, waiting = queue.add("ann", 3, prompt=600, marks="a" * 8)
+    first, second, waiting = queue.add("ann", 3, prompt=600, prefix_hashes="a" * 8)
     queue.first_token(first)
     queue.queue.heartbeat({first: 5, second: None, waiting: None})
     queue.queue.place(waiting)
@@ -71,7 +71,7 @@ def test_every_script_changes_nothing_the_second_time(make_queue, monkeypatch):
     queue.registry.hold("one", "pause")
     queue.registry.launches({"one": (LaunchStatus(Phase.LOADING, ["m"], 60), None)})
     queue.registry.read()
-    queue.registry.leave("one")
+    queue.registry.unpublish("one")
 
     accounts, user = Accounts(store), User("cai", "default", 0)
     accounts.write_invites([invite := Invite("i" * 64, "default", 1, 0)])

@@ -100,6 +100,7 @@ def test_an_import_makes_all_keys_or_none_and_names_stay_text(server, admin, tmp
     assert "=SUM(A1)" in server.cli("usage", "--by", "user").stdout
 
 
+@pytest.mark.slow
 def test_pause_keeps_the_line_and_drain_serves_it(server, admin, member, background):
     client = member(server, "eve")
     running = background.submit(client.chat, script(pause=0.6), stream=True)

@@ -175,6 +175,7 @@ def test_a_class_shares_a_budget_exactly_and_its_keys_expire(server, background)
     assert ask(0).ok and not ask(1).ok
 
 
+@pytest.mark.slow
 def test_budgets_and_roles_come_back_from_a_backup_on_a_new_host(server, stack, member, tmp_path):
     client = member(server, "saver", tier="secret", role="moderator")
     server.cli("users", "group", "saver", "lab")
@@ -226,6 +227,7 @@ def test_a_front_ends_people_have_their_own_limits_inside_its_own(server, member
     assert [plain.chat(user=str(at)).status_code for at in range(3)] == [200, 200, 429]
 
 
+@pytest.mark.slow
 def test_a_ban_empties_the_backlog_and_a_slow_member_is_explained(stack, member, background):
     server = stack.server(stack.engine(), slots=1)
     pest, ann = member(server, "pest"), member(server, "ann")

@@ -12,6 +12,7 @@ from tests.support.processes import alive, wait_for
 TOO_LARGE = "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB"
 
 
+@pytest.mark.slow
 def test_an_engine_is_added_and_removed_live(stack, member, background):
     first = {"one": {"launch": launch("a")}}
     server = stack.server(engines=first)
@@ -27,6 +28,7 @@ def test_an_engine_is_added_and_removed_live(stack, member, background):
     assert client.chat(model="b").status_code == 404
 
 
+@pytest.mark.slow
 def test_a_model_swap_is_an_edit_and_one_command(stack, member, background):
     server = stack.server(engines={"main": {"launch": launch("old")}})
     client, old = member(server), engine_processes(server)["old"]
@@ -51,6 +53,7 @@ def test_a_model_swap_is_an_edit_and_one_command(stack, member, background):
     assert client.get("/readyz?model=old").status_code == 404
 
 
+@pytest.mark.slow
 def test_no_request_fails_while_an_engine_gets_new_flags(stack, member, background):
     server = stack.server(engines={"main": {"launch": launch()}})
     client, done = member(server), threading.Event()
@@ -72,6 +75,7 @@ def test_no_request_fails_while_an_engine_gets_new_flags(stack, member, backgrou
     assert client.get("/v1/models/tiny").json()["max_model_len"] == 999
 
 
+@pytest.mark.slow
 def test_the_old_model_comes_back_if_the_new_one_fails(stack, member):
     server = stack.server(engines={"main": {"launch": launch("old")}})
     client = member(server)
@@ -87,6 +91,7 @@ def test_the_old_model_comes_back_if_the_new_one_fails(stack, member):
     assert client.chat().json()["model"] == "old"
 
 
+@pytest.mark.slow
 def test_only_a_launched_engine_can_be_restarted(stack):
     server = stack.server(stack.engine())
     assert "does not launch it" in server.cli("engines", "restart", "main", check=False).stderr
@@ -99,6 +104,7 @@ def group(stack, load=0.5, stay=2, tiers=None, **config):
     return stack.server(engines=engines, tiers=tiers or {"default": {}}, **config)
 
 
+@pytest.mark.slow
 def test_a_stream_waits_for_a_load_beyond_its_limit_and_is_told(stack, member):
     server = group(stack, load=11, queue={"max_wait_seconds": 1})
     client = member(server)
@@ -107,6 +113,7 @@ def test_a_stream_waits_for_a_load_beyond_its_limit_and_is_told(stack, member):
         assert ": queued, loading the model" in read_until(stream, b"[DONE]").decode()
 
 
+@pytest.mark.slow
 def test_models_of_a_group_start_on_demand_and_a_tier_may_be_barred(stack, member):
     server = group(stack, tiers={"default": {}, "guest": {"may_swap": False}})
     client, guest = member(server), member(server, tier="guest")
@@ -144,6 +151,7 @@ def test_steady_traffic_starves_no_model_and_each_stays_its_time(stack, member, 
     assert len(turns) <= 14 / 2 + 3
 
 
+@pytest.mark.slow
 def test_a_model_that_cannot_load_is_refused_at_once_and_blocks_no_other(stack, member):
     engines = {"a": {"launch": launch("a")}, "b": {"launch": failing("b", TOO_LARGE)}}
     server = stack.server(
@@ -174,6 +182,7 @@ def test_the_old_model_comes_back_also_across_a_reload(stack, member):
     wait_for(lambda: client.chat(model="a saved preset").json().get("model") == "old")
 
 
+@pytest.mark.slow
 def test_a_request_for_a_model_that_is_gone_does_not_wait_on(stack, member, background):
     server = stack.server(engines={"main": {"launch": launch("old"), "slots": 1}})
     client = member(server)

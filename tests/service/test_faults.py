@@ -16,6 +16,7 @@ def spent(client):
     return 10**6 - client.usage()["remaining"]["tokens_per_day"]["remaining"]
 
 
+@pytest.mark.slow
 def test_a_killed_web_process_frees_its_slots_and_places(stack, member):
     engine = stack.engine()
     doomed, other = (stack.server(engine, slots=2, tiers=TIERS) for _ in range(2))
@@ -28,6 +29,7 @@ def test_a_killed_web_process_frees_its_slots_and_places(stack, member):
     assert (spent(client), engine.state()["running"]) == (0, 0)
 
 
+@pytest.mark.slow
 def test_a_process_that_stalled_past_its_lease_still_books_its_usage(stack, member, background):
     engine = stack.engine()
     stalled, other = (stack.server(engine, tiers=TIERS) for _ in range(2))
@@ -63,6 +65,7 @@ def test_when_the_engine_dies_the_waiting_keep_their_place(stack, member, backgr
 
 
 @pytest.mark.parametrize(("stream", "after"), [(False, 0), (True, 0), (True, 2)])
+@pytest.mark.slow
 def test_an_engine_that_hangs_gives_an_error_and_a_refund(stack, member, stream, after):
     engine = stack.engine(hang_after=after)
     timeouts = {"first_token_timeout_seconds": 1, "between_tokens_timeout_seconds": 1}
@@ -74,6 +77,7 @@ def test_an_engine_that_hangs_gives_an_error_and_a_refund(stack, member, stream,
     assert wait_for(lambda: client.chat().ok)
 
 
+@pytest.mark.slow
 def test_a_failed_engine_is_left_out_until_it_is_healthy(stack, member, background):
     engines = [stack.engine(), stack.engine()]
     server = stack.server(engines={f"e{i}": {"url": one.url} for i, one in enumerate(engines)})
@@ -111,6 +115,7 @@ def test_streams_outlive_redis_and_service_returns(stack, member, background, fa
     assert client.usage()["today"]["requests"] == 3
 
 
+@pytest.mark.slow
 def test_sigterm_lets_running_requests_finish_within_the_grace(stack, member, background):
     server = stack.server(stack.engine(), slots=2, shutdown_grace_seconds=4)
     client = member(server)
@@ -130,6 +135,7 @@ def test_sigterm_lets_running_requests_finish_within_the_grace(stack, member, ba
 
 
 @pytest.mark.parametrize("relayed", [False, True])
+@pytest.mark.slow
 def test_a_client_that_never_reads_is_cut_off_in_bounded_memory(stack, member, relayed):
     engine, http = stack.engine(width=50_000), {"write_timeout_seconds": 2}
     if relayed:

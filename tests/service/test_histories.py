@@ -53,6 +53,7 @@ def test_a_late_system_message_stays_where_the_template_takes_it(site, member, p
 
 
 @pytest.mark.parametrize("relayed", [False, True])
+@pytest.mark.slow
 def test_a_strict_template_is_found_once_for_all_hosts(stack, member, relayed):
     engine = stack.engine(one_system=True)
     other = stack.server(engine)

@@ -104,6 +104,7 @@ def test_the_oldest_make_room_within_each_limit(stack, member):
     assert not keep(ann, 15_000)["store"]
 
 
+@pytest.mark.slow
 def test_a_response_lasts_from_its_last_use(stack, member):
     _, redis, server = start(stack, keep_seconds=3)
     client = member(server)

@@ -1,10 +1,13 @@
 import hashlib
 import signal
 
+import pytest
+
 from tests.support.client import Client, error_of, events, script, streamed_text
 from tests.support.processes import free_port, wait_for
 
 
+@pytest.mark.slow
 def test_an_edit_reaches_every_process_and_cuts_no_stream(stack, member, background):
     old, new = stack.engine(), stack.engine()
     server = stack.server(old, processes=2)

@@ -59,6 +59,7 @@ def gauge(client):
     return next(value for key, value in samples(client).items() if key[0] == "engine_pacer")
 
 
+@pytest.mark.slow
 def test_a_vllm_that_does_not_start_with_the_pacer_serves_without(launched, member, tmp_path):
     server = launched("unfit")
     client = member(server)
@@ -79,6 +80,7 @@ def test_an_engine_that_dies_loses_the_pacer_only_if_it_died_in_it(launched, tmp
 
 
 @pytest.mark.parametrize(("mood", "first"), [("broken", [True, False]), ("gated", [True])])
+@pytest.mark.slow
 def test_a_failure_with_another_cause_does_not_cost_the_pacer(launched, tmp_path, mood, first):
     server = launched("well")
     (tmp_path / "mood").write_text(mood)
@@ -97,6 +99,7 @@ def test_switching_the_pacer_off_waits_for_a_restart(launched):
     assert pacer(server) == "on"
 
 
+@pytest.mark.slow
 def test_the_queue_hears_when_the_pacer_fails(stack, member):
     engine = stack.engine(kv_tokens=100_000, pacer=1)
     server = stack.server(engine, engine_options={"chat_speed": 45, "pacing": True})
@@ -117,6 +120,7 @@ def test_the_operators_word_counts_where_the_engine_tells_nothing(stack):
     assert pacer(server) == "on" and "show no pacer" in server.cli("doctor").stdout
 
 
+@pytest.mark.slow
 def test_a_request_that_rests_is_neither_hung_nor_charged_for_that(stack, member, background):
     impatient = {"first_token_timeout_seconds": 1, "between_tokens_timeout_seconds": 1}
     server = stack.server(stack.engine(kv_tokens=100_000, pacer=1), engine_options=impatient)
@@ -132,6 +136,7 @@ def test_a_request_that_rests_is_neither_hung_nor_charged_for_that(stack, member
 
 
 @pytest.mark.parametrize("relayed", [False, True])
+@pytest.mark.slow
 def test_the_idle_lane_is_stopped_for_others_and_then_pays_once(stack, member, background, relayed):
     engine = stack.engine()
     if relayed:

@@ -4,6 +4,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import tarfile
 import threading
 import time
 
@@ -13,6 +14,7 @@ import requests
 from tests.support.client import CHAT, chat_body, read_until, script, streamed_text
 from tests.support.launched import engine_processes, launch
 from tests.support.processes import ROOT, alive, wait_for
+from tests.support.spec import DATA
 
 SOURCES = ("llm_server", "schemas", "config")
 
@@ -31,7 +33,11 @@ def replace(path, old, new):
 
 
 def change_every_layer(source):
-    replace(source / "llm_server/web/api.py", '{"status": "ok"}', '{"status": "ok", "release": 2}')
+    replace(
+        source / "llm_server/web/inference/routes.py",
+        '{"status": "ok"}',
+        '{"status": "ok", "release": 2}',
+    )
     replace(source / "llm_server/launch/supervisor.py", 'or "reloaded"', 'or "second supervisor"')
     replace(
         source / "llm_server/store/lua/shared/settle.lua", "-- Ends a ticket", "-- Ends one ticket"
@@ -86,10 +92,25 @@ def reload_under_load(server, client, background, install):
     assert not any(map(alive, family))
 
 
+@pytest.mark.slow
 def test_a_reload_under_load_loses_nothing(stack, member, background, source):
     command = [sys.executable, source / "server.py"]
     server = serve_from(stack, command, processes=2, shutdown_grace_seconds=1)
     reload_under_load(server, member(server), background, lambda: change_every_layer(source))
+
+
+@pytest.mark.slow
+def test_a_reload_from_the_last_release_under_load(stack, member, background, tmp_path):
+    with tarfile.open(DATA / "release-cb225fe.tar.xz") as release:
+        release.extractall(source := tmp_path / "source", filter="data")
+
+    def upgrade():
+        for name in SOURCES:
+            shutil.rmtree(source / name)
+        change_every_layer(copy_source(source))
+
+    server = serve_from(stack, [sys.executable, source / "server.py"], shutdown_grace_seconds=1)
+    reload_under_load(server, member(server), background, upgrade)
 
 
 @pytest.mark.timeout(600)
@@ -114,7 +135,7 @@ def test_code_that_does_not_start_leaves_the_old_running_and_says_why(stack, mem
     client, web = member(server), server.web_processes()
     for path, old, new, cause in (
         ("launch/supervisor.py", "import gevent", "import gone", "No module named 'gone'"),
-        ("web/api.py", "def job_view(", "def job view(", "SyntaxError"),
+        ("web/inference/routes.py", "def job_view(", "def job view(", "SyntaxError"),
         ("store/core.py", "FORMAT_VERSION = ", "FORMAT_VERSION = 70 + ", "The store has format"),
         ("launch/supervisor.py", "AlertWatch(self._store, ", "AlertWatch(", "missing 1 required"),
         ("web/app.py", "gc.freeze()", "gc.melt()", "no attribute 'melt'"),

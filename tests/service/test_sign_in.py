@@ -95,6 +95,11 @@ def test_linking_lifts_no_invites_terms_and_revoking_the_invite_frees_no_banned_
     assert "suspended" in sign_in(server, "uni")
 
 
+def test_a_capped_key_may_not_link(uni, member):
+    capped = member(uni[0], limits={"tokens_per_day": 1000})
+    assert error_of(capped.post("/member/api/link/uni", {}), 403)["code"] == "not_allowed"
+
+
 def until_callback(browser, server):
     url = f"{server.url}/member/sign-in/uni"
     while "/member/callback/" not in url:

@@ -22,6 +22,7 @@ def log_lines(server, **wanted):
     return [line for line in lines if wanted.items() <= line.items()]
 
 
+@pytest.mark.slow
 def test_repeated_refusals_are_folded_and_still_all_counted(stack, member, background):
     server = stack.server(stack.engine(), tiers={"default": {"requests_per_minute": 1}})
     client, sent = member(server), 500
@@ -48,6 +49,7 @@ def test_repeated_refusals_are_folded_and_still_all_counted(stack, member, backg
 @pytest.mark.parametrize(
     ("path", "key"), [("/v1/usage", True), ("/", False), ("/v1/models", False)]
 )
+@pytest.mark.slow
 def test_polling_and_wrong_keys_are_slowed_and_folded(stack, member, background, path, key):
     server = stack.server(stack.engine())
     client = member(server) if key else Client(server.url, "sk-llm-wrong")

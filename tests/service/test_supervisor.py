@@ -61,6 +61,7 @@ def test_each_child_that_dies_is_restarted(stack, member):
         assert wait_for(lambda: client.chat().ok, what=lambda: server.log)
 
 
+@pytest.mark.slow
 def test_a_launched_engine_that_hangs_is_restarted(stack, member):
     timeouts = {"first_token_timeout_seconds": 1, "between_tokens_timeout_seconds": 1}
     server = launched(stack, restart_after_seconds=1, **timeouts)
@@ -73,6 +74,7 @@ def test_a_launched_engine_that_hangs_is_restarted(stack, member):
     assert "engine main hangs" in server.log and "restarting in 0.5 s" in server.log
 
 
+@pytest.mark.slow
 def test_commands_work_with_serve_stopped_started_or_starting(stack, background):
     server = launched(stack, start=False)
 
@@ -124,6 +126,7 @@ def first_start(command, engine, folder):
         return subprocess.run(line[0], shell=True, capture_output=True, text=True).stdout
 
 
+@pytest.mark.slow
 def test_the_first_start_prints_a_key_once_and_a_curl_line_that_works(stack, tmp_path, need):
     need("curl")
     engine = stack.engine()
@@ -144,6 +147,7 @@ def test_the_wheel_runs_outside_the_checkout_with_only_the_lock(stack, tmp_path,
     subprocess.run([command, "init"], cwd=tmp_path, check=True, capture_output=True)
 
 
+@pytest.mark.slow
 def test_gunicorn_server_app_reloads_and_needs_redis(stack, member):
     server = stack.server(stack.engine(), options={"start": False})
     command = [sys.executable, "-m", "gunicorn", "server:app"]

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from llm_server.launch.private_redis import redis_program
+from llm_server.launch.redis.private import redis_program
 from llm_server.store.connection import client_for
 from tests.support.client import Client, samples
 from tests.support.launched import engine_processes, launch
@@ -70,6 +70,7 @@ def test_of_two_hosts_one_tells_of_an_engine_and_of_redis(stack, hooks):
     assert hooks.told() == expected
 
 
+@pytest.mark.slow
 def test_a_crash_a_refused_config_a_low_disk_and_long_waits_are_told(stack, hooks, member):
     alerts = hooks.config | {"long_wait_seconds": 1}
     server = stack.server(engines={"main": {"launch": launch(), "slots": 1}}, alerts=alerts)
@@ -131,6 +132,7 @@ def test_a_full_disk(stack, member, tmp_path):
     stack.checked[server] = len(server.log)
 
 
+@pytest.mark.slow
 def test_doctor_does_not_wait_for_a_redis_that_is_stuck(stack):
     server = stack.server(stack.engine(), redis=None)
     redis = server.child("-server ")
@@ -158,6 +160,7 @@ def test_a_tail_of_zeros_is_repaired_with_a_copy_kept(stack, tmp_path, command):
     assert [copy.read_bytes() for copy in folder.glob("damaged-*")] == [damaged]
 
 
+@pytest.mark.slow
 def test_a_half_written_config_is_not_applied(stack, member):
     engines = {"main": {"url": stack.engine().url}}
     server = stack.server(engines=engines, models={"tiny": {"aliases": ["old"]}})

@@ -24,6 +24,7 @@ def test_init_writes_a_config_that_serves_with_its_admin_key(stack, tmp_path):
     assert client.chat().ok and client.get("/admin/api/users/list").ok
 
 
+@pytest.mark.slow
 def test_a_backup_restores_everything_into_an_empty_store(stack, member, tmp_path):
     engine = stack.engine()
     old = stack.server(engine, redis=None)
@@ -108,6 +109,7 @@ def test_usage_past_its_retention_is_deleted(stack, tmp_path):
     wait_for(lambda: not server.admin("usage", days=36500))
 
 
+@pytest.mark.slow
 def test_the_doctor_names_each_fault_and_its_remedy(stack):
     engine, redis = stack.engine(), stack.own_redis()
     server = stack.server(engine, redis=redis.url, engine_options={"kv_tokens": 0})
@@ -132,6 +134,7 @@ def test_a_command_in_the_wrong_folder_makes_no_store_and_prunes_no_backup(tmp_p
     assert "give --config" in done.stderr and list(tmp_path.iterdir()) == [old]
 
 
+@pytest.mark.slow
 def test_the_doctor_of_a_front_looks_for_workers(stack):
     front = stack.server(None, "--no-workers")
     report = front.cli("doctor", check=False)

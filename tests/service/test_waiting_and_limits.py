@@ -9,6 +9,7 @@ from tests.support.client import Client, chat_body, error_of, read_until, script
 from tests.support.processes import wait_for
 
 
+@pytest.mark.slow
 def test_a_limit_is_exact_across_processes_and_hosts(stack, member, background):
     engine, tiers = stack.engine(), {"default": {"requests_per_minute": 25}}
     hosts = [stack.server(engine, slots=3, processes=2, tiers=tiers) for _ in range(2)]
@@ -81,6 +82,7 @@ def test_refusals_of_a_busy_engine_cost_nothing(stack, member):
     assert error_of(client.chat(headers={"X-Max-Wait": "nan"}), 400)["param"] == "X-Max-Wait"
 
 
+@pytest.mark.slow
 def test_waiting_streams_are_kept_alive_in_each_apis_way(stack, member):
     server = stack.server(stack.engine(), slots=1)
     holder, client = member(server).hold(), member(server)
@@ -129,6 +131,7 @@ def test_failed_sign_ins_are_limited_by_an_address_that_cannot_be_forged(
     assert member(server).chat(headers={"X-Forwarded-For": "198.51.100.1"}).ok
 
 
+@pytest.mark.slow
 def test_waiting_bodies_have_a_budget_for_each_user(stack, member):
     http = {"max_body_bytes": 10_000, "user_body_bytes": 12_000}
     server = stack.server(stack.engine(), slots=1, http=http)

@@ -18,7 +18,7 @@ import yaml
 
 from llm_server.admin.operations import Admin
 from llm_server.config.source import ConfigSource
-from llm_server.launch.private_redis import PrivateRedis, redis_program
+from llm_server.launch.redis.private import PrivateRedis, redis_program
 from llm_server.store.connection import client_for
 from llm_server.store.core import Store
 

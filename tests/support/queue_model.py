@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
 from llm_server.policy.costs import service
-from llm_server.policy.prompt_size import marks
+from llm_server.policy.prompt_size import prefix_hashes
 
 TICK = 0.25
 READING_RATE, TOKEN_RATE = 8000, 40  # tokens a second: of all prompts together, and of each reply
@@ -83,7 +83,9 @@ class Model:
             if member.new_person_each_time:
                 fields |= self.queue.person(next(self._people))
             if member.continues:
-                fields["marks"] = marks(b"x" * member.prompt, f"{member.user}{connection}".encode())
+                fields["prefix_hashes"] = prefix_hashes(
+                    b"x" * member.prompt, f"{member.user}{connection}".encode()
+                )
             name, admission = self.queue.ask(member.user, member.prompt, member.output, **fields)
             assert not admission.refused
             member.requests -= 1

@@ -11,10 +11,10 @@ import yaml
 
 from bench.timed_gpu.gpus import GPUS
 from llm_server import standalone
-from llm_server.admin.starter import starter_config
 from llm_server.config.settings import Launch, from_document
+from llm_server.config.starter import starter_config
+from llm_server.launch.engines.vllm_command import vllm_command
 from llm_server.launch.supervisor import resolved_path
-from llm_server.launch.vllm_command import vllm_command
 from tests.support.client import Client
 from tests.support.processes import ROOT, Process, free_port, wait_for
 from tests.support.tools import python_tool

@@ -1,5 +1,6 @@
 import dataclasses
 import json
+import time
 from pkgutil import resolve_name
 from types import SimpleNamespace
 
@@ -55,3 +56,25 @@ def test_the_old_turn_still_completes_a_receipt_that_is_a_dict():
     receipt = {"id": "id"}
     Turn(node, outcome.plan, spec, Cancellation()).settle(None, receipt)
     assert stored == [receipt] and receipt["prompt_tokens"] == 0
+
+
+def test_a_function_that_read_the_clock_still_does_under_its_old_name():
+    from llm_server.admin.values import future_time
+
+    assert abs(future_time("1d", "until") - time.time() - 86400) < 5
+
+
+def test_classes_that_were_split_still_work_whole(office):
+    from llm_server.admin.audit_words import in_words
+    from llm_server.admin.keys import Keys
+    from llm_server.admin.reports import Reports
+    from llm_server.web.callers import Authenticator
+
+    from llm_server.store.queue import Queue
+
+    books = office.parts.accounts, office.parts.ledger
+    assert Keys(*books, office.config).import_csv("user\nann")[0]["user"] == "ann"
+    reports = Reports(*books, Queue(office.store), office.config)
+    assert reports.usage(7, "ann") == reports.queue() == reports.engines() == []
+    assert in_words({"action": "users/ban", "details": {"user": "ann"}}) == "banned ann"
+    assert Authenticator(node=office)._process is office

@@ -5,7 +5,7 @@ import pytest
 
 from llm_server.config.settings import HttpSettings
 from llm_server.protocol.errors import ApiError
-from llm_server.web.bodies import BodyBudget
+from llm_server.web.server.bodies import BodyBudget
 
 
 def test_the_process_has_a_budget_for_all_users_together():

@@ -4,8 +4,9 @@ import gevent
 import pytest
 
 from llm_server.protocol.errors import ApiError
-from llm_server.web.bodies import USER_REPLY_BYTES, BodyBudget
-from llm_server.web.brakes import Brake, BrakedError
+from llm_server.web.server.bodies import BodyBudget
+from llm_server.web.server.brakes import Brake, BrakedError
+from llm_server.web.server.memory_budget import USER_REPLY_BYTES
 
 
 @pytest.fixture

@@ -5,8 +5,8 @@ from itertools import pairwise
 import pytest
 
 from llm_server.launch.children import LaunchError
-from llm_server.launch.diagnosis import diagnose
-from llm_server.launch.swapping import Loaded, Wanted, next_engine, stay_seconds
+from llm_server.launch.engines.diagnosis import diagnose
+from llm_server.launch.engines.swapping import Loaded, Wanted, next_engine, stay_seconds
 from llm_server.runtime.folding import Trouble
 from tests.support.processes import ROOT
 from tests.support.real_engines import gpu_command

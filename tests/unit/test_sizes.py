@@ -1,11 +1,11 @@
-"""Prompt sizes and marks, and what an engine tells of itself."""
+"""Prompt sizes and prefix_hashes, and what an engine tells of itself."""
 
 import pytest
 
 from llm_server.config.settings import from_document
 from llm_server.engines.vllm import parse_vitals
 from llm_server.fleet.capacity import Capacity, capacity
-from llm_server.policy.prompt_size import likely_tokens, marks
+from llm_server.policy.prompt_size import likely_tokens, prefix_hashes
 from tests.support.policy import chat, plan
 
 STORY = "Once upon a time there was a river. " * 200
@@ -24,13 +24,13 @@ def test_token_ids_are_counted_exactly():
 def test_a_next_turn_starts_with_the_marks_of_the_last_and_nothing_else_does():
     first = [{"role": "user", "content": STORY}]
     grown = [*first, {"role": "assistant", "content": "Go on."}, *first]
-    before = chat(messages=first).plan.marks
-    assert chat(messages=grown).plan.marks.startswith(before)
+    before = chat(messages=first).plan.prefix_hashes
+    assert chat(messages=grown).plan.prefix_hashes.startswith(before)
     edited = [{"role": "user", "content": f"A{STORY}"}, *grown[1:]]
     switched = chat(messages=grown, chat_template_kwargs={"thinking": True})
     for other in (chat(messages=edited), switched):
-        assert other.plan.marks[:8] != before[:8]
-    assert marks(b"a" * 2000, b"ann")[:8] != marks(b"a" * 2000, b"bob")[:8]
+        assert other.plan.prefix_hashes[:8] != before[:8]
+    assert prefix_hashes(b"a" * 2000, b"ann")[:8] != prefix_hashes(b"a" * 2000, b"bob")[:8]
 
 
 def config_with(**engine):

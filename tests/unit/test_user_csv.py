@@ -1,9 +1,9 @@
 import pytest
 
-from llm_server.admin.tables import as_csv
-from llm_server.admin.user_csv import read_user_file, read_user_rows
-from llm_server.admin.values import parse_time, time_text
+from llm_server.accounts.user_csv import read_user_file, read_user_rows
+from llm_server.accounts.values import parse_time, time_text
 from llm_server.protocol.errors import ApiError
+from llm_server.reports.tables import as_csv
 
 
 @pytest.mark.parametrize(
@@ -77,10 +77,10 @@ def test_different_people_never_become_one():
     ["2031/01/30", "30.1.2031", "1/30/2031", "30/01/2031 00:00", "30 Jan 2031", "January 30, 2031"],
 )
 def test_dates_as_spreadsheets_write_them(text):
-    assert time_text(parse_time(text, "expires")) == "2031-01-30T00:00:00Z"
+    assert time_text(parse_time(text, "expires", now=0)) == "2031-01-30T00:00:00Z"
 
 
 @pytest.mark.parametrize("text", ["02/03/2031", "1/30/31", "47878"])
 def test_a_date_that_could_mean_two_days_is_refused(text):
     with pytest.raises(ApiError, match="2030-01-31"):
-        parse_time(text, "expires")
+        parse_time(text, "expires", now=0)

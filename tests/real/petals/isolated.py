@@ -15,7 +15,7 @@ import openai
 import pytest
 
 from llm_server.engines.petals_client import PetalsClientEngine
-from llm_server.launch.petals_command import PYTHON_VARIABLE
+from llm_server.launch.engines.petals_command import PYTHON_VARIABLE
 from llm_server.launch.supervisor import resolved_path
 from tests.support import spec
 from tests.support.client import CHAT, Client, chat_body, error_of, streamed_text

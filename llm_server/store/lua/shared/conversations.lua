@@ -3,18 +3,20 @@
 
 local call, costs, maths, N = require('call'), require('costs'), require('maths'), require('numbers')
 local records = require('records')
-local conversations, MARK = {}, costs.MARK_LENGTH
+local conversations, HASH = {}, costs.HASH_LENGTH
+
+local hashes_of = records.prefix_hashes
 
 local function key_of(ticket)
   return call.prefix .. 'conversations:' .. ticket.pool .. ':' .. (ticket.person or ticket.user)
 end
 
--- How many leading marks are equal. Each mark covers all before it, so a binary search will do.
-local function common_marks(one, other)
-  local low, high = 0, math.min(#one, #other) / MARK
+-- How many leading prefix hashes are equal. Each covers all before it, so a binary search will do.
+local function common_hashes(one, other)
+  local low, high = 0, math.min(#one, #other) / HASH
   while low < high do
     local middle = math.ceil((low + high) / 2)
-    local from, to = (middle - 1) * MARK + 1, middle * MARK
+    local from, to = (middle - 1) * HASH + 1, middle * HASH
     if one:sub(from, to) == other:sub(from, to) then low = middle else high = middle - 1 end
   end
   return low
@@ -22,18 +24,18 @@ end
 
 -- Sets `history` from the user's earlier prompt that shares the longest start with this one.
 function conversations.find_history(ticket)
-  if not (ticket.marks and records.habits_of(ticket).remembered) then return end
+  if not (hashes_of(ticket) and records.habits_of(ticket).remembered) then return end
   local best, most = nil, 0
   for _, packed in ipairs(redis.call('LRANGE', key_of(ticket), 0, -1)) do
     local earlier = cmsgpack.unpack(packed)
-    local common = common_marks(ticket.marks, earlier.marks)
+    local common = common_hashes(hashes_of(ticket), hashes_of(earlier))
     if common > most then best, most = earlier, common end
   end
   if not best then return end
-  local share = costs.MARK_GROWTH ^ (most - #best.marks / MARK)
+  local share = costs.PREFIX_GROWTH ^ (most - #hashes_of(best) / HASH)
   ticket.history = {
     engine = best.engine, tokens = math.floor(best.tokens * share), size = best.size * share,
-    total = best.total, safe_until = best.safe_until, id = share == 1 and best.marks:sub(-MARK) or nil,
+    total = best.total, safe_until = best.safe_until, id = share == 1 and hashes_of(best):sub(-HASH) or nil,
   }
 end
 
@@ -84,11 +86,11 @@ end
 function conversations.remember(ticket, engine, tokens, output, spare)
   local key = key_of(ticket)
   for _, packed in ipairs(ticket.history and redis.call('LRANGE', key, 0, -1) or {}) do
-    local marks = cmsgpack.unpack(packed).marks
-    if ticket.marks:sub(1, #marks) == marks then redis.call('LREM', key, 1, packed) end
+    local hashes = hashes_of(cmsgpack.unpack(packed))
+    if hashes_of(ticket):sub(1, #hashes) == hashes then redis.call('LREM', key, 1, packed) end
   end
   redis.call('LPUSH', key, cmsgpack.pack({
-    marks = ticket.marks, size = ticket.size, tokens = tokens, total = tokens + output,
+    marks = hashes_of(ticket), size = ticket.size, tokens = tokens, total = tokens + output,
     engine = ticket.engine, at = call.now, safe_until = engine.allocated + math.max(spare, 0),
   }))
   redis.call('LTRIM', key, 0, N.CONVERSATIONS - 1)

@@ -19,8 +19,8 @@ end
 
 -- The parts of the ticket that one scope's `concurrent` limit leaves room for.
 local function parts_within(ticket, limit, running)
-  if not limit or (ticket.packs and running < limit) then return math.huge end
-  return ticket.packs and 0 or math.max(math.floor((limit - running) / ticket.width), running == 0 and 1 or 0)
+  if not limit or (records.counts_as_one(ticket) and running < limit) then return math.huge end
+  return records.counts_as_one(ticket) and 0 or math.max(math.floor((limit - running) / ticket.width), running == 0 and 1 or 0)
 end
 
 -- The same for all its scopes; and its key or person, if that one allows none.

@@ -63,7 +63,7 @@
 -- TICKET: one request. TicketSpec in store/queue.py describes what its process gives:
 --     id user key version model pool prompt output sequences width limits key_limits weight lane
 --     only attempt size exact_size marks parts packs least_output chat scopes person stoppable
---   and the scripts add:
+--   (there, `marks` is called prefix_hashes and `packs` counts_as_one), and the scripts add:
 --   process         the process that owns it
 --   admitted        when its tokens were reserved
 --   reserved        those tokens, in the main lane; idle_reserved, in the idle lane
@@ -231,6 +231,16 @@ function records.unpack_ticket(packed)
   local ticket = cmsgpack.unpack(packed)
   ticket.width, ticket.parts = ticket.width or ticket.slots, ticket.parts or 1
   return ticket
+end
+
+-- Of a ticket or a conversation: hashes of ever longer starts of its prompt (policy/prompt_size.py).
+function records.prefix_hashes(record)
+  return record.marks
+end
+
+-- Whether all the parts that it runs at a time count as one against `concurrent`, as embeddings do.
+function records.counts_as_one(ticket)
+  return ticket.packs
 end
 
 function records.find_ticket(id)

@@ -31,7 +31,7 @@ function tickets.prompt_work(ticket)
 end
 
 local function count_running(ticket, change)
-  local slots = change * (ticket.packs and 1 or records.slots_taken(ticket))
+  local slots = change * (records.counts_as_one(ticket) and 1 or records.slots_taken(ticket))
   for _, scope in ipairs((meter.scopes_of(ticket))) do records.add_in_lane(scope, 'running', ticket.lane, slots) end
 end
 

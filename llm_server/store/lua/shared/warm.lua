@@ -42,7 +42,7 @@ end
 
 -- At the end of a call whose prompt was read, while the ticket still has its room.
 function warm.end_turn(ticket, engine, tokens, output)
-  if not ticket.marks or tokens <= N.SMALL_PROMPT then return end
+  if not records.prefix_hashes(ticket) or tokens <= N.SMALL_PROMPT then return end
   local habits, kept, count = records.habits_of(ticket), warm.kept_memory(engine)
   local spare = (engine.kv_tokens or 0) - engine.memory + (ticket.memory or 0) - kept - tokens - output
   conversations.remember(ticket, engine, tokens, output, spare)
@@ -51,7 +51,7 @@ function warm.end_turn(ticket, engine, tokens, output)
   -- One that has passed the first in fair order must give its room back, or that one might never start.
   if not is_worth_it or ticket.passed or count >= N.MOST_KEPT then return end
   local stay_ends = ticket.stay_ends or now + N.STAY
-  engine.kept[ticket.marks:sub(-costs.MARK_LENGTH)] = {
+  engine.kept[records.prefix_hashes(ticket):sub(-costs.HASH_LENGTH)] = {
     tokens = tokens + output, ends = math.min(now + N.KEEP, stay_ends), stay_ends = stay_ends,
     counter = records.standing_of(ticket).counter, weight = ticket.weight,
   }

@@ -1,0 +1,1 @@
+"""Who the members are: users, keys, invites, identities and roles."""

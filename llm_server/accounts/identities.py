@@ -1,0 +1,215 @@
+"""Turns what a provider says of a person into an account, and keeps that true."""
+
+import logging
+import time
+import unicodedata
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from itertools import count
+
+from llm_server.accounts.keys import is_usable, new_key
+from llm_server.accounts.providers import Profile, Provider, ProviderError
+from llm_server.accounts.standing import refuse_if_banned
+from llm_server.accounts.users import change_account, declared_keys
+from llm_server.accounts.values import Clock, missing
+from llm_server.config.settings import Config, SignIn
+from llm_server.config.text import tidy_name
+from llm_server.protocol.errors import ApiError
+from llm_server.protocol.events import Json
+from llm_server.store.accounts import (
+    Accounts,
+    ConflictError,
+    Identity,
+    IdentityTakenError,
+    Key,
+    User,
+    has_passed,
+    hash_secret,
+)
+from llm_server.store.core import Store
+from llm_server.store.sign_ins import SignInTokens
+
+SESSION_SECONDS = 12 * 3600
+MAX_SESSIONS = 10
+
+_log = logging.getLogger(__name__)
+
+
+def tier_for(profile: Profile, settings: SignIn) -> str | None:
+    """None if they are not let in."""
+    if profile.groups is None:
+        return None
+    groups = {group.casefold() for group in profile.groups} - {"*"}
+    fitting = (tier for group, tier in settings.tiers.items() if group.casefold() in groups)
+    return next(fitting, settings.tiers.get("*"))
+
+
+class Identities:
+    """Signs people in, links accounts, and asks the providers again."""
+
+    def __init__(
+        self,
+        store: Store,
+        config: Config,
+        record: Callable[[str, Json, str], None],
+        clock: Clock = time.time,
+    ) -> None:
+        self._clock = clock
+        self._accounts = Accounts(store)
+        self._tokens = SignInTokens(store)
+        self._config = config
+        self._record = record
+
+    def sign_in(
+        self, provider: Provider, profile: Profile, token: Json, link_to: str | None
+    ) -> str:
+        """Returns the secret of a new session. `link_to` is the id of an account that exists."""
+        settings, tier = provider.settings, tier_for(profile, provider.settings)
+        identity_id = hash_secret(f"{provider.realm} {profile.subject}")[:32]
+        user = self._accounts.with_identity(identity_id)
+        if user:
+            refuse_if_banned(user, self._clock())
+            if link_to not in (None, user.id):
+                raise _taken(settings)
+            user = self._apply(user.id, profile, settings)
+        if tier is None:
+            message = f"Your {settings.title} account is not in the group that this server is for."
+            raise ApiError(403, "access_ended", message)
+        if user is None:
+            name = tidy_name(profile.name[:128]) or "member"
+            identity = Identity(
+                identity_id, settings.name, profile.subject, name, tier, int(self._clock())
+            )
+            try:
+                user = self._link(link_to, identity) if link_to else self._join(identity, profile)
+            except IdentityTakenError:
+                raise _taken(settings) from None
+            details = {"user": user.name, "provider": settings.name, "tier": tier}
+            self._record("sign_in/link" if link_to else "sign_in/join", details, user.name)
+        self._keep(user.id, token, settings)
+        self._tokens.recheck_in(user.id, settings.recheck_seconds)
+        return self._open_session(user.id)
+
+    def sign_out(self, key: Key) -> None:
+        if key.session:
+            change_account(
+                self._accounts,
+                key.user,
+                lambda user: (_present(user), [replace(key, revoked=True)]),
+            )
+
+    def recheck_due(self, providers: Callable[[str], Provider]) -> None:
+        while identifier := self._tokens.claim_due():
+            user = self._accounts.user(identifier)[0]
+            identity = user.identity if user else None
+            settings = self._config.sign_in.get(identity.provider) if identity else None
+            token = settings and self._tokens.read(identifier, settings.client_secret)
+            if (
+                not (identity and settings and token)
+                or self._clock() > identity.checked + settings.trust_seconds
+            ):
+                self._tokens.forget(identifier)
+                continue
+            try:
+                provider = providers(settings.name)
+                token = provider.refreshed(token)
+                self._keep(identifier, token, settings)  # at once: the old one is spent
+                if (profile := provider.profile(token)).subject == identity.subject:
+                    self._apply(identifier, profile, settings)
+            except ProviderError as error:
+                _log.warning("%s did not confirm user %s: %s", settings.name, identifier, error)
+            self._tokens.recheck_in(identifier, settings.recheck_seconds)
+
+    def _keep(self, user: str, token: Json, settings: SignIn) -> None:
+        kept: Json = {
+            name: token[name] for name in ("access_token", "refresh_token") if name in token
+        }
+        self._tokens.keep(user, kept, settings.client_secret)
+
+    def _apply(self, identifier: str, profile: Profile, settings: SignIn) -> User:
+        """The tier follows only a change in their groups, so one that the operator gave stays."""
+        tier, events = tier_for(profile, settings), list[str]()
+
+        def change(found: User | None) -> tuple[User, list[Key]]:
+            user = _present(found)
+            events.clear()
+            if not (old := user.identity):
+                return user, []
+            if old.left != (tier is None):
+                events.append("sign_in/back" if old.left else "sign_in/left")
+            if tier is None:
+                return replace(user, identity=replace(old, left=True)), []
+            if has_passed(user.keys_expire, self._clock()):  # they go on as any who sign in
+                user = replace(user, keys_expire=None, group=None, tier=tier)
+            if tier != old.tier:
+                events.append("sign_in/tier")
+                user = replace(user, tier=tier)
+            new = replace(
+                old, provider=settings.name, tier=tier, checked=int(self._clock()), left=False
+            )
+            return replace(user, identity=new), []
+
+        user = change_account(self._accounts, identifier, change)
+        for event in events:
+            self._record(event, {"user": user.name, "tier": tier or ""}, settings.title)
+        if "sign_in/left" in events:
+            self._accounts.announce(identifier)
+        return user
+
+    def _join(self, identity: Identity, profile: Profile) -> User:
+        """Always a new account: a name proves nothing about who has an account of that name."""
+        name = identity.name
+        if not profile.name_is_verified:
+            name = tidy_name(unicodedata.normalize("NFKC", name).partition("@")[0]) or "member"
+        for number in count(1):
+            own = name if number == 1 else f"{name[:120]} {number}"
+            user = User(own, identity.tier, identity.checked, identity=identity)
+            with suppress(ConflictError):
+                if not declared_keys(self._config, user.id):
+                    self._accounts.write(user, [], version="")
+                    break
+        return user
+
+    def _link(self, identifier: str, identity: Identity) -> User:
+        def change(found: User | None) -> tuple[User, list[Key]]:
+            user = _present(found)
+            refuse_if_banned(user, self._clock())
+            if user.identity:
+                raise ApiError(409, "already_linked", "Your account is linked to another sign-in.")
+            # An invite with a group or an end, such as a class's, also fixed their tier.
+            keeps_tier = user.group or user.keys_expire
+            return replace(
+                user, identity=identity, tier=user.tier if keeps_tier else identity.tier
+            ), []
+
+        return change_account(self._accounts, identifier, change)
+
+    def _open_session(self, identifier: str) -> str:
+        secret, key = new_key(identifier, now=self._clock())
+        key = replace(
+            key, expires=key.created + SESSION_SECONDS, lineage=f"page-{identifier}", session=True
+        )
+        while True:
+            user, version = self._accounts.user(identifier)
+            sessions = [one for one in self._accounts.list_keys(identifier) if one.session]
+            sessions.sort(key=lambda one: -one.created)
+            kept = [one for one in sessions if is_usable(one, now=self._clock())][
+                : MAX_SESSIONS - 1
+            ]
+            with suppress(ConflictError):
+                ended = [one for one in sessions if one not in kept]
+                self._accounts.write(_present(user), [key], version, remove=ended)
+                return secret
+
+
+def _present(user: User | None) -> User:
+    if user is None:
+        raise missing("such user")
+    return user
+
+
+def _taken(settings: SignIn) -> ApiError:
+    return ApiError(
+        409, "already_linked", f"This {settings.title} account belongs to another member."
+    )

@@ -1,0 +1,246 @@
+"""Making, changing and revoking keys."""
+
+import secrets
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from llm_server.accounts.standing import standing_of
+from llm_server.accounts.users import Users, change_account
+from llm_server.accounts.values import (
+    Clock,
+    clean_name,
+    future_time,
+    known_tier,
+    missing,
+    time_text,
+)
+from llm_server.config.settings import Config, DeclaredKey
+from llm_server.protocol.errors import ApiError, invalid
+from llm_server.protocol.events import Json
+from llm_server.store.accounts import (
+    Accounts,
+    Key,
+    User,
+    has_passed,
+    hash_secret,
+    id_of_hash,
+    user_id,
+)
+from llm_server.store.core import without_none
+from llm_server.store.ledger import Ledger
+
+KEY_PREFIX = "sk-llm-"
+SHARING_DAYS = 7
+
+
+def new_key(owner: str, secret: str | None = None, *, now: float) -> tuple[str, Key]:
+    secret = secret or KEY_PREFIX + secrets.token_hex(24)
+    return secret, Key(hash_secret(secret), owner, int(now), hint=secret[-4:])
+
+
+def is_usable(key: Key, *, now: float) -> bool:
+    return not key.revoked and not has_passed(key.expires, now)
+
+
+def describe_key(key: Key, owner: str, *, now: float) -> Json:
+    expired = has_passed(key.expires, now)
+    return {
+        "id": key.id,
+        "user": owner,
+        "ends_with": key.hint,
+        "label": key.label,
+        "created": time_text(key.created),
+        "expires": time_text(key.expires),
+        "status": "revoked" if key.revoked else "expired" if expired else "active",
+        "admin": key.admin,
+        "limits": key.limits,
+        "role": "admin" if key.admin else key.role,
+        "people_tier": key.people_tier,
+    }
+
+
+class Keys:
+    """The operations on keys."""
+
+    def __init__(
+        self, accounts: Accounts, ledger: Ledger, config: Config, clock: Clock = time.time
+    ) -> None:
+        self._clock = clock
+        self._accounts = accounts
+        self._ledger = ledger
+        self._config = config
+
+    def listing(self, user: str | None = None) -> list[Json]:
+        self._adopt_declared()
+        owner = Users(self._accounts, self._config, self._clock).existing(user).id if user else None
+        return self._described([key for key in self._accounts.list_keys(owner) if not key.session])
+
+    def of_admins(self) -> list[Key]:
+        self._adopt_declared()
+        keys = map(self._as_declared, self._accounts.list_keys())
+        return [key for key in keys if key.admin and is_usable(key, now=self._clock())]
+
+    def shared(self, networks: int = 3) -> list[Json]:
+        """Keys that were used from at least this many networks on one of the last days."""
+        keys = [key for key in self._accounts.list_keys() if not (key.revoked or key.session)]
+        counts = self._ledger.networks([key.meter for key in keys], SHARING_DAYS)
+        seen = {key.id: count for key, count in zip(keys, counts, strict=True)}
+        rows = [
+            {"id": row["id"], "user": row["user"], "networks_in_a_day": seen[row["id"]]}
+            for row in self._described([key for key in keys if seen[key.id] >= networks])
+        ]
+        return sorted(rows, key=lambda row: -row["networks_in_a_day"])
+
+    def create(
+        self,
+        user: str,
+        tier: str | None = None,
+        label: str = "",
+        expires: str | None = None,
+        admin: bool = False,
+        limits: Json | None = None,
+        role: str | None = None,
+        front_end: bool = False,
+        people_tier: str | None = None,
+        only: str | None = None,
+    ) -> Json:
+        name, tier = clean_name(user), known_tier(tier, self._config)
+        if admin and role not in (None, "admin"):
+            raise invalid("role", f"a key cannot be both admin and {role}")
+        if only == "existing_user":
+            Users(self._accounts, self._config, self._clock).existing(name)
+        elif only == "new_user" and self._accounts.user(user_id(name))[0]:
+            raise ApiError(409, "name_taken", f"There is a user '{name}' already.", "user")
+        secret, key = new_key(user_id(name), now=self._clock())
+        end = future_time(expires, "expires", now=self._clock())
+        key = replace(key, label=label, expires=end, limits=without_none(limits or {}))
+        key = replace(key, admin=True) if admin or role == "admin" else replace(key, role=role)
+        key = self._marked(key, front_end or None, people_tier)
+        owner = self.add(name, tier, key)
+        return {"key": secret, **self.described(key, owner), "tier": owner.tier}
+
+    def described(self, key: Key, owner: User) -> Json:
+        """With a notice about each of its limits that has no effect."""
+        standing = standing_of(owner, self._config, self._clock())
+        notices = [
+            f"{name} {value:,} has no effect: the tier '{standing.tier_name}' allows {most:,}."
+            for name, value in key.limits.items()
+            if (most := standing.tier.numbers.get(name)) is not None and value > most
+        ]
+        return describe_key(key, owner.name, now=self._clock()) | (
+            {"notice": " ".join(notices)} if notices else {}
+        )
+
+    def adopt(self, declared: DeclaredKey) -> None:
+        """Gives a key from the config file a record, so that it can be banned and revoked."""
+        name = declared.user
+        stored = self._accounts.key(id_of_hash(declared.sha256))
+        if stored is None or (stored.declared and stored.user != user_id(name)):
+            key = stored or Key(declared.sha256, "", int(self._clock()), label="in the config file")
+            self.add(name, declared.tier, replace(key, user=user_id(name), declared=True))
+
+    def update(
+        self,
+        key: str,
+        label: str | None = None,
+        expires: str | None = None,
+        limits: Json | None = None,
+        front_end: bool | None = None,
+        people_tier: str | None = None,
+        by_member: bool = False,
+    ) -> Json:
+        def edit(found: Key) -> list[Key]:
+            return [
+                replace(
+                    self._marked(found, front_end, people_tier),
+                    label=found.label if label is None else label,
+                    expires=found.expires
+                    if expires is None
+                    else future_time(expires, "expires", now=self._clock()),
+                    limits=without_none({**found.limits, **(limits or {})}),
+                    own=found.own and (by_member or not limits),
+                )
+            ]
+
+        return self._change(key, edit)
+
+    def revoke(self, key: str) -> Json:
+        result = self._change(key, lambda found: [replace(found, revoked=True)])
+        self._accounts.announce(user_id(result["user"]))
+        return result
+
+    def rotate(self, key: str, secret: str | None = None) -> Json:
+        secret, fresh = new_key("", secret, now=self._clock())
+
+        def edit(old: Key) -> list[Key]:
+            if old.revoked:
+                raise invalid("key", "this key is revoked; create a new one")
+            if old.session:
+                raise invalid("key", "a sign-in is no key; make one on the member's page")
+            if old.declared:
+                raise invalid(
+                    "key", "this key is in the config file; the operator changes it there"
+                )
+            identity = replace(old, hash=fresh.hash, hint=fresh.hint, created=fresh.created)
+            return [
+                replace(identity, lineage=old.meter),
+                replace(old, revoked=True),
+            ]
+
+        return {"key": secret, **self._change(key, edit)}
+
+    def add(self, name: str, tier: str | None, key: Key, group: str | None = None) -> User:
+        """Makes the user, if they are new."""
+
+        def change(before: User | None) -> tuple[User, Sequence[Key]]:
+            user = before or User(name, self._config.default_tier, int(self._clock()))
+            user = replace(user, tier=tier, passing_tier=None) if tier else user
+            return replace(user, group=group or user.group), [key]
+
+        return change_account(self._accounts, key.user, change)
+
+    def _marked(self, key: Key, front_end: bool | None, people_tier: str | None) -> Key:
+        if front_end is False:
+            return replace(key, people_tier=None)
+        tier = known_tier(people_tier, self._config) or key.people_tier
+        return replace(key, people_tier=tier or (self._config.default_tier if front_end else None))
+
+    def _change(self, key_or_id: str, edit: Callable[[Key], list[Key]]) -> Json:
+        found = self.find(key_or_id.strip())
+        written: list[Key] = []
+
+        def change(owner: User | None) -> tuple[User, Sequence[Key]]:
+            current = self._accounts.key(found.id)
+            if owner is None or current is None:
+                raise missing("such key")
+            written[:] = edit(current)
+            return owner, written
+
+        owner = change_account(self._accounts, found.user, change)
+        return self.described(written[0], owner)
+
+    def find(self, key_or_id: str) -> Key:
+        for identifier in (id_of_hash(hash_secret(key_or_id)), key_or_id):
+            for declared in self._config.keys.values():
+                if id_of_hash(declared.sha256) == identifier:
+                    self.adopt(declared)
+            if found := self._accounts.key(identifier):
+                return found
+        raise missing("such key")
+
+    def _adopt_declared(self) -> None:
+        for declared in self._config.keys.values():
+            self.adopt(declared)
+
+    def _described(self, keys: list[Key]) -> list[Json]:
+        names = self._accounts.names(key.user for key in keys)
+        keys.sort(key=lambda key: (names[key.user].casefold(), key.created))
+        return [
+            describe_key(self._as_declared(key), names[key.user], now=self._clock()) for key in keys
+        ]
+
+    def _as_declared(self, key: Key) -> Key:
+        if declared := self._config.keys.get(key.hash):
+            return replace(key, admin=declared.admin, role=declared.role)
+        return replace(key, revoked=True) if key.declared else key

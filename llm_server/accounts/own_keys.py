@@ -1,0 +1,165 @@
+"""What members do with their own keys."""
+
+import time
+from dataclasses import replace
+from functools import cache
+
+from llm_server.accounts.arguments import EXPIRES, KEY_LIMITS, LABEL, Argument, schema_of, text
+from llm_server.accounts.keys import Keys, describe_key, is_usable, new_key
+from llm_server.accounts.users import change_account
+from llm_server.accounts.values import Clock, future_time, missing
+from llm_server.config.settings import Config, Tier
+from llm_server.policy.validation import Schema
+from llm_server.protocol.errors import ApiError, invalid
+from llm_server.protocol.events import Json
+from llm_server.store.accounts import Accounts, Key, User, hash_secret, id_of_hash
+from llm_server.store.core import without_none
+from llm_server.store.ledger import Ledger
+
+RETRY_SECONDS = 86400
+_NEVER = 2**63
+
+
+_KEY_ID = Argument("key", text(16, 1), required=True)
+_ARGUMENTS = {
+    "keys/create": [LABEL, EXPIRES, KEY_LIMITS],
+    "keys/update": [_KEY_ID, LABEL, KEY_LIMITS],
+    "keys/rotate": [_KEY_ID],
+    "keys/revoke": [_KEY_ID],
+}
+
+
+@cache
+def member_schemas() -> dict[str, Json]:
+    return {name: schema_of(arguments) for name, arguments in _ARGUMENTS.items()}
+
+
+def may_manage(key: Key) -> bool:
+    """A capped key is one that was handed to a program, which must not get around its cap."""
+    return not key.limits and not key.people_tier
+
+
+class OwnKeys:
+    """The keys of the member who holds `key`."""
+
+    def __init__(
+        self,
+        accounts: Accounts,
+        ledger: Ledger,
+        config: Config,
+        key: Key,
+        tier: Tier,
+        clock: Clock = time.time,
+    ) -> None:
+        self._clock = clock
+        self._accounts = accounts
+        self._keys = Keys(accounts, ledger, config, clock)
+        self._key = key
+        self._tier = tier
+
+    def listing(self, name: str) -> list[Json]:
+        keys = (
+            sorted(self._all(), key=lambda key: key.created)
+            if may_manage(self._key)
+            else [self._key]
+        )
+        return [
+            describe_key(key, name, now=self._clock()) | {"in_use": key.id == self._key.id}
+            for key in keys
+        ]
+
+    def perform(self, name: str, arguments: Json, secret: str | None) -> Json:
+        """`secret` is for the new key, if one is made. A retry with it gets the same key."""
+        arguments = without_none(arguments)
+        Schema(member_schemas()[name]).check(arguments)
+        if not may_manage(self._key):
+            raise _forbidden(
+                "A key with limits of its own cannot manage keys. Use another, or sign in."
+            )
+        if name == "keys/create":
+            return self._create(secret, **arguments)
+        found = next((key for key in self._all() if key.id == arguments["key"]), None)
+        if found is None:
+            raise missing("such key of yours")
+        if name == "keys/update":
+            return self._update(found, arguments.get("label"), arguments.get("limits", {}))
+        if name == "keys/revoke":
+            if found.admin:
+                raise _forbidden("Revoke an admin key on the admin page.")
+            return self._keys.revoke(found.id)
+        if (self._end() or _NEVER) < (found.expires or _NEVER):
+            raise _forbidden("That key lasts longer than the one that you signed in with.")
+        return self._keys.rotate(found.id, secret)
+
+    def _all(self) -> list[Key]:
+        """Not those with powers that the present key lacks: replacing one would hand it over."""
+        return [
+            key
+            for key in self._accounts.list_keys(self._key.user)
+            if is_usable(key, now=self._clock()) and not key.session
+            if key.id == self._key.id
+            or not (key.admin or key.role or key.people_tier or key.declared)
+        ]
+
+    def _end(self) -> int | None:
+        """No key that they make outlasts their own access."""
+        user = self._accounts.user(self._key.user)[0]
+        return (user.keys_expire if user else None) if self._key.session else self._key.expires
+
+    def _create(
+        self,
+        secret: str | None,
+        label: str = "",
+        expires: str | None = None,
+        limits: Json | None = None,
+    ) -> Json:
+        secret, key = new_key(self._key.user, secret, now=self._clock())
+        end = min(
+            filter(None, [future_time(expires, "expires", now=self._clock()), self._end()]),
+            default=None,
+        )
+        key = replace(key, label=label, expires=end, limits=without_none(limits or {}), own=True)
+
+        def change(user: User | None) -> tuple[User, list[Key]]:
+            if user is None:
+                raise missing("such user")
+            usable = [
+                one
+                for one in self._accounts.list_keys(user.id)
+                if is_usable(one, now=self._clock())
+            ]
+            if sum(not one.session for one in usable) >= self._tier.max_keys:
+                message = f"Your tier allows {self._tier.max_keys} keys. Revoke or replace one."
+                raise ApiError(409, "too_many_keys", message)
+            return user, [key]
+
+        return {"key": secret} | self._keys.described(
+            key, change_account(self._accounts, key.user, change)
+        )
+
+    def _update(self, key: Key, label: str | None, limits: Json) -> Json:
+        if key.id == self._key.id and without_none(limits):
+            raise invalid("limits", "with a cap, this key could not undo it; cap a second key")
+        for name, value in limits.items():
+            if not key.own and name in key.limits and _loosens(value, key.limits[name]):
+                raise _forbidden(f"Only the operator can raise this key's {name}.")
+        return self._keys.update(key.id, label, limits=limits, by_member=True)
+
+
+def made_before(accounts: Accounts, secret: str | None, *, now: float) -> Json | None:
+    key = accounts.key(id_of_hash(hash_secret(secret))) if secret else None
+    if key is None:
+        return None
+    if not is_usable(key, now=now) or now - key.created > RETRY_SECONDS:
+        raise ApiError(409, None, "This Idempotency-Key is spent. Send a new one.")
+    return {"key": secret, **describe_key(key, accounts.names([key.user])[key.user], now=now)}
+
+
+def _loosens(value: int | list[str] | None, before: int | list[str]) -> bool:
+    return value != before and not (
+        isinstance(value, int) and isinstance(before, int) and value < before
+    )
+
+
+def _forbidden(message: str) -> ApiError:
+    return ApiError(403, "not_allowed", message)

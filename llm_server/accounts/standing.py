@@ -1,0 +1,73 @@
+"""What a member's account and the config add up to, at one moment. No I/O."""
+
+import math
+from dataclasses import dataclass, replace
+
+from llm_server.accounts.values import time_text
+from llm_server.config.settings import Config, SignIn, Tier
+from llm_server.protocol.errors import ApiError
+from llm_server.store.accounts import Identity, User, has_passed
+from llm_server.store.queue import Scope
+
+
+@dataclass(frozen=True)
+class Standing:
+    """A member's tier with their boosts in it, and their group's budget."""
+
+    tier_name: str
+    tier: Tier
+    scopes: tuple[Scope, ...]
+    until: float  # when time alone may change it
+
+
+def standing_of(user: User, config: Config, now: float, set_tier: str | None = None) -> Standing:
+    """`set_tier` is one that the config file gives."""
+    name = set_tier or present_tier(user, now)
+    name = name if name in config.tiers else config.default_tier
+    tier = config.tiers[name]
+    raised = {
+        limit: value
+        for limit, (value, _) in live_boosts(user, now).items()
+        if value > tier.numbers.get(limit, math.inf)
+    }
+    ends = [end for _, end in (*user.boosts.values(), *filter(None, [user.passing_tier]))]
+    ends += [access_end(user.identity, config)] if user.identity else []
+    group = config.groups.get(user.group or "")
+    return Standing(
+        name,
+        replace(tier, **raised) if raised else tier,  # type: ignore[arg-type]
+        (Scope(f"group:{user.group}", "group", group.numbers),) if group else (),
+        min((end for end in ends if end > now), default=math.inf),
+    )
+
+
+def present_tier(user: User, now: float) -> str:
+    passing = user.passing_tier
+    return passing[0] if passing and not has_passed(passing[1], now) else user.tier
+
+
+def live_boosts(user: User, now: float) -> dict[str, tuple[int, int]]:
+    return {name: boost for name, boost in user.boosts.items() if not has_passed(boost[1], now)}
+
+
+def access_end(identity: Identity, config: Config) -> int:
+    """Unless the provider confirms them again."""
+    provider = config.sign_in.get(identity.provider)
+    trusted = provider.trust_seconds if provider else SignIn.trust_seconds
+    return 0 if identity.left else identity.checked + math.ceil(trusted)
+
+
+def refuse_if_banned(user: User, now: float) -> None:
+    if user.is_banned(now):
+        until = f" until {time_text(user.banned_until)}" if user.banned_until else ""
+        reason = f": {user.ban_reason}" if user.ban_reason else "."
+        raise ApiError(403, "account_suspended", f"This account is suspended{until}{reason}")
+
+
+def refuse_if_lapsed(user: User, config: Config, now: float) -> None:
+    if (identity := user.identity) and access_end(identity, config) <= now:
+        message = "Your membership must be confirmed. Sign in at /member, and your keys work again."
+        if identity.left:
+            message = "You are no longer in the group that this server is for. If you are back in "
+            message += "it, sign in at /member."
+        raise ApiError(403, "access_ended", message)

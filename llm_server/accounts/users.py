@@ -1,0 +1,220 @@
+"""Users, and the one way in which an account is changed."""
+
+import time
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from llm_server.accounts.standing import access_end, live_boosts, present_tier, standing_of
+from llm_server.accounts.values import (
+    Clock,
+    Rows,
+    clean_name,
+    future_time,
+    known_group,
+    known_tier,
+    missing,
+    time_text,
+)
+from llm_server.config.settings import Config, DeclaredKey
+from llm_server.protocol.errors import invalid
+from llm_server.protocol.events import Json
+from llm_server.store.accounts import (
+    Accounts,
+    ConflictError,
+    Invite,
+    Key,
+    User,
+    has_passed,
+    user_id,
+)
+
+
+def change_account(
+    accounts: Accounts, identifier: str, change: Callable[[User | None], tuple[User, Sequence[Key]]]
+) -> User:
+    """`change` runs again if someone else changed the account meanwhile."""
+    while True:
+        before, version = accounts.user(identifier)
+        user, keys = change(before)
+        try:
+            accounts.write(user, keys, version)
+        except ConflictError:
+            continue
+        return user
+
+
+def declared_keys(config: Config, identifier: str) -> list[DeclaredKey]:
+    return [key for key in config.keys.values() if user_id(key.user) == identifier]
+
+
+def status_of(user: User, config: Config | None, now: float) -> str:
+    if user.is_banned(now):
+        return "suspended" if user.banned_until else "banned"
+    if user.identity and config and access_end(user.identity, config) <= now:
+        return "left" if user.identity.left else "unconfirmed"
+    return "active"
+
+
+def describe_user(user: User, config: Config | None = None, *, now: float) -> Json:
+    banned, passing, identity = user.is_banned(now), user.passing_tier, user.identity
+    return {
+        "user": user.name,
+        "tier": present_tier(user, now),
+        "created": time_text(user.created),
+        "status": status_of(user, config, now),
+        "until": time_text(user.banned_until) if banned else None,
+        "reason": user.ban_reason if banned else "",
+        "invite": user.invite,
+        "tier_until": time_text(passing[1]) if passing and passing[1] > now else None,
+        "group": user.group,
+        "identity": identity and f"{identity.name} at {identity.provider}",
+    }
+
+
+def describe_boosts(user: User, *, now: float) -> Json:
+    boosts = live_boosts(user, now)
+    return {
+        name: {"value": value, "until": time_text(end)} for name, (value, end) in boosts.items()
+    }
+
+
+class Users:
+    """The operations on users: listing, tiers, boosts, groups, bans and deletion."""
+
+    def __init__(self, accounts: Accounts, config: Config, clock: Clock = time.time) -> None:
+        self._clock = clock
+        self._accounts = accounts
+        self._config = config
+
+    def listing(
+        self,
+        search: str = "",
+        limit: int | None = None,
+        offset: int = 0,
+        tier: str | None = None,
+        group: str | None = None,
+        status: str | None = None,
+    ) -> list[Json]:
+        now, search = self._clock(), search.strip().casefold()
+        found = [
+            user
+            for user in self._accounts.users()
+            if search in f"{user.name}\n{user.identity.name if user.identity else ''}".casefold()
+            and tier in (None, present_tier(user, now))
+            and group in (None, user.group)
+            and status in (None, status_of(user, self._config, now).replace("suspended", "banned"))
+        ]
+        found.sort(key=lambda user: user.name.casefold())
+        page = found[offset:][:limit]
+        owners: Sequence[str | None] = [one.id for one in page] if len(page) <= 100 else [None]
+        keys = (key for owner in owners for key in self._accounts.list_keys(owner))
+        counts = Counter(key.user for key in keys if not (key.revoked or key.session))
+        rows = (
+            describe_user(user, self._config, now=self._clock()) | {"keys": counts[user.id]}
+            for user in page
+        )
+        return Rows(rows, len(found))
+
+    def existing(self, name: str) -> User:
+        user, _ = self._accounts.user(user_id(clean_name(name)))
+        if user is None:
+            raise missing(f"user '{name}'")
+        return user
+
+    def set_tier(self, user: str, tier: str, until: str | None = None) -> Json:
+        """With `until`, they then go back to the tier that they have now."""
+        name, end = (
+            known_tier(tier, self._config) or tier,
+            future_time(until, "until", now=self._clock()),
+        )
+        if any(key.tier for key in declared_keys(self._config, self.existing(user).id)):
+            raise invalid("user", "the config file sets this user's tier; change it there")
+        if end:
+            return self._change(user, lambda found: replace(found, passing_tier=(name, end)))
+        return self._change(user, lambda found: replace(found, tier=name, passing_tier=None))
+
+    def boost(self, user: str, limits: Json, until: str | None = None) -> Json:
+        """A limit of None ends its boost."""
+        now, end = self._clock(), future_time(until, "until", now=self._clock())
+        raised = {name: int(value) for name, value in limits.items() if value is not None}
+        if raised and not end:
+            raise invalid("until", "a boost must end; for good, move the user to another tier")
+        found = self.existing(user)
+        set_tier = next((key.tier for key in declared_keys(self._config, found.id)), None)
+        tier = self._config.tiers[standing_of(found, self._config, now, set_tier).tier_name]
+        for name, value in raised.items():
+            if value <= tier.numbers.get(name, value):
+                has = f"{tier.numbers[name]:,}" if name in tier.numbers else "no limit"
+                raise invalid("limits", f"{value:,} is no boost: for {name}, their tier has {has}")
+
+        def edit(before: User) -> User:
+            kept = {
+                name: one for name, one in live_boosts(before, now).items() if name not in limits
+            }
+            return replace(
+                before, boosts=kept | {name: (raised[name], end or 0) for name in raised}
+            )
+
+        return self._change(user, edit) | {
+            "boosts": describe_boosts(self.existing(user), now=self._clock())
+        }
+
+    def set_group(self, user: str, group: str | None = None) -> Json:
+        name = known_group(group, self._config)
+        return self._change(user, lambda found: replace(found, group=name))
+
+    def unlink(self, user: str) -> Json:
+        """Their keys then work whatever the provider says, but their sign-ins end."""
+        sessions = self._accounts.list_keys(self.existing(user).id)
+        ended = [replace(key, revoked=True) for key in sessions if key.session]
+        return self._change(user, lambda found: replace(found, identity=None), ended)
+
+    def ban(
+        self, user: str, reason: str = "", until: str | None = None, close_invite: bool = False
+    ) -> Json:
+        end = future_time(until, "until", now=self._clock())
+        result = self._change(
+            user, lambda found: replace(found, banned=True, banned_until=end, ban_reason=reason)
+        )
+        self._accounts.announce(user_id(result["user"]))
+        if invite := self.open_invite(self.existing(user)):
+            if close_invite:
+                self._accounts.write_invites([replace(invite, revoked=True)])
+            else:
+                result["notice"] = f"They could join again: their invite {invite.id} is still open."
+        return result
+
+    def open_invite(self, user: User) -> Invite | None:
+        """The one that they joined with, if it can still be used."""
+        invite = self._accounts.invite(user.invite) if user.invite else None
+        if not invite or invite.revoked or has_passed(invite.expires, self._clock()):
+            return None
+        return invite if self._accounts.invite_uses(invite.id) < invite.uses else None
+
+    def unban(self, user: str) -> Json:
+        return self._change(
+            user, lambda found: replace(found, banned=False, banned_until=None, ban_reason="")
+        )
+
+    def delete(self, user: str) -> Json:
+        found = self.existing(user)
+        if declared_keys(self._config, found.id):
+            raise invalid(
+                "user", "the config file declares a key of this user; remove it there first"
+            )
+        self._accounts.delete(found.id)
+        self._accounts.announce(found.id)
+        return {"user": found.name, "status": "deleted"}
+
+    def _change(self, name: str, edit: Callable[[User], User], keys: Sequence[Key] = ()) -> Json:
+        def change(before: User | None) -> tuple[User, Sequence[Key]]:
+            if before is None:
+                raise missing(f"user '{name}'")
+            return edit(before), keys
+
+        return describe_user(
+            change_account(self._accounts, user_id(clean_name(name)), change),
+            self._config,
+            now=self._clock(),
+        )

@@ -1,0 +1,106 @@
+"""Names, times and tiers, as people type them."""
+
+import re
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import suppress
+from datetime import UTC, datetime
+from itertools import product
+
+from llm_server.config.problems import nearest
+from llm_server.config.settings import Config
+from llm_server.config.text import NAME_RULE, tidy_name
+from llm_server.protocol.errors import ApiError, invalid, shorten
+from llm_server.protocol.events import Json
+
+Clock = Callable[[], float]  # gives the seconds since 1970, as time.time does
+
+_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
+# As spreadsheets write them. Among numbers alone, a year of two digits could be a day.
+_DATES = (
+    *(
+        "%Y-%m-%d",
+        "%Y/%m/%d",
+        "%Y.%m.%d",
+        "%d.%m.%Y",
+        "%m/%d/%Y",
+        "%d/%m/%Y",
+        "%m-%d-%Y",
+        "%d-%m-%Y",
+    ),
+    *("%d %b %Y", "%d %B %Y", "%d-%b-%Y", "%d-%b-%y", "%b %d %Y", "%B %d %Y"),
+)
+_CLOCKS = ("", " %H:%M", " %H:%M:%S", " %I:%M %p", " %I:%M:%S %p")
+
+
+class Rows(list[Json]):
+    """A listing, with the number of all rows if it is one page, and remarks for whoever asked."""
+
+    def __init__(
+        self, rows: Iterable[Json], total: int | None = None, notices: Iterable[str] = ()
+    ) -> None:
+        super().__init__(rows)
+        self.total = total
+        self.notices = list(notices)
+
+
+def clean_name(text: str) -> str:
+    if (name := tidy_name(text)) is None:
+        raise invalid("user", f"a name {NAME_RULE}")
+    return name
+
+
+def known_tier(tier: str | None, config: Config) -> str | None:
+    """As the config spells it."""
+    return _known("tier", tier, config.tiers)
+
+
+def known_group(group: str | None, config: Config) -> str | None:
+    return _known("group", group, config.groups)
+
+
+def _known(what: str, name: str | None, names: Collection[str]) -> str | None:
+    if name is None or name in names:
+        return name
+    alike = [one for one in names if one.casefold() == name.strip().casefold()]
+    if len(alike) != 1:
+        raise invalid(what, f"unknown {what} '{shorten(name)}'; {nearest(name, names)}")
+    return alike[0]
+
+
+def parse_time(text: str | None, field: str, *, now: float) -> int | None:
+    """`30d`, a date or time (UTC by default), or `never`."""
+    text = (text or "").strip()
+    if text.lower() in ("", "never"):
+        return None
+    if found := re.fullmatch(r"([0-9]{1,7}) ?([smhdw])", text):
+        return round(now + int(found[1]) * _SECONDS[found[2]])
+    readings = {one.replace(tzinfo=one.tzinfo or UTC) for one in _readings(text)}
+    if len(readings) > 1:
+        raise invalid(field, f"'{text}' has no clear day and month; write it as 2030-01-31")
+    if not readings:
+        raise invalid(field, f"'{text}' is neither a duration (30d) nor a date (2030-01-31)")
+    return round(readings.pop().timestamp())
+
+
+def _readings(text: str) -> Iterator[datetime]:
+    with suppress(ValueError):
+        yield datetime.fromisoformat(text)
+        return
+    for date, clock in product(_DATES, _CLOCKS):
+        with suppress(ValueError):
+            yield datetime.strptime(text.replace(",", ""), date + clock)
+
+
+def future_time(text: str | None, field: str, *, now: float) -> int | None:
+    moment = parse_time(text, field, now=now)
+    if moment is not None and not now < moment < 253402214400:
+        raise invalid(field, f"'{text}' is not between now and the year 9999")
+    return moment
+
+
+def time_text(seconds: float | None) -> str | None:
+    return datetime.fromtimestamp(seconds, UTC).strftime("%Y-%m-%dT%H:%M:%SZ") if seconds else None
+
+
+def missing(what: str) -> ApiError:
+    return ApiError(404, "not_found", f"There is no {what}.")

@@ -1,0 +1,82 @@
+"""Lists, pauses, drains and restarts engines."""
+
+from llm_server.accounts.values import missing
+from llm_server.config.settings import Config
+from llm_server.policy.catalog import EngineCard
+from llm_server.policy.launch_status import Phase
+from llm_server.protocol.errors import ApiError
+from llm_server.protocol.events import Json
+from llm_server.store.queue import Queue
+from llm_server.store.registry import Registry, engine_load
+
+
+def engine_status(card: EngineCard, running: int) -> str:
+    if card.hold == "drain":
+        return "draining" if running else "drained"
+    if card.hold:
+        return "paused"
+    if card.workers and card.phase not in (None, Phase.UP) and not card.serving:
+        return str(card.phase)
+    return "up" if card.serving else "down" if card.workers else "no worker"
+
+
+class Engines:
+    """The operations on engines."""
+
+    def __init__(self, queue: Queue, config: Config) -> None:
+        self._queue = queue
+        self._registry = Registry(queue)
+        self._config = config
+
+    def listing(self) -> list[Json]:
+        cards, _ = self._registry.read()
+        pools = self._queue.snapshot()["pools"]
+        rows = []
+        for card in sorted(cards, key=lambda card: (card.name, card.id)):
+            load, launch = engine_load(card, pools), card.launch
+            rows.append(
+                {
+                    "engine": card.name,
+                    "kind": card.kind.removesuffix("_client"),  # as the config spells it
+                    "status": engine_status(card, load.used),
+                    "models": list(card.models),
+                    "slots": card.slots,
+                    "running": load.used,
+                    "kv_tokens": card.kv_tokens,
+                    "kv_tokens_used": load.memory if card.kv_tokens else None,
+                    "pacer": card.pacer_status,
+                    "reading_prompts": load.long_lanes + load.short_lanes,
+                    "waiting": pools.get(card.pool, {}).get("waiting", 0),
+                    "workers": len(card.workers),
+                    "message": card.message,
+                    "id": card.id,
+                    "launched": bool(launch),
+                    "swap_group": launch and launch.swap_group,
+                    "pending": list(launch.pending) if launch else [],
+                    "restarting": bool(launch and launch.restarting),
+                    "last_failure": launch.failure if launch else "",
+                }
+            )
+        return rows
+
+    def restart(self, engine: str) -> list[Json]:
+        """Only asks. The engine's supervisor does it, on whichever host that runs."""
+        cards = [card for card in self._registry.read()[0] if card.name == engine and card.workers]
+        if not cards and engine not in self._config.engines:
+            raise missing(f"engine '{engine}'")
+        if not (launched := [card for card in cards if card.launch]):
+            cause = "llm-server does not launch it" if cards else "its `serve` is not running"
+            raise ApiError(409, None, f"The engine '{engine}' cannot be restarted: {cause}.")
+        for card in launched:
+            if card.phase is not Phase.LEAVING:
+                self._registry.ask_for_restart(card.id)
+        return [row for row in self.listing() if row["engine"] == engine]
+
+    def hold(self, hold: str | None, engine: str, message: str = "") -> list[Json]:
+        """`hold` is pause or drain, or None to end either."""
+        if engine not in self._config.engines and all(
+            row["engine"] != engine for row in self.listing()
+        ):
+            raise missing(f"engine '{engine}'")
+        self._registry.hold(engine, hold, message)
+        return [row for row in self.listing() if row["engine"] == engine]

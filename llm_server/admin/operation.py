@@ -1,0 +1,83 @@
+"""What a row of the table of operations holds."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import KW_ONLY, dataclass
+from enum import Enum, auto
+from functools import cached_property
+from typing import Any
+
+from llm_server.accounts.arguments import Argument, schema_of
+from llm_server.accounts.invites import Invites
+from llm_server.accounts.keys import Keys
+from llm_server.accounts.users import Users
+from llm_server.accounts.values import Clock
+from llm_server.admin.engines import Engines
+from llm_server.config.settings import Config
+from llm_server.policy.validation import Schema, pick
+from llm_server.protocol.events import Json
+from llm_server.reports.audit import AuditTrail
+from llm_server.reports.profiles import Profiles
+from llm_server.reports.queue import QueueReport
+from llm_server.reports.usage import UsageReport
+from llm_server.store.accounts import Accounts
+from llm_server.store.core import Store
+from llm_server.store.ledger import Ledger
+from llm_server.store.queue import Queue
+
+
+class Parts:
+    """The objects whose methods perform the operations."""
+
+    def __init__(
+        self, store: Store, queue: Queue, config: Config, audit: AuditTrail, clock: Clock
+    ) -> None:
+        self.config, self.audit, self.clock = config, audit, clock
+        self.accounts, self.ledger = Accounts(store), Ledger(store)
+        self.users = Users(self.accounts, config, clock)
+        self.keys = Keys(self.accounts, self.ledger, config, clock)
+        self.invites = Invites(self.accounts, config, clock)
+        self.profiles = Profiles(store, queue, config, clock)
+        self.usage = UsageReport(self.accounts, self.ledger, config)
+        self.queue = QueueReport(self.accounts, queue)
+        self.engines = Engines(queue, config)
+
+
+class Affects(Enum):
+    """Whose access an operation changes. admin/guard.py protects admins by this."""
+
+    USER = auto()  # it changes the account of `user`, but ends none of their keys
+    USERS_ACCESS = auto()  # it ends all keys of `user`
+    MEMBERS_ACCESS = auto()  # with `with_members`, those of all who joined with `invite`
+    KEY = auto()  # it ends `key`
+    KEYS_EXPIRY = auto()  # with `expires`, it sets when `key` ends
+    NEWCOMERS = auto()  # it lets new members in
+
+
+def _usual_details(result: Any) -> Json:
+    names = "id", "user", "label", "invites", "members_revoked"
+    return pick(result, *names) if isinstance(result, dict) else {}
+
+
+@dataclass(frozen=True)
+class Operation:
+    """One thing that staff can do, through the API or the command line."""
+
+    name: str  # its route is /admin/api/NAME, and its command the name's words
+    summary: str
+    _: KW_ONLY
+    role: str  # the least that may do it
+    audit: str | None  # its sentence in the audit trail; None if it only reads
+    function: Callable[[Parts], Callable[..., Any]]
+    arguments: Sequence[Argument] = ()
+    affects: Affects | None = None
+    details: Callable[[Any], Json] = _usual_details  # of its result, for the audit trail
+    command: str | None = ""  # if it is not the name's words. None: it has no command of its own
+    streams: bool = False  # its rows can be very many, so they come one by one
+
+    @cached_property
+    def schema(self) -> Json:
+        return schema_of(self.arguments)
+
+    @cached_property
+    def validator(self) -> Schema:
+        return Schema(self.schema)

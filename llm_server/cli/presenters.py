@@ -1,0 +1,210 @@
+"""The commands that do more than to print their operation's result as a table."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import click
+import orjson
+
+from llm_server.accounts.values import time_text
+from llm_server.admin.operations import Admin
+from llm_server.cli.common import load, perform, show
+from llm_server.config.text import NotTextError, decode
+from llm_server.launch.redis.private import open_store
+from llm_server.policy.validation import pick
+from llm_server.protocol.events import Json
+from llm_server.reports.tables import as_lines, as_table, csv_pieces, json_pieces, table_pieces
+
+_RECEIPT_COLUMNS = (
+    *("time", "id", "model", "outcome", "queued_ms", "waited_for", "first_token_ms"),
+    *("tokens_per_second", "charged_tokens", "person"),
+)
+
+
+@dataclass(frozen=True)
+class Call:
+    """One use of a command."""
+
+    operation: str
+    path: Path | None  # of the config file
+    layout: str | None  # json or csv, if one was asked for
+    arguments: Json
+
+    def perform(self, **more: object) -> Any:
+        return perform(self.path, self.operation, **self.arguments, **more)
+
+
+Presenter = Callable[..., None]
+PRESENTERS: dict[str, tuple[Presenter, list[click.Parameter]]] = {}
+
+
+def presents(operation: str, *parameters: click.Parameter) -> Callable[[Presenter], Presenter]:
+    """`parameters` are the command's own, beside the operation's arguments."""
+
+    def register(presenter: Presenter) -> Presenter:
+        PRESENTERS[operation] = presenter, list(parameters)
+        return presenter
+
+    return register
+
+
+def _flag(name: str, help: str) -> click.Option:
+    return click.Option([name], is_flag=True, help=help)
+
+
+def as_a_table(call: Call) -> None:
+    show(call.perform(), call.layout)
+
+
+def _as_text(call: Call, text_of: Callable[[Any], str]) -> None:
+    if call.layout:
+        as_a_table(call)
+    else:
+        click.echo(text_of(call.perform()))
+
+
+@presents("keys/create")
+@presents("keys/rotate")
+def _new_key(call: Call) -> None:
+    _as_text(call, lambda made: str(made["key"]))
+
+
+@presents("keys/import", click.Argument(["file"], type=click.File("rb")))
+def _import_keys(call: Call, file: Any) -> None:
+    try:
+        text = decode(file.read())
+    except NotTextError as error:
+        raise click.ClickException(f"line {error.line}: save the file as CSV UTF-8") from None
+    show(call.perform(csv=text), call.layout or "csv")
+
+
+@presents("users/show")
+def _show_user(call: Call) -> None:
+    _as_text(call, _profile)
+
+
+def _profile(found: Json) -> str:
+    limits = [
+        {"limit": name, "value": value}
+        | {
+            key: found["remaining"].get(name, {}).get(key)
+            for key in ("remaining", "resets_in_seconds")
+        }
+        | {"boosted_until": found["boosts"].get(name, {}).get("until")}
+        for name, value in found["limits"].items()
+    ]
+    recent = [
+        {name: one.get(name) for name in _RECEIPT_COLUMNS} | {"time": time_text(one["time"])}
+        for one in found["recent"][:20]
+    ]
+    facts = {name: one for name, one in found.items() if isinstance(one, str | int)}
+    tables = {
+        "In short": [{"": line} for line in found["summary"]],
+        "Limits": limits,
+        "Keys": found["keys"],
+        "The last days": found["days"][-7:],
+        "The last requests": recent,
+    }
+    sections = (f"{title}:\n{as_table(rows).lstrip()}" for title, rows in tables.items())
+    return "\n\n".join([as_lines(facts), *sections])
+
+
+@presents("users/group", click.Argument(["group"]))
+def _set_group(call: Call, group: str) -> None:
+    show(call.perform(group=None if group == "none" else group), call.layout)
+
+
+@presents("users/boost")
+def _boost(call: Call) -> None:
+    show(pick(call.perform(), "user", "tier", "boosts"), call.layout)
+
+
+@presents("users/delete", _flag("--yes", "Do not ask."))
+def _delete_user(call: Call, yes: bool) -> None:
+    if not yes:
+        click.confirm("Delete this user with their keys and usage?", abort=True)
+    as_a_table(call)
+
+
+@presents("groups/list")
+def _groups(call: Call) -> None:
+    rows = call.perform()
+    flat = [
+        {"group": row["group"], "members": row["members"], "budget": name, **left}
+        for row in rows
+        for name, left in row["remaining"].items()
+    ]
+    show(rows if call.layout == "json" else flat, call.layout)
+
+
+@presents("invites/create")
+def _new_invites(call: Call) -> None:
+    _as_text(call, lambda made: "\n".join(invite["code"] for invite in made))
+
+
+@presents("invites/list", _flag("--batches", "By batch, with who joined."))
+def _invites(call: Call, batches: bool) -> None:
+    show(perform(call.path, "invites/batches") if batches else call.perform(), call.layout)
+
+
+@presents("usage")
+def _usage(call: Call) -> None:
+    with open_store(config := load(call.path)) as store:
+        rows = Admin(store, config).usage_rows(call.arguments)
+    as_text = csv_pieces if call.layout == "csv" else table_pieces
+    as_json = json_pieces(rows, orjson.OPT_INDENT_2)
+    for piece in as_json if call.layout == "json" else as_text(rows):
+        click.echo(piece, nl=False)
+    click.echo(nl=call.layout != "csv")
+
+
+@presents("queue", _flag("--by-user", "Count each user's requests."))
+def _queue(call: Call, by_user: bool) -> None:
+    show(perform(call.path, "queue/users") if by_user else call.perform(), call.layout)
+
+
+@presents("requests/show")
+def _request(call: Call) -> None:
+    _as_text(call, as_lines)
+
+
+@presents("audit")
+def _audit(call: Call) -> None:
+    columns = "time", "by", "action", "text"
+    _as_text(call, lambda rows: as_table([pick(row, *columns) for row in rows]))
+
+
+def _look_again(call: Call) -> list[Json]:
+    time.sleep(0.5)
+    rows = perform(call.path, "engines/list")
+    return [row for row in rows if row["engine"] == call.arguments["engine"]]
+
+
+@presents("engines/drain", _flag("--wait", "Return only when it is empty."))
+def _drain(call: Call, wait: bool) -> None:
+    rows = call.perform()
+    while wait and any(row["status"] == "draining" for row in rows):
+        rows = _look_again(call)
+    show(rows, call.layout)
+
+
+@presents("engines/restart", _flag("--no-wait", "Return at once."))
+def _restart(call: Call, no_wait: bool) -> None:
+    rows, said = call.perform(), ""
+    while not no_wait and any(row["restarting"] and row["workers"] for row in rows):
+        now = ", ".join(f"{', '.join(row['models'])} is {row['status']}" for row in rows)
+        if now != said:
+            click.echo(said := now, err=True)
+        if not (rows := _look_again(call)):
+            raise click.ClickException(f"The engine '{call.arguments['engine']}' is gone.")
+    failures = [row.pop("last_failure") for row in rows]
+    show(rows, call.layout)
+    if not no_wait and (any(failures) or not any(row["workers"] for row in rows)):
+        advice = "Correct or undo the edit, since the next start of `serve` will use it."
+        cause = max(failures) or "Its host stopped."
+        raise click.ClickException(f"The restart failed.\n{cause}\n{advice}")
+    if any(row["status"] == "asleep" for row in rows):
+        click.echo("Note: it is asleep. Send it a request to see that it starts.", err=True)

@@ -1,0 +1,1 @@
+"""`llm-server doctor`: checks of an installation, and trials of its engines."""

@@ -1,0 +1,1 @@
+"""The engines that we run as child processes: their command lines, and their life."""

@@ -1,0 +1,1 @@
+"""The private Redis, which we run when the config names none."""

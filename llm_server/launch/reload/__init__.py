@@ -1,0 +1,1 @@
+"""`llm-server reload`: newly installed code takes over while requests go on."""

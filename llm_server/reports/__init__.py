@@ -1,0 +1,1 @@
+"""What has happened and what is happening: usage, profiles, the queue and the engines."""

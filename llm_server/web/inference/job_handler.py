@@ -1,0 +1,383 @@
+"""A request that runs a job: from its key and body to its reply."""
+
+import math
+import time
+from collections.abc import Generator
+from contextlib import suppress
+from wsgiref.types import WSGIEnvironment
+
+from flask import Response
+from msgspec import structs
+
+from llm_server.config.settings import MIB
+from llm_server.engines.control import Cancellation, ClientGoneError, Events
+from llm_server.policy.changes import Changes
+from llm_server.policy.dialects.base import Dialect
+from llm_server.policy.grammar_cost import QUICK_READING_MS
+from llm_server.policy.plan import Plan, plan_request
+from llm_server.policy.validation import request_schema
+from llm_server.protocol import bulk
+from llm_server.protocol.errors import ApiError, invalid
+from llm_server.protocol.events import Delta
+from llm_server.protocol.job import Operation
+from llm_server.protocol.json_body import parse_object
+from llm_server.protocol.receipt import Receipt, free_receipt
+from llm_server.protocol.replies.base import Reply
+from llm_server.protocol.replies.responses import ResponsesReply
+from llm_server.scheduling.refusals import duration_text, explain
+from llm_server.scheduling.request import BULKY_BYTES, QueuedRequest
+from llm_server.store.connection import StoreUnavailableError
+from llm_server.store.queue import Allowance, TicketSpec
+from llm_server.web.server.addresses import client_address
+from llm_server.web.server.authentication import Caller
+from llm_server.web.server.bodies import Body
+from llm_server.web.server.brakes import BrakedError
+from llm_server.web.server.kept_responses import ResponseMemory
+from llm_server.web.server.middleware import context_of
+from llm_server.web.server.responses import (
+    error_response,
+    in_turns,
+    json_response,
+    rate_limit_headers,
+)
+from llm_server.web.server.service import Service
+from llm_server.worker.crashes import crashed, release_frames
+
+HOLD_HEADERS_SECONDS = 10.0
+KEEP_ALIVE_SECONDS = 5.0
+MAX_PLAIN_REPLY_BYTES = 128 * MIB
+ENGINE_LOOP_SHARE = 0.03  # of the time of an engine's API server, for one user's slower grammars
+
+_STREAM_HEADERS = (("Cache-Control", "no-cache"), ("X-Accel-Buffering", "no"))
+
+
+class _StaleCallerError(Exception):
+    """The caller's account has changed since it was cached."""
+
+
+def answer_job(service: Service, dialect: Dialect, environ: WSGIEnvironment) -> Response:
+    return JobHandler(service, dialect, environ).respond()
+
+
+class JobHandler:
+    """The HTTP side of one request that runs a job: reads it, and writes its reply."""
+
+    def __init__(self, service: Service, dialect: Dialect, environ: WSGIEnvironment) -> None:
+        self._service = service
+        self._dialect = dialect
+        self._environ = environ
+        self._context = context_of(environ)
+        self._context.route = dialect.path
+        self._context.on_close = self._close
+        self._cancellation = Cancellation()
+        self._changes = Changes()
+        self._memory: ResponseMemory | None = None
+        self._body: Body | None = None
+        self._unsettled: QueuedRequest | None = None
+        self._events: Events | None = None
+        self._left: Allowance = {}
+        self._queued_seconds = 0.0
+        self._sender: str | None = None  # whose refusal it would be
+        self._bulk_bytes = 0
+
+    def respond(self) -> Response:
+        try:
+            request, plan = self._enter()
+            reply = self._dialect.reply(
+                self._context.id, int(time.time()), plan.reply, request.usage
+            )
+            self._context.client.watch_for_leaving(
+                lambda: self._cancellation.cancel(ClientGoneError())
+            )
+            compacts = plan.bulk_bytes > BULKY_BYTES or plan.job.operation is Operation.EMBEDDINGS
+            self._events = request.events(self._check_caller, self._compact if compacts else bool)
+            if plan.job.stream:
+                return self._begin_stream(request, self._events, reply)
+            payload = reply.whole([choice for choices in self._events for choice in choices])
+            self._keep(reply)
+            self._finish(None)
+            if self._bulk_bytes:
+                pieces = in_turns(bulk.written(payload))
+                return Response(pieces, 200, self._headers(), content_type="application/json")
+            return json_response(payload, headers=self._headers())
+        except ClientGoneError as gone:
+            self._finish(gone)
+            return Response(status="499 Client Closed Request")
+        except Exception as failure:
+            error = self._as_api_error(failure)
+            self._finish(error)
+            return error_response(error, self._dialect.reply.error_body(error), self._headers())
+
+    def _enter(self) -> tuple[QueuedRequest, Plan]:
+        caller = self._service.caller(self._environ, cached=True)
+        self._brake(caller)
+        body = self._body = Body(
+            self._environ, caller.config.http, self._service.budget, caller.user
+        )
+        raw: bytes | ApiError
+        try:
+            raw = body.read()
+        except ApiError as error:
+            raw = error
+        while True:
+            try:
+                if isinstance(raw, ApiError):
+                    raise raw
+                return self._admit(*self._plan(caller, body, raw))
+            except _StaleCallerError:
+                pass
+            except StoreUnavailableError:
+                raise
+            except ApiError as error:
+                if self._write_refusal(caller, error):
+                    raise
+            self._check_caller()
+            caller = self._service.caller(self._environ, cached=True)
+
+    def _check_caller(self) -> None:
+        self._service.authenticator.identify(self._environ)
+
+    def _brake(self, caller: Caller) -> None:
+        """Before the body is read, so that a sender who does not wait for answers gains nothing."""
+        person = self._service.authenticator.as_person(caller, self._environ, {}).person
+        sender = self._sender = f"{caller.user} {person}" if person else caller.user
+        try:
+            self._context.braked = sender if self._service.refusals.wait(sender) else None
+        except BrakedError as error:
+            self._context.braked = sender
+            self._write_refusal(caller, error)
+            raise
+
+    def _compact(self, deltas: list[Delta]) -> None:
+        self._bulk_bytes += bulk.compact(deltas)
+        if self._bulk_bytes > MAX_PLAIN_REPLY_BYTES:
+            advice = "ask for less at once, for base64 embeddings, or for a stream"
+            raise ApiError(
+                400, None, f"The reply is over {MAX_PLAIN_REPLY_BYTES:,} bytes; {advice}."
+            )
+
+    def _plan(self, caller: Caller, body: Body, raw: bytes) -> tuple[Caller, Plan]:
+        strict = self._environ.get("HTTP_X_STRICT", "").lower() not in ("", "0", "false", "no")
+        self._changes = Changes(strict, self._dialect.names)
+        budget = self._service.budget
+        with budget.paced(caller.user):
+            raw = body.decoded(raw)
+            fields, size = budget.compute(len(raw), parse_object, raw), len(raw)
+            caller = self._service.authenticator.as_person(caller, self._environ, fields)
+            self._context.person = caller.person
+            if self._dialect.schema == "responses":
+                self._memory = self._service.response_memory(caller)
+                fields = self._memory.expand(fields)
+                body.add(self._memory.bytes_read)
+                size += self._memory.bytes_read
+            catalog, config, changes = self._service.catalog, caller.config, self._changes
+            request = self._dialect, fields, caller.limits, caller.salt, catalog, config, changes
+            plan = budget.compute(size, plan_request, *request)
+            if plan.grammar_ms > QUICK_READING_MS:
+                budget.rest(caller.user, plan.grammar_ms / 1000, ENGINE_LOOP_SHARE)
+            if self._memory and plan.job.operation.generates:
+                budget.compute(
+                    size, self._memory.prepare, self._context.id, fields, plan.reply, changes
+                )
+        self._context.model = plan.model.id
+        return caller, plan
+
+    def _admit(self, caller: Caller, plan: Plan) -> tuple[QueuedRequest, Plan]:
+        if self._body and plan.bulk_bytes > BULKY_BYTES and not plan.job.stream:
+            self._body.await_reply_room(plan.bulk_bytes, caller.config.queue.max_plain_wait_seconds)
+        address = client_address(self._environ, caller.config.trusted_networks)
+        network = self._service.network_of(address) if caller.key else None
+        request = self._service.new_request(
+            plan, _ticket(self._context.id, caller, plan), self._cancellation
+        )
+        tier, strict = caller.tier, self._changes.strict
+        may_swap = tier.may_swap and (caller.person_tier or tier).may_swap
+        admission = request.admit(self._max_wait(), network, strict, tier.over_quota, may_swap)
+        if admission.stale:
+            raise _StaleCallerError
+        self._left = admission.left or {}
+        if admission.refused:
+            raise self._dialect.in_own_words(explain(admission.refused, plan))
+        self._unsettled = request
+        if admission.output < plan.job.max_tokens:
+            what = f"lowered to {admission.output}, to fit your tokens left"
+            self._changes.note(plan.limit_field or "max_tokens", what)
+        return request, plan
+
+    def _max_wait(self) -> float | None:
+        text = self._environ.get("HTTP_X_MAX_WAIT")
+        if text is None:
+            return None
+        with suppress(ValueError):
+            if 0 <= (seconds := float(text)) < math.inf:
+                return min(seconds, 1e6)
+        raise invalid("X-Max-Wait", "this header must be a number of seconds")
+
+    def _begin_stream(self, request: QueuedRequest, events: Events, reply: Reply) -> Response:
+        """The status line waits for the engine's first event, so that its refusal is a real 400."""
+        first: list[Delta] = []
+        for first in events:
+            if first or time.monotonic() - self._context.started >= HOLD_HEADERS_SECONDS:
+                break
+        self._context.stream = True
+        self._context.client.watch_writes()
+        self._queued_seconds = request.queued_seconds
+        return Response(
+            self._stream(request, events, reply, first),
+            headers=[*_STREAM_HEADERS, *self._headers()],
+            content_type="text/event-stream; charset=utf-8",
+            direct_passthrough=True,
+        )
+
+    def _stream(
+        self, request: QueuedRequest, events: Events, reply: Reply, deltas: list[Delta] | None
+    ) -> Generator[bytes, None, None]:
+        client = self._context.client
+        written_at = 0.0
+        try:
+            while deltas is not None:
+                now = time.monotonic()
+                out = b"".join(map(reply.piece, deltas))
+                if not out and now - written_at >= KEEP_ALIVE_SECONDS:
+                    out = reply.keep_alive(_status(request))
+                if out:
+                    written_at, client.writing = now, True
+                    yield out
+                    client.writing = False
+                deltas = next(events, None)
+            last = reply.end()
+            self._keep(reply)
+            self._finish(None)
+        except ClientGoneError as gone:
+            self._finish(gone)
+            return
+        except Exception as failure:
+            error = self._as_api_error(failure)
+            self._finish(error)
+            last = reply.failure(error)
+        client.writing = True
+        yield last
+
+    def _keep(self, reply: Reply) -> None:
+        if self._memory and isinstance(reply, ResponsesReply) and reply.options.secret:
+            self._memory.keep(reply.finished())
+
+    def _as_api_error(self, failure: Exception) -> ApiError:
+        if isinstance(failure, ApiError):
+            return self._dialect.in_own_words(failure) if self._unsettled else failure
+        return crashed(failure, self._context.id)
+
+    def _finish(self, error: Exception | None) -> None:
+        """Stops the engine and settles, before the client has the reply's last bytes."""
+        self._context.client.stop_watching_for_leaving()
+        if self._events:
+            self._events.close()
+        receipt = self._receipt(error)
+        self._context.outcome, self._context.param = receipt.outcome, getattr(error, "param", None)
+        refused = isinstance(error, ApiError) and not isinstance(error, StoreUnavailableError)
+        if self._sender and refused != bool(self._context.braked):
+            (self._service.refusals.count if refused else self._service.refusals.forgive)(
+                self._sender
+            )
+        release_frames(error)
+        request, self._unsettled = self._unsettled, None
+        if request is None:
+            return
+        self._queued_seconds = request.queued_seconds
+        self._left = request.settle(error, receipt)
+        self._record(request.receipt or receipt)
+
+    def _record(self, receipt: Receipt) -> None:
+        counters = self._service.counters
+        self._context.receipt = receipt
+        counters.observe("queue_wait_seconds", receipt.queued_ms / 1000)
+        if receipt.first_token_ms is not None:
+            counters.observe("first_token_seconds", receipt.first_token_ms / 1000)
+        if receipt.waited_for:
+            counters.add(f"waits\t{receipt.waited_for}")
+        counters.add(f"tokens\t{receipt.model}\tprompt", receipt.prompt_tokens or 0)
+        counters.add(f"tokens\t{receipt.model}\tcompletion", receipt.completion_tokens or 0)
+        if receipt.cached_tokens:
+            counters.add(f"cached_tokens\t{receipt.model}", receipt.cached_tokens)
+        for field in self._changes.fields:
+            known = field in request_schema(self._dialect.schema).fields
+            counters.add(f"policy_changes\t{field if known else 'other'}")
+
+    def _close(self) -> None:
+        # A stream whose write failed, or that never started, ends only here.
+        if self._unsettled:
+            self._finish(ClientGoneError())
+        if self._body:
+            self._body.release()
+
+    def _write_refusal(self, caller: Caller, error: ApiError) -> bool:
+        """False if the caller's key has changed, so that the request must be judged again."""
+        receipt, queue = self._receipt(error).encode(), self._service.queue
+        if not self._context.braked:
+            return queue.refuse(caller.user, caller.version, receipt)
+
+        def write(count: int) -> None:
+            with suppress(ApiError):
+                if not queue.refuse(caller.user, caller.version, receipt, count):
+                    authenticator.forget(caller)
+
+        authenticator = self._service.authenticator
+        self._service.refusal_receipts.add(f"{self._context.braked} {error.outcome}", write)
+        return True
+
+    def _receipt(self, error: Exception | None) -> Receipt:
+        context, route = self._context, self._dialect.path
+        model, changed = context.model, self._changes.fields
+        receipt = free_receipt(context.id, int(time.time()), route, model, changed, error)
+        return structs.replace(receipt, key_id=context.key_id, person=context.person)
+
+    def _headers(self) -> list[tuple[str, str]]:
+        headers = rate_limit_headers(self._left)
+        headers.append(("X-Queue-Time-Ms", str(round(self._queued_seconds * 1000))))
+        if self._changes.fields:
+            headers.append(("X-Changed-Fields", self._changes.header()))
+        if self._dialect.schema == "messages":
+            headers.append(("Request-Id", self._context.id))
+        return headers
+
+
+def _ticket(request_id: str, caller: Caller, plan: Plan) -> TicketSpec:
+    job = plan.job
+    return TicketSpec(
+        id=request_id,
+        user=caller.user,
+        key=caller.meter,
+        version=caller.version,
+        model=plan.model.id,
+        pool=plan.model.pool,
+        prompt=job.prompt_estimate,
+        output=job.max_tokens,
+        sequences=job.sequences,
+        width=plan.width,
+        limits=caller.tier.numbers,
+        key_limits=caller.key_limits.numbers if caller.key_limits else None,
+        weight=caller.tier.weight,
+        lane="idle" if plan.idle_lane else "main",
+        only=plan.model.only,
+        exact_size=plan.exact_sizes or None,
+        prefix_hashes=plan.prefix_hashes,
+        counts_as_one=(job.operation.uses_model and not job.operation.generates) or None,
+        least_output=plan.least_output or None,
+        scopes=caller.scopes or None,
+        person=caller.scopes[-1].id if caller.person else None,
+    )
+
+
+def _status(request: QueuedRequest) -> str:
+    # Never "ping": Continue reads `: ping` as the end of the stream.
+    if not request.waiting:
+        return "running"
+    if (model := request.model) and model.coming:
+        turn = "waiting for another model's turn to end, then " if model.needs_swap else ""
+        return f"queued, {turn}loading the model"
+    place = request.place()
+    return (
+        f"queued, place {place[0]} in your line, expected wait {duration_text(place[1])}"
+        if place
+        else "queued"
+    )

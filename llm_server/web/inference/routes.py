@@ -1,0 +1,111 @@
+"""The public API's routes."""
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+
+import gevent
+from flask import Blueprint, Response, request
+
+from llm_server.accounts.values import time_text
+from llm_server.policy.catalog import EngineCard, Model, not_found
+from llm_server.policy.dialects.base import Dialect
+from llm_server.protocol.errors import engine_unavailable
+from llm_server.protocol.events import Json
+from llm_server.protocol.sse import data_event
+from llm_server.web.inference.job_handler import JobHandler
+from llm_server.web.server.authentication import UNNAMED
+from llm_server.web.server.middleware import context_of
+from llm_server.web.server.responses import json_response
+from llm_server.web.server.service import Service
+
+
+def job_view(service: Service, dialect: Dialect) -> Callable[[], Response]:
+    def run() -> Response:
+        return JobHandler(service, dialect, request.environ).respond()
+
+    return run
+
+
+def api_routes(service: Service) -> Blueprint:
+    routes = Blueprint("api", __name__)
+    started = int(time.time())
+
+    def card(model: Model, name: str) -> Json:
+        return {
+            "id": name,
+            "object": "model",
+            "created": started,
+            "owned_by": service.config.site.name,
+            "max_model_len": model.context,
+            # Anthropic's fields.
+            "type": "model",
+            "display_name": name,
+            "created_at": time_text(started),
+            "max_input_tokens": model.context,
+        }
+
+    @routes.get("/v1/models")
+    def models() -> Response:
+        listed = service.catalog.listed(service.caller(request.environ).limits)
+        cards = [card(model, model.id) for model in listed]
+        cards += [card(model, alias) for model in listed for alias in model.settings.aliases]
+        ends = {"first_id": cards[0]["id"], "last_id": cards[-1]["id"]} if cards else {}
+        page = {"has_more": False, "first_id": None, "last_id": None, **ends}
+        return json_response({"object": "list", "data": cards, **page})
+
+    @routes.get("/v1/models/<path:name>")
+    def model(name: str) -> Response:
+        limits = service.caller(request.environ).limits
+        for meant in (name, f"/{name}"):  # an id that is a path has lost its first slash
+            if found := service.catalog.find(meant, limits):
+                return json_response(card(found, meant))
+        raise not_found(name)
+
+    @routes.route("/v1/responses/<identifier>", methods=["GET", "DELETE"])
+    def kept_response(identifier: str) -> Response:
+        memory = service.response_memory(service.caller(request.environ))
+        if request.method != "DELETE":
+            return json_response(memory.get(identifier), headers=[("Cache-Control", "no-store")])
+        memory.delete(identifier)
+        return json_response({"id": identifier, "object": "response", "deleted": True})
+
+    @routes.get("/v1/usage")
+    def usage() -> Response:
+        caller, environ = service.caller(request.environ), request.environ
+        person = service.authenticator.as_person(caller, environ, request.args.to_dict())
+        caller = caller if person.person == UNNAMED else person
+        return json_response(service.usage(caller), headers=[("Cache-Control", "no-store")])
+
+    @routes.get("/healthz")
+    def health() -> Response:
+        return json_response({"status": "ok"})
+
+    @routes.get("/readyz")
+    def readiness() -> Response:
+        service.pace_stranger(request.environ)
+        service.refuse_if_draining()
+        service.check_store()
+        engines: Sequence[EngineCard] = service.catalog.cards
+        if name := request.args.get("model"):
+            if not (found := service.catalog.find(name, ())) and service.catalog.complete:
+                raise not_found(name)
+            engines = found.engines if found else ()
+        # One that is asleep gets no request, and so never wakes, unless it counts as ready.
+        if not any(engine.serving or (engine.asleep and engine.coming) for engine in engines):
+            loading = any(engine.coming for engine in engines)
+            raise engine_unavailable("The engine is loading." if loading else "No engine is up.")
+        return json_response({"status": "ready"})
+
+    @routes.get("/v1/stream_check")
+    def stream_check() -> Response:
+        """Three events, half a second apart, for `llm-server doctor`."""
+
+        def events() -> Iterator[bytes]:
+            for number in range(3):
+                gevent.sleep(0.5 if number else 0)
+                yield data_event({"number": number})
+
+        context_of(request.environ).stream = True
+        return Response(events(), headers={"X-Accel-Buffering": "no"}, mimetype="text/event-stream")
+
+    return routes

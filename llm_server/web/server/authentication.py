@@ -1,0 +1,179 @@
+"""Turns a request's key into a caller with limits."""
+
+import math
+import time
+from dataclasses import dataclass, replace
+from wsgiref.types import WSGIEnvironment
+
+from llm_server.accounts.keys import KEY_PREFIX, Keys, is_usable
+from llm_server.accounts.standing import refuse_if_banned, refuse_if_lapsed, standing_of
+from llm_server.config.settings import Config, Limits, Tier
+from llm_server.protocol.errors import ApiError, invalid
+from llm_server.protocol.events import Json
+from llm_server.runtime.process import Process
+from llm_server.store.accounts import Accounts, Key, has_passed, hash_secret
+from llm_server.store.queue import Scope
+from llm_server.web.server.addresses import client_address, subscriber
+
+MAX_CACHED = 20_000
+MAX_PERSON_CHARACTERS = 256
+UNNAMED = "(unnamed)"  # all whom a front end does not name share one person's limits
+
+_PERSON_HEADERS = ("HTTP_X_END_USER", "HTTP_X_OPENWEBUI_USER_ID", "HTTP_X_OPENWEBUI_USER_EMAIL")
+
+
+@dataclass(frozen=True, slots=True)
+class Caller:
+    """Who sent a request, and the limits that apply to them."""
+
+    user: str  # the id
+    name: str
+    key: Key | None  # None for an anonymous caller
+    version: str | None
+    tier_name: str
+    tier: Tier
+    key_limits: Limits | None
+    salt: str
+    admin: bool
+    config: Config  # the one that all this was derived from
+    scopes: tuple[Scope, ...] = ()
+    role: str | None = None
+    good_until: float = math.inf  # when a boost or the like ends
+    person: str | None = None  # whom a front end has named
+    person_tier: Tier | None = None
+
+    @property
+    def limits(self) -> tuple[Limits, ...]:
+        return tuple(filter(None, (self.tier, self.key_limits, self.person_tier)))
+
+    @property
+    def meter(self) -> str:
+        return self.key.meter if self.key else self.user
+
+
+class Authenticator:
+    """Finds the caller from a request's key, and limits failed attempts."""
+
+    def __init__(self, process: Process) -> None:
+        self._process = process
+        self._accounts = Accounts(process.store)
+        self._cache: dict[str, Caller] = {}
+
+    def identify(self, environ: WSGIEnvironment, cached: bool = False) -> Caller:
+        """A `cached` caller may be out of date; the queue's scripts check its version."""
+        config = self._process.config
+        offered = offered_keys(environ)
+        cause = None
+        for secret in offered:
+            digest = hash_secret(secret)
+            caller = self._cache.get(digest) if cached else None
+            if caller is None or caller.config is not config or caller.good_until <= time.time():
+                self._cache.pop(digest, None)
+                caller = self._look_up(digest, config)
+            if caller is None or caller.key is None:
+                cause = cause or ("is not valid" if secret.startswith(KEY_PREFIX) else None)
+            elif caller.key.session and not is_usable(caller.key, now=time.time()):
+                cause = "stood for a sign-in, which has ended"
+            elif caller.key.revoked:
+                cause = "was revoked"
+            elif has_passed(caller.key.expires, time.time()):
+                cause = "has expired"
+            else:
+                if len(self._cache) >= MAX_CACHED:
+                    self._cache.clear()
+                self._cache[digest] = caller
+                return caller
+            self._cache.pop(digest, None)
+        address = subscriber(client_address(environ, config.trusted_networks))
+        if config.anonymous_tier and not cause:
+            return self._anonymous(address, config.anonymous_tier, config)
+        self.limit_attempts("failed sign-ins", address, config.http.failed_sign_ins_per_minute, 60)
+        message = f"This API key {cause or 'is not valid'}."
+        if not offered:
+            message = "No API key was sent. Send it as `Authorization: Bearer KEY`."
+        raise ApiError(401, "invalid_api_key", message)
+
+    def forget(self, caller: Caller) -> None:
+        if caller.key:
+            self._cache.pop(caller.key.hash, None)
+
+    def as_person(self, caller: Caller, environ: WSGIEnvironment, body: Json) -> Caller:
+        """The caller, narrowed to the person that it names if its key is a front end."""
+        if not caller.key or not caller.key.people_tier:
+            return caller
+        name, config = _person_named(environ, body), caller.config
+        tier = config.tiers.get(caller.key.people_tier) or config.tiers[config.default_tier]
+        salt = self._process.store.disguise(f"person {caller.user} {name}")
+        identifier = hash_secret(f"{caller.user} {name}")[:16]  # the same after a restore
+        scope = Scope(f"person:{identifier}", "person", tier.numbers)
+        scopes = (*caller.scopes, scope)
+        return replace(caller, scopes=scopes, salt=salt, person=name, person_tier=tier)
+
+    def limit_attempts(self, kind: str, address: str, limit: int, seconds: int) -> None:
+        if wait := self._accounts.count_attempt(kind, address, limit, seconds):
+            message = f"Too many {kind} from you. Try again in {math.ceil(wait)} s."
+            raise ApiError(429, "rate_limit_exceeded", message, retry_after=wait)
+
+    def _look_up(self, digest: str, config: Config) -> Caller | None:
+        declared = config.keys.get(digest)
+        if declared:
+            Keys(self._accounts, self._process.ledger, config).adopt(declared)
+        found = self._accounts.sign_in(digest)
+        if found is None or (found[0].declared and not declared):
+            return None
+        key, user, version = found
+        now, admin = time.time(), declared.admin if declared else key.admin
+        if not key.revoked:
+            refuse_if_banned(user, now)
+            if not admin:  # a provider's fault must not lock the operator out
+                refuse_if_lapsed(user, config, now)
+        standing = standing_of(user, config, now, declared.tier if declared else None)
+        return Caller(
+            user.id,
+            user.name,
+            key,
+            version,
+            standing.tier_name,
+            standing.tier,
+            Limits(**key.limits) if key.limits else None,
+            self._process.store.disguise(f"salt {user.id}"),
+            admin,
+            config,
+            standing.scopes,
+            "admin" if admin else declared.role if declared else key.role,
+            standing.until,
+        )
+
+    def _anonymous(self, address: str, tier: str, config: Config) -> Caller:
+        user = f"anonymous-{self._process.store.disguise(address)[:12]}"
+        salt = self._process.store.disguise(f"salt {user}")
+        return Caller(
+            user, "anonymous", None, None, tier, config.tiers[tier], None, salt, False, config
+        )
+
+
+def offered_keys(environ: WSGIEnvironment) -> list[str]:
+    scheme, _, token = environ.get("HTTP_AUTHORIZATION", "").partition(" ")
+    bearer = token if scheme.lower() == "bearer" else ""
+    keys = (bearer, environ.get("HTTP_X_API_KEY", ""), environ.get("HTTP_API_KEY", ""))
+    # WSGI hands over a header's bytes as Latin-1.
+    return [
+        key.encode("latin-1").strip().decode("utf-8", "surrogateescape")
+        for key in dict.fromkeys(keys)
+        if key
+    ]
+
+
+def _person_named(environ: WSGIEnvironment, body: Json) -> str:
+    """A header comes first: the front end sets it, while a body may be the person's own."""
+    metadata = body.get("metadata")
+    names = [
+        environ.get(header, "").encode("latin-1").decode(errors="replace")
+        for header in _PERSON_HEADERS
+    ]
+    names += [body.get("user"), body.get("safety_identifier")]
+    names += [metadata.get("user_id")] if isinstance(metadata, dict) else []
+    name = next((one.strip() for one in names if isinstance(one, str) and one.strip()), UNNAMED)
+    if len(name) > MAX_PERSON_CHARACTERS:
+        raise invalid("user", f"a person's name has {MAX_PERSON_CHARACTERS} characters at most")
+    return name

@@ -1,0 +1,76 @@
+"""Slows down whoever sends too much of something that no quota counts. Each process has its own."""
+
+import time
+from collections.abc import Callable
+
+import gevent
+
+from llm_server.protocol.errors import ApiError
+
+LONGEST_DELAY_SECONDS = 5.0
+REPORT_SECONDS = 1.0
+_FORGET_ABOVE = 10_000
+
+
+class BrakedError(ApiError):
+    """Its sender is too far beyond the rate for a delay to be enough."""
+
+    def __init__(self, what: str) -> None:
+        message = f"You are sending too many {what}. Slow down."
+        super().__init__(429, "rate_limit_exceeded", message, retry_after=LONGEST_DELAY_SECONDS)
+
+
+class Brake:
+    """Lets each sender have a burst of events, and then spaces them out by delaying requests."""
+
+    def __init__(self, what: str, per_second: float, burst: int) -> None:
+        self._what = what
+        self._interval = 1 / per_second
+        self._burst_seconds = burst / per_second
+        self._free_at: dict[str, float] = {}  # when the sender's events will have been paid for
+        self._sweep_at = _FORGET_ABOVE
+
+    def count(self, sender: str) -> None:
+        now = time.monotonic()
+        if len(self._free_at) > self._sweep_at:
+            self._free_at = {other: at for other, at in self._free_at.items() if at > now}
+            self._sweep_at = 2 * len(self._free_at) + _FORGET_ABOVE
+        free_at = max(self._free_at.get(sender, now), now) + self._interval
+        self._free_at[sender] = min(free_at, now + self._burst_seconds + 2 * LONGEST_DELAY_SECONDS)
+
+    def wait(self, sender: str) -> bool:
+        """Delays a sender who is beyond the burst. True if it did, and so has counted one."""
+        if sender not in self._free_at:
+            return False
+        delay = self._free_at[sender] - self._burst_seconds - time.monotonic()
+        if delay <= 0:
+            return False
+        if delay > LONGEST_DELAY_SECONDS:
+            gevent.sleep(LONGEST_DELAY_SECONDS)
+            raise BrakedError(self._what)
+        self.count(sender)  # now, so that those who wait together go on one by one
+        gevent.sleep(delay)
+        return True
+
+    def forgive(self, sender: str) -> None:
+        """The request that waited turned out not to be such an event."""
+        if sender in self._free_at:
+            self._free_at[sender] -= self._interval
+
+    def pace(self, sender: str) -> bool:
+        if not (waited := self.wait(sender)):
+            self.count(sender)
+        return waited
+
+
+class RepeatCounter:
+    """Gathers what a braked sender's requests would each write, into one report a second."""
+
+    def __init__(self) -> None:
+        self._counts: dict[str, int] = {}
+
+    def add(self, sender: str, report: Callable[[int], object]) -> None:
+        """`report` gets the count of the second that this begins, unless one has begun already."""
+        if sender not in self._counts:
+            gevent.spawn_later(REPORT_SECONDS, lambda: report(self._counts.pop(sender)))
+        self._counts[sender] = self._counts.get(sender, 0) + 1

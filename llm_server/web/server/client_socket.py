@@ -1,0 +1,94 @@
+"""Notices what gunicorn does not: a client that left, and one that stopped reading."""
+
+import socket
+import ssl
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+from wsgiref.types import WSGIEnvironment
+
+import gevent
+
+from llm_server.web.server.processor_budget import TURN_SECONDS
+
+_READABLE = 1
+_SAMPLE_SECONDS = 0.25
+_MAX_STRAY_BYTES = 65536
+_DISCARD_SECONDS = 5
+
+
+class ClientSocket:
+    """Both watches are callbacks of the event loop, so a client costs no second greenlet."""
+
+    __slots__ = ("_blocked", "_limit", "_reader", "_socket", "_stray", "_timer", "writing")
+
+    def __init__(self, environ: WSGIEnvironment, write_seconds: float) -> None:
+        self._socket: socket.socket = environ["gunicorn.socket"]
+        self._limit = write_seconds
+        self._reader: Any = None
+        self._timer: Any = None
+        self._blocked = 0.0
+        self._stray = b""
+        self.writing = False
+
+    def watch_for_leaving(self, on_gone: Callable[[], None]) -> None:
+        self._reader = gevent.get_hub().loop.io(self._socket.fileno(), _READABLE)
+        self._reader.start(self._on_readable, on_gone)
+
+    def stop_watching_for_leaving(self) -> None:
+        """Before the reply's last bytes, since the next request may follow them at once."""
+        if self._reader:
+            self._reader.stop()
+            self._reader.close()
+            self._reader = None
+
+    def watch_writes(self) -> None:
+        """Sums blocked time: the loop runs while `writing` is set only if the write blocks."""
+        if self._timer is None:
+            self._timer = gevent.get_hub().loop.timer(_SAMPLE_SECONDS, _SAMPLE_SECONDS)
+            self._timer.start(self._sample)
+
+    def finish(self) -> None:
+        self.stop_watching_for_leaving()
+        if self._timer:
+            self._timer.stop()
+            self._timer.close()
+            self._timer = None
+        if self._stray.strip():  # we swallowed a pipelined request; the client will send it again
+            self.hang_up()
+
+    def discard_body(self, environ: WSGIEnvironment) -> None:
+        """A client that is still sending would otherwise see a reset in place of our refusal."""
+        with suppress(Exception), gevent.Timeout(_DISCARD_SECONDS, TimeoutError):
+            while environ["wsgi.input"].read(256 * 1024):
+                gevent.sleep(TURN_SECONDS)
+            return
+        self.hang_up()
+
+    def hang_up(self) -> None:
+        # Through a copy: a blocked write then fails as if the client had left, which is not logged.
+        own = self._socket
+        with suppress(OSError), socket.fromfd(own.fileno(), own.family, own.type) as copy:
+            copy.shutdown(socket.SHUT_RDWR)
+
+    def _on_readable(self, on_gone: Callable[[], None]) -> None:
+        # Read, not peeked: stray bytes left in the socket would hide its end.
+        self._socket.settimeout(0)
+        try:
+            received = self._socket.recv(_MAX_STRAY_BYTES)
+        except (BlockingIOError, ssl.SSLWantReadError):
+            return
+        except OSError:
+            received = b""
+        finally:
+            self._socket.settimeout(None)
+        self._stray += received
+        if not received or len(self._stray) > _MAX_STRAY_BYTES:
+            self.stop_watching_for_leaving()
+            on_gone()
+
+    def _sample(self) -> None:
+        if self.writing:
+            self._blocked += _SAMPLE_SECONDS
+            if self._blocked > self._limit:
+                self.hang_up()

@@ -1,0 +1,74 @@
+"""Bounds the processor time that one user's large bodies take from everybody's streams."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TypeVar
+
+import gevent
+from gevent.event import Event
+from gevent.threadpool import ThreadPool
+
+TURN_SECONDS = 0.0005  # a pause in which the loop looks at its sockets; sleep(0) may not
+_PROCESSOR_SHARE = 0.2  # of one process, for the large bodies of one user
+_THREAD_BYTES = 32 * 1024
+_THREADS = 3
+_PAUSE_SECONDS_A_BYTE = 1e-9
+
+T = TypeVar("T")
+
+
+class ProcessorBudget:
+    """Runs the work on large bodies in threads, and makes their senders take turns."""
+
+    def __init__(self) -> None:
+        self._rested_at: dict[str, float] = {}
+        self._parsing: dict[str, Event] = {}
+        self._threads = ThreadPool(_THREADS)
+
+    @contextmanager
+    def paced(self, user: str) -> Iterator[None]:
+        """Parsing takes time from every stream of the process, and a refusal costs no quota.
+
+        So a user's bodies are parsed one at a time, and after a slow one they wait.
+        """
+        while user in self._parsing or self._rested_at.get(user, 0) > time.monotonic():
+            if user in self._parsing:
+                self._parsing[user].wait()
+            else:
+                gevent.sleep(self._rested_at[user] - time.monotonic())
+        self._parsing[user], started = Event(), time.process_time()
+        try:
+            yield
+        finally:
+            self.rest(user, time.process_time() - started)
+            self._parsing.pop(user).set()
+
+    def rest(self, user: str, seconds_taken: float, share: float = _PROCESSOR_SHARE) -> None:
+        """Makes the user's next body wait, until what this one took is only `share` of the time."""
+        if seconds_taken > 0.005:
+            now = time.monotonic()
+            self._rested_at = {other: at for other, at in self._rested_at.items() if at > now}
+            self._rested_at[user] = self._rested_at.get(user, now) + seconds_taken * (1 / share - 1)
+
+    def compute(self, size: int, work: Callable[..., T], *arguments: object) -> T:
+        """Work on a large body runs in a thread, which Python interrupts for the event loop."""
+        if size < _THREAD_BYTES:
+            return work(*arguments)
+
+        def attempt() -> T | Exception:
+            try:
+                return work(*arguments)
+            except Exception as error:  # else gevent would print it, and it may quote a prompt
+                return error
+
+        started = time.monotonic()
+        result: T | Exception = self._threads.apply(attempt)
+        # Python cannot interrupt one long call into C, so the streams catch up before the next.
+        gevent.sleep(min(size * _PAUSE_SECONDS_A_BYTE, time.monotonic() - started))
+        if not isinstance(result, Exception):
+            return result
+        try:
+            raise result
+        finally:
+            del result  # it would keep the parsed body alive, in a cycle with this frame

@@ -1,0 +1,179 @@
+"""What the routes of one web process share."""
+
+import time
+from functools import cached_property, lru_cache
+from wsgiref.types import WSGIEnvironment
+
+from llm_server.accounts.identities import Identities
+from llm_server.accounts.keys import describe_key
+from llm_server.accounts.own_keys import OwnKeys
+from llm_server.accounts.providers import Provider, provider_for
+from llm_server.accounts.values import missing
+from llm_server.admin.operations import Admin
+from llm_server.config.settings import Config
+from llm_server.engines.control import Cancellation
+from llm_server.policy.catalog import Catalog
+from llm_server.policy.plan import Plan
+from llm_server.protocol.errors import ApiError
+from llm_server.protocol.events import Json
+from llm_server.protocol.json_body import parse_object
+from llm_server.reports.overview import keep_history
+from llm_server.reports.profiles import Profiles
+from llm_server.reports.request_ids import tagged
+from llm_server.runtime.process import Process, shutting_down
+from llm_server.scheduling.request import QueuedRequest
+from llm_server.store.accounts import Accounts
+from llm_server.store.connection import StoreUnavailableError
+from llm_server.store.health import check_writable
+from llm_server.store.queue import TicketSpec
+from llm_server.store.responses import KeptResponses
+from llm_server.web.server.addresses import Address, client_address, network, subscriber
+from llm_server.web.server.authentication import Authenticator, Caller
+from llm_server.web.server.bodies import Body, BodyBudget
+from llm_server.web.server.brakes import Brake, BrakedError, RepeatCounter
+from llm_server.web.server.kept_responses import ResponseMemory
+from llm_server.web.server.metrics import render_metrics
+from llm_server.web.server.middleware import context_of
+
+REFUSALS_PER_SECOND = 50
+READS_PER_SECOND = 25
+
+
+class Service:
+    """All that routes may ask of the process. They reach nothing behind it."""
+
+    def __init__(self, process: Process) -> None:
+        self._process = process
+        self._store = process.store
+        self.queue = process.queue
+        self.ledger = process.ledger
+        self.counters = process.counters
+        self.authenticator = Authenticator(process)
+        self.accounts = Accounts(process.store)
+        self._providers: dict[str, Provider] = {}
+        self.budget = BodyBudget()
+        self.refusals = Brake("requests that are refused", REFUSALS_PER_SECOND, REFUSALS_PER_SECOND)
+        self.reads = Brake("requests for information", READS_PER_SECOND, 4 * READS_PER_SECOND)
+        self.refusal_receipts = RepeatCounter()
+        self.network_of = lru_cache(maxsize=4096)(self._network_of)
+
+    @property
+    def config(self) -> Config:
+        return self._process.config
+
+    @property
+    def catalog(self) -> Catalog:
+        return self._process.catalog
+
+    def refuse_if_draining(self) -> None:
+        if self._process.draining:
+            raise shutting_down()
+
+    def check_store(self) -> None:
+        check_writable(self._store)
+
+    def today(self) -> int:
+        return self._store.today()
+
+    def new_request(
+        self, plan: Plan, spec: TicketSpec, cancellation: Cancellation
+    ) -> QueuedRequest:
+        self.refuse_if_draining()
+        return QueuedRequest(self._process, plan, spec, cancellation)
+
+    def response_memory(self, caller: Caller) -> ResponseMemory:
+        return ResponseMemory(KeptResponses(self._store), caller.user, caller.config)
+
+    def metrics(self) -> bytes:
+        return render_metrics(self._process)
+
+    def caller(self, environ: WSGIEnvironment, cached: bool = False) -> Caller:
+        """For a route that runs no job, `cached` is false, and the caller's reads are paced."""
+        context = context_of(environ)
+        try:
+            caller = self.authenticator.identify(environ, cached=True)
+            if not cached:
+                self._pace(self.reads, caller.user, environ)
+                caller = self.authenticator.identify(environ)
+        except ApiError as error:
+            if not isinstance(error, StoreUnavailableError | BrakedError):
+                self._pace(self.refusals, self.address_of(environ), environ)
+            raise
+        context.user, context.key_id = caller.name, caller.key.id if caller.key else None
+        context.id = tagged(context.id, caller.user, self._id_secret)
+        return caller
+
+    def pace_stranger(self, environ: WSGIEnvironment) -> None:
+        """For a page that needs no key."""
+        self._pace(self.reads, self.address_of(environ), environ)
+
+    def address_of(self, environ: WSGIEnvironment) -> str:
+        return subscriber(client_address(environ, self.config.trusted_networks))
+
+    def _pace(self, brake: Brake, sender: str, environ: WSGIEnvironment) -> None:
+        context = context_of(environ)
+        context.braked = sender  # also if it raises
+        context.braked = sender if brake.pace(sender) else None
+
+    def usage(self, caller: Caller) -> Json:
+        key_limits = caller.key_limits.numbers if caller.key_limits else None
+        report = Profiles(self._store, self.queue, self.config).usage(
+            caller.user, caller.meter, caller.tier.numbers, key_limits, caller.scopes
+        )
+        if caller.person:
+            report["recent"] = [
+                one for one in report["recent"] if one.get("person") == caller.person
+            ]
+        key = caller.key and describe_key(caller.key, caller.name, now=time.time())
+        return {
+            "object": "usage",
+            "user": caller.name,
+            "tier": caller.tier_name,
+            "key": key,
+            **report,
+        }
+
+    def own_keys(self, caller: Caller) -> OwnKeys:
+        if not caller.key:
+            raise ApiError(401, "invalid_api_key", "This API key is not valid.")
+        return OwnKeys(self.accounts, self.ledger, self.config, caller.key, caller.tier)
+
+    def identities(self) -> Identities:
+        return Identities(self._store, self.config, self.admin().record)
+
+    def provider(self, name: str) -> Provider:
+        """Each is kept, since it holds the provider's metadata and keys."""
+        if not (settings := self.config.sign_in.get(name)):
+            raise missing("such way to sign in")
+        if name not in self._providers or self._providers[name].settings != settings:
+            self._providers[name] = provider_for(settings)
+        return self._providers[name]
+
+    def secret_for(self, purpose: str) -> str:
+        """The same in every process, and unknown outside."""
+        return self._store.disguise(purpose)
+
+    def start_upkeep(self) -> None:
+        self._process.repeat(10, lambda: keep_history(self.ledger, now=time.time()))
+        self._process.repeat(2, self._recheck_members)
+
+    def _recheck_members(self) -> None:
+        if self.config.sign_in:
+            self.identities().recheck_due(self.provider)
+
+    @cached_property
+    def _id_secret(self) -> bytes:
+        return self.secret_for("request ids").encode()
+
+    def admin(self) -> Admin:
+        return Admin(self._store, self.config, self.queue)
+
+    def small_body(self, environ: WSGIEnvironment, owner: str, limit: int) -> Json:
+        body = Body(environ, self.config.http, self.budget, owner)
+        try:
+            return parse_object(body.decoded(body.read(limit), limit) or b"{}")
+        finally:
+            body.release()
+
+    def _network_of(self, address: Address) -> str:
+        return self._store.disguise(network(address))[:12]

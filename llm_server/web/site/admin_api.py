@@ -1,0 +1,78 @@
+"""The admin API. Under /staff, which nginx leaves open, no key is more than a moderator."""
+
+from collections.abc import Iterator
+from itertools import chain
+
+from flask import Blueprint, Response, request
+from werkzeug.exceptions import MethodNotAllowed, NotFound
+
+from llm_server.accounts.values import Rows
+from llm_server.admin.table import OPERATIONS
+from llm_server.config.settings import MIB
+from llm_server.protocol.errors import ApiError
+from llm_server.protocol.events import Json
+from llm_server.reports.tables import as_csv, csv_pieces, json_pieces
+from llm_server.web.server.authentication import Caller
+from llm_server.web.server.responses import PRIVATE, in_turns, json_response
+from llm_server.web.server.service import Service
+from llm_server.web.site.member_api import member_routes
+from llm_server.web.site.sign_in import sign_in_routes
+
+
+def account_routes(service: Service) -> Blueprint:
+    routes = Blueprint("accounts", __name__)
+
+    @routes.route("/admin/api/<path:operation>", methods=["GET", "POST"])
+    @routes.route("/staff/api/<path:operation>", methods=["GET", "POST"])
+    def admin(operation: str) -> Response:
+        caller = service.caller(request.environ)
+        if not caller.role or not caller.key:
+            message = "This needs an admin key, or a moderator's or viewer's."
+            raise ApiError(403, "admin_key_required", message)
+        public = request.path.startswith("/staff")
+        role = "moderator" if public and caller.role == "admin" else caller.role
+        if operation == "session":
+            return json_response({"data": _session(caller, role)}, headers=PRIVATE)
+        if not (row := OPERATIONS.get(operation)):
+            raise NotFound
+        if request.method != "POST" and row.audit:
+            raise MethodNotAllowed(["POST"])
+        most = 8 * MIB if role == "admin" else 65536
+        arguments = service.small_body(request.environ, caller.user, most)
+        actor = f"{caller.name} ({caller.key.id})"
+        result = service.admin().start(operation, arguments, actor, role)
+        if row.streams:
+            return _streamed(result)
+        if isinstance(result, list) and request.accept_mimetypes.best == "text/csv":
+            return Response(as_csv(result), mimetype="text/csv", headers=list(PRIVATE))
+        more = (
+            {"total": result.total, "notices": result.notices} if isinstance(result, Rows) else {}
+        )
+        return json_response({"data": result, **more}, headers=PRIVATE)
+
+    routes.register_blueprint(member_routes(service))
+    routes.register_blueprint(sign_in_routes(service))
+    return routes
+
+
+def _streamed(rows: Iterator[Json]) -> Response:
+    if request.accept_mimetypes.best == "text/csv":
+        pieces: Iterator[bytes] = map(str.encode, csv_pieces(rows))
+        return Response(in_turns(pieces), mimetype="text/csv", headers=list(PRIVATE))
+    pieces = chain([b'{"data":'], json_pieces(rows), [b"}"])
+    return Response(in_turns(pieces), mimetype="application/json", headers=list(PRIVATE))
+
+
+def _session(caller: Caller, role: str) -> Json:
+    """What the page needs to know to draw its forms."""
+    config = caller.config
+    return {
+        "user": caller.name,
+        "key": caller.key and caller.key.id,
+        "role": role,
+        "tiers": {name: tier.numbers for name, tier in config.tiers.items()},
+        "hidden_tiers": [name for name, tier in config.tiers.items() if tier.hidden],
+        "default_tier": config.default_tier,
+        "groups": list(config.groups),
+        "public_url": config.public_url,
+    }

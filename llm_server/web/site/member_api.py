@@ -1,0 +1,94 @@
+"""What members can do for themselves."""
+
+import time
+
+from flask import Blueprint, Response, request
+from werkzeug.exceptions import NotFound
+
+from llm_server.accounts.keys import KEY_PREFIX, Keys
+from llm_server.accounts.own_keys import made_before, may_manage, member_schemas
+from llm_server.policy.validation import pick
+from llm_server.protocol.errors import ApiError, invalid
+from llm_server.web.server.authentication import offered_keys
+from llm_server.web.server.responses import PRIVATE, json_response
+from llm_server.web.server.service import Service
+from llm_server.web.site.pages import base_url, model_statuses
+
+ROTATIONS_PER_HOUR = 10
+KEY_CHANGES_PER_HOUR = 60
+MAX_BODY_BYTES = 16384
+
+
+def member_routes(service: Service) -> Blueprint:
+    routes = Blueprint("members", __name__)
+
+    def repeatable_secret(*context: object) -> str | None:
+        """A retry with the same Idempotency-Key comes to the same key, though we store none."""
+        if not (attempt := request.headers.get("Idempotency-Key")):
+            return None
+        if not 16 <= len(attempt) <= 256:
+            raise invalid("Idempotency-Key", "this header must be 16 to 256 random characters")
+        seed = ascii((request.path, attempt, *context))
+        return KEY_PREFIX + "".join(service.secret_for(f"key {half} {seed}") for half in "ab")[:48]
+
+    @routes.get("/member/api/account")
+    def account() -> Response:
+        caller = service.caller(request.environ)
+        keys = service.own_keys(caller).listing(caller.name)
+        user = service.accounts.user(caller.user)[0]
+        identity = user.identity if user else None
+        report = service.usage(caller) | {
+            "keys": keys,
+            "max_keys": caller.tier.max_keys,
+            "may_manage": bool(caller.key and may_manage(caller.key)),
+            "signed_in": bool(caller.key and caller.key.session),
+            "identity": identity and {"provider": identity.provider, "name": identity.name},
+            "base_url": base_url(service),
+            "models": model_statuses(service, caller.limits, caller.tier.may_swap),
+        }
+        return json_response(report, headers=PRIVATE)
+
+    @routes.post("/member/api/redeem")
+    def redeem() -> Response:
+        config = service.config
+        address = service.address_of(request.environ)
+        service.authenticator.limit_attempts(
+            "invite attempts", address, config.http.invite_tries_per_hour, 3600
+        )
+        arguments = service.small_body(request.environ, address, 4096)
+        secret = repeatable_secret(str(arguments.get("invite")).strip().lower())
+        return json_response(service.admin().redeem(arguments, secret), headers=PRIVATE)
+
+    @routes.post("/member/api/rotate")
+    def rotate() -> Response:
+        # Looked for first: after a reply that was lost, the key that they send is the revoked one.
+        secret = repeatable_secret(offered_keys(request.environ))
+        if made := made_before(service.accounts, secret, now=time.time()):
+            return json_response(made, headers=PRIVATE)
+        caller = service.caller(request.environ)
+        if not caller.key:
+            raise ApiError(401, "invalid_api_key", "Send the key that you want to replace.")
+        service.authenticator.limit_attempts("rotations", caller.user, ROTATIONS_PER_HOUR, 3600)
+        result = Keys(service.accounts, service.ledger, service.config).rotate(
+            caller.key.id, secret
+        )
+        service.admin().record("keys/rotate", pick(result, "id", "user"), caller.name)
+        return json_response(result, headers=PRIVATE)
+
+    @routes.post("/member/api/keys/<action>")
+    def change_keys(action: str) -> Response:
+        if (name := f"keys/{action}") not in member_schemas():
+            raise NotFound
+        caller = service.caller(request.environ)
+        own = service.own_keys(caller)
+        arguments = service.small_body(request.environ, caller.user, MAX_BODY_BYTES)
+        secret = repeatable_secret(caller.user, arguments)
+        if made := made_before(service.accounts, secret, now=time.time()):
+            return json_response(made, headers=PRIVATE)
+        service.authenticator.limit_attempts("key changes", caller.user, KEY_CHANGES_PER_HOUR, 3600)
+        result = own.perform(name, arguments, secret)
+        details = pick(arguments, "label", "limits") | pick(result, "id", "user")
+        service.admin().record(name, details, caller.name)
+        return json_response(result, headers=PRIVATE)
+
+    return routes
