@@ -38,6 +38,7 @@ BENCHMARKS = {
     "sweep": sweep.all_cells,
     "untuned": sweep.untuned,
     "half": sweep.half_cache,
+    "hybrids": sweep.hybrids,
     "unpaced": sweep.without_pacer,
     "speeds": sweep.chat_speeds,
     "weights": sweep.heavy_shares,

@@ -12,7 +12,7 @@ from typing import Any
 from bench.load import chat, once
 from bench.measure import table
 from bench.record import quantile
-from llm_server.launch.engines.vllm_command import PYTHON_VARIABLE
+from llm_server.launch.engines.installation import PYTHON_VARIABLE
 from tests.support.real_engines import CHAT_MODEL, direct, serve_as_init_does, timed_gpu_launch
 from tests.support.slow_grammars import SLOW_GRAMMARS, largest_accepted
 

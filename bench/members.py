@@ -166,6 +166,7 @@ OTHER_LOADS = {
     + agents(users=3, start=14_000, step=2500, reply=300)
     + script("documents", 3000, 400),
     "no chat": DOCUMENTS,
+    "many short": TWENTY + [one for name in "abcdef" for one in script(name, 1200, 300)],
 }
 LOADS = TUNED_LOADS | OTHER_LOADS
 

@@ -12,6 +12,9 @@ from llm_server.policy.costs import service
 WARM_UP = 15  # seconds
 # The ways to run a load. When it is idle, only its chat runs, on vLLM alone.
 IDLE, ALONE, OURS, UNPACED = "idle", "vLLM alone", "llm-server", "without the pacer"
+UNCOUNTED = (
+    "fixed costs not counted"  # as ours, but each token of the cache is taken to cost the same
+)
 
 
 class Run(NamedTuple):
@@ -41,6 +44,8 @@ class Figures:
     longest_wait: dict[str, float]  # seconds to the first token
     failed: float = 0
     service: dict[str, float] = field(default_factory=dict)  # by user
+    preemptions: int = 0
+    cache_use: float = 0  # the mean share of its blocks that requests held
 
     @property
     def work(self) -> float:

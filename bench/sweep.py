@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 
 from bench.measure import PLOTS, table
 from bench.members import LOADS, OTHER_LOADS, TIERS, TUNED_LOADS, only_chat
-from bench.record import ALONE, IDLE, OURS, UNPACED, Figures, Run
+from bench.record import ALONE, IDLE, OURS, UNCOUNTED, UNPACED, Figures, Run
 from bench.simulations import VLLM_VERSION, over_seeds, simulate
 from bench.timed_gpu.gpus import TUNED_GPUS
 from tests.support.real_engines import beside_vllm
@@ -142,6 +142,17 @@ async def half_cache(stack: Any) -> None:
     """Agents and the mixed load, on a timed GPU with half the cache"""
     cells = list(product(["4090-8b, half the cache"], ["agents", "mixed"]))
     _show(_measure(cells, (ALONE, OURS), [1]), cells, (ALONE, OURS))
+
+
+async def hybrids(stack: Any) -> None:
+    """Models with Mamba or sliding-window layers, on a timed GPU"""
+    cells = product(["4090, Mamba", "4090, windows"], ["many short", "agents"])
+    runs = [Run(*cell, way, seconds=150) for cell in cells for way in (UNCOUNTED, OURS)]
+    rows = [
+        [*run[:3], f"{one.cache_use:.0%}", one.preemptions, one.first_token, one.work]
+        for run, one in zip(runs, simulate(runs), strict=True)
+    ]
+    table(["GPU", "load", "", "cache in use", "preemptions", "p99 first token, s", "done"], rows)
 
 
 async def without_pacer(stack: Any) -> None:

@@ -12,7 +12,11 @@
 ALIASES: dict[str, dict[str, str]] = {
     "accounts.keys": {"Keys.import_csv": "old_forms:import_csv"},
     "admin.audit_words": {"in_words": "old_forms:in_words"},
-    "admin.doctor": {"*": "diagnostics.doctor"},
+    "admin.doctor": {
+        "*": "diagnostics.doctor",
+        "check_launches": "diagnostics.engines:check_launches",
+        "check_engine": "diagnostics.engines:check_engine",
+    },
     "admin.identities": {"*": "accounts.identities"},
     "admin.invites": {"*": "accounts.invites"},
     "admin.key_import": {"*": "accounts.key_import"},
@@ -85,7 +89,7 @@ ALIASES: dict[str, dict[str, str]] = {
     "launch.engine_set": {"*": "launch.engines.engine_set"},
     "launch.engines": {
         "*": "launch.engines.engine",
-        "PYTHON_VARIABLE": "launch.engines.vllm_command:PYTHON_VARIABLE",
+        "PYTHON_VARIABLE": "launch.engines.installation:PYTHON_VARIABLE",
     },
     "launch.generations": {"*": "launch.reload.generations"},
     "launch.handover": {"*": "launch.reload.handover"},
@@ -94,9 +98,13 @@ ALIASES: dict[str, dict[str, str]] = {
     "launch.private_redis": {"*": "launch.redis.private"},
     "launch.redis_repair": {"*": "launch.redis.repair"},
     "launch.swapping": {"*": "launch.engines.swapping"},
-    "launch.vllm_command": {"*": "launch.engines.vllm_command"},
+    "launch.vllm_command": {
+        "*": "launch.engines.vllm_command",
+        "PYTHON_VARIABLE": "launch.engines.installation:PYTHON_VARIABLE",
+    },
     "policy.prompt_size": {
         "marks": "policy.prompt_size:prefix_hashes",
+        "IMAGE_TOKENS": "policy.images:IMAGE_TOKENS",
         "FIRST_MARK_BYTES": "policy.prompt_size:FIRST_PREFIX_BYTES",
     },
     "scheduling.request": {
@@ -124,7 +132,10 @@ ALIASES: dict[str, dict[str, str]] = {
         "Gate": "web.server.authentication:Authenticator",
     },
     "web.client_socket": {"*": "web.server.client_socket"},
-    "web.job_handler": {"*": "web.inference.job_handler"},
+    "web.job_handler": {
+        "*": "web.inference.job_handler",
+        "ENGINE_LOOP_SHARE": "web.inference.admission:ENGINE_LOOP_SHARE",
+    },
     "web.kept_responses": {"*": "web.server.kept_responses"},
     "web.lean_flask": {"*": "web.server.lean_flask"},
     "web.member_api": {"*": "web.site.member_api"},
@@ -163,7 +174,7 @@ ALIASES: dict[str, dict[str, str]] = {
     "policy.dialects.base": {"image_part": "policy.content:image_part"},
     "policy.plan": {
         "BYTES_PER_TOKEN": "policy.prompt_size:BYTES_PER_TOKEN",
-        "IMAGE_TOKENS": "policy.prompt_size:IMAGE_TOKENS",
+        "IMAGE_TOKENS": "policy.images:IMAGE_TOKENS",
         "Plan.slots": "width",
         "Plan.marks": "prefix_hashes",
         "MAX_PROMPTS": "policy.steps.inputs:MAX_PROMPTS",

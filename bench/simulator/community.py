@@ -43,9 +43,11 @@ def _token_ids(ask: Ask) -> list[int]:
 class Community:
     """One run. `queue` is the tests' ClockedQueue, or None for vLLM alone."""
 
-    def __init__(self, gpu: Gpu, config: Any, queue: Any, chat_speed: float | None = None) -> None:
+    def __init__(
+        self, gpu: Gpu, config: Any, queue: Any, chat_speed: float | None = None, cache: Any = None
+    ) -> None:
         self._clock, self._queue = Clock(), queue
-        self.engine = SimulatedEngine(self._clock, gpu, config, self._take_output)
+        self.engine = SimulatedEngine(self._clock, gpu, config, self._take_output, cache)
         self._extra_args = {"chat_speed": chat_speed} if chat_speed else None
         self._record = Record(WARM_UP)
         self._calls: dict[str, Call] = {}

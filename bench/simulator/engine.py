@@ -10,21 +10,19 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-import torch
 from vllm import SamplingParams
 from vllm.engine.arg_utils import EngineArgs
 from vllm.platforms import current_platform
-from vllm.v1 import kv_cache_interface as kv
 from vllm.v1.core.kv_cache_utils import get_request_block_hasher, init_none_hash
-from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
 from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import Request
 from vllm.v1.structured_output import StructuredOutputManager
 
+from bench.simulator.caches import BLOCK, attention_cache
 from bench.simulator.clock import Clock
 from bench.timed_gpu.gpus import HOST_SECONDS, Gpu
 
-BLOCK, CONTEXT, WORD = 16, 32768, 260
+CONTEXT, WORD = 32768, 260
 EMPTY_STEP_SECONDS = 0.001  # vLLM sleeps this long after it has scheduled nothing
 # The scheduler needs a model's config, but nothing in it.
 _MODEL = {"architectures": ["LlamaForCausalLM"], "model_type": "llama", "vocab_size": 2**31}
@@ -57,19 +55,6 @@ def vllm_config(gpu: Gpu, drafts: int = 0, **scheduling: object) -> Any:
     return config
 
 
-def attention_cache(blocks: int, block: int = BLOCK) -> Any:
-    shape = {"block_size": block, "num_kv_heads": 1, "head_size": 8, "dtype": torch.float16}
-    if hasattr(kv, "FullAttentionSpec"):  # vLLM 0.32
-        group = kv.KVCacheGroupSpec(["layer"], kv.FullAttentionSpec(**shape))
-        return kv.KVCacheConfig(blocks, [], [group])
-    manager = kv.ManagerConfig(FullAttentionManager, FullAttentionManager.Params())
-    layer = kv.KVCacheLayerConfig(manager, kv.AttentionSpec(**shape))
-    group = kv.KVCacheGroup.from_layers({"layer": layer})
-    return kv.KVCacheConfig(
-        blocks, [], [group], hash_block_size=block, cache_hit_alignment_tokens=block
-    )
-
-
 class SimulatedEngine:
     """One vLLM without its model. `on_output` gets each of its outputs when the step ends."""
 
@@ -97,6 +82,7 @@ class SimulatedEngine:
         self._under_way: deque[tuple[float, Any, Any]] = deque()
         self._free_at = 0.0
         self._chance = random.Random(0)
+        self.preemptions, self.cache_use = 0, 0.0  # the second is summed over the seconds
 
     def add(
         self,
@@ -148,6 +134,8 @@ class SimulatedEngine:
         if requests:
             start = max(self._free_at, self.clock.now + HOST_SECONDS)
             self._free_at = start + self.step_seconds(step)
+            self.cache_use += self.scheduler.kv_cache_manager.usage * (self._free_at - start)
+        self.preemptions += len(step.preempted_req_ids or ())
         ends = self._free_at if requests else self.clock.now
         self._under_way.append((ends, step, self.model_output(step, requests)))
 

@@ -24,6 +24,7 @@ class Gpu:
     expert_share: float = 0  # of them, that one token needs
     tile: int = 1  # a step of more tokens than this is padded to a multiple of it
     jitter: float = 0  # a step is longer or shorter by up to this share
+    layers: str = "attention"  # or mamba or window, for a model that has those too
 
     def step_seconds(self, work: Sequence[tuple[int, int]], chance: random.Random) -> float:
         """`work` holds, for each request, its tokens computed before this step and in it."""
@@ -47,6 +48,8 @@ TUNED_GPUS = {
 }
 GPUS = TUNED_GPUS | {
     "4090-8b, half the cache": replace(TUNED_GPUS["4090-8b"], kv_tokens=63_000),
+    "4090, Mamba": replace(TUNED_GPUS["4090-8b"], layers="mamba"),
+    "4090, windows": replace(TUNED_GPUS["4090-8b"], layers="window", kv_tokens=250_000),
     # Made up, with cliffs and noise that the pacer's formula cannot express.
     "rough-14b": Gpu(170_000, 0.021, 93e-6, 234e-9, 4.5e-9, tile=256, jitter=0.15),
 }

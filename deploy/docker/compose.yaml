@@ -27,9 +27,9 @@ services:
     restart: unless-stopped
     depends_on:
       redis: {condition: service_healthy}
+    env_file: .env  # for each ${NAME} in the config
     environment:
       LLM_SERVER_CONFIG: /etc/llm-server/llm-server.yaml
-      DOMAIN: ${DOMAIN}
     ports: ["127.0.0.1:5000:5000"]  # for /admin and /metrics
     volumes: ["./config:/etc/llm-server:ro", "state:/var/lib/llm-server"]
     init: true
@@ -52,7 +52,7 @@ services:
     networks: [store]
 
   vllm:
-    image: vllm/vllm-openai:v0.35.0
+    image: vllm/vllm-openai:v0.36.0
     restart: unless-stopped
     command:
       - ${MODEL:-Qwen/Qwen2.5-1.5B-Instruct}

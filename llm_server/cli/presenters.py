@@ -15,6 +15,7 @@ from llm_server.cli.common import load, perform, show
 from llm_server.config.text import NotTextError, decode
 from llm_server.launch.redis.private import open_store
 from llm_server.policy.validation import pick
+from llm_server.protocol.errors import shorten
 from llm_server.protocol.events import Json
 from llm_server.reports.tables import as_lines, as_table, csv_pieces, json_pieces, table_pieces
 
@@ -177,6 +178,37 @@ def _audit(call: Call) -> None:
     _as_text(call, lambda rows: as_table([pick(row, *columns) for row in rows]))
 
 
+@presents("engines/list")
+@presents("engines/pause")
+@presents("engines/resume")
+def _engines(call: Call) -> None:
+    _show_engines(call.perform(), call.layout)
+
+
+def _show_engines(rows: list[Json], layout: str | None) -> None:
+    """The table fits a terminal. Longer remarks go below it, and --json has all."""
+    if layout:
+        show(rows, layout)
+        return
+    table = [
+        pick(row, "engine", "status")
+        | {
+            "model": shorten(", ".join(row["models"]), 28),
+            "slots": f"{row['running']}/{row['slots']}",
+            "cache": f"{row['kv_tokens_used'] / row['kv_tokens']:.0%}" if row["kv_tokens"] else "",
+        }
+        | pick(row, "waiting", "pacer")
+        for row in rows
+    ]
+    click.echo(as_table(table))
+    for row in rows:
+        remarks = {
+            name: row.get(name) for name in ("message", "swap_group", "pending", "last_failure")
+        }
+        if any(remarks.values()):
+            click.echo(f"\n{as_lines({'engine': row['engine']} | remarks)}")
+
+
 def _look_again(call: Call) -> list[Json]:
     time.sleep(0.5)
     rows = perform(call.path, "engines/list")
@@ -188,7 +220,7 @@ def _drain(call: Call, wait: bool) -> None:
     rows = call.perform()
     while wait and any(row["status"] == "draining" for row in rows):
         rows = _look_again(call)
-    show(rows, call.layout)
+    _show_engines(rows, call.layout)
 
 
 @presents("engines/restart", _flag("--no-wait", "Return at once."))
@@ -201,7 +233,7 @@ def _restart(call: Call, no_wait: bool) -> None:
         if not (rows := _look_again(call)):
             raise click.ClickException(f"The engine '{call.arguments['engine']}' is gone.")
     failures = [row.pop("last_failure") for row in rows]
-    show(rows, call.layout)
+    _show_engines(rows, call.layout)
     if not no_wait and (any(failures) or not any(row["workers"] for row in rows)):
         advice = "Correct or undo the edit, since the next start of `serve` will use it."
         cause = max(failures) or "Its host stopped."

@@ -1,5 +1,6 @@
 """init, config check, doctor, backup, restore and alerts."""
 
+import sys
 from pathlib import Path
 
 import click
@@ -8,9 +9,11 @@ from llm_server.admin import backups
 from llm_server.admin.operations import Admin
 from llm_server.cli.common import DEFAULT_FILE, actor, config_option, load, perform
 from llm_server.config.problems import ConfigError
+from llm_server.config.settings import Config
 from llm_server.config.source import ConfigSource
 from llm_server.config.starter import starter_config
 from llm_server.diagnostics.checkup import findings
+from llm_server.diagnostics.load_report import members_are_active, run_load
 from llm_server.launch.redis.private import open_store
 from llm_server.runtime.webhooks import Alert, host_of, kind_of, post
 
@@ -59,8 +62,22 @@ def check(path: Path | None) -> None:
 @click.command("doctor")
 @config_option
 @click.option("--url", "--public-url", "url", help="The public address. Default: `public_url`.")
-def examine(path: Path | None, url: str | None) -> None:
+@click.option("--load", "with_load", is_flag=True, help="Measure chat beside a script instead.")
+@click.option(
+    "--seconds", type=click.IntRange(4, 3000), default=120, help="For --load. Default: 120."
+)
+@click.option("--yes", is_flag=True, help="For --load: do not ask, although members are served.")
+def examine(
+    path: Path | None,
+    url: str | None,
+    with_load: bool = False,
+    seconds: int = 120,
+    yes: bool = False,
+) -> None:
     """Check Redis, the engines, the port and the public address."""
+    if with_load:
+        _measure_load(ConfigSource(path).load(), seconds, yes)
+        return
     failed = False
     for finding in findings(ConfigSource(path, {"public_url": url} if url else None).load()):
         failed = failed or finding.level == "FAIL"
@@ -68,6 +85,16 @@ def examine(path: Path | None, url: str | None) -> None:
         if finding.remedy:
             click.echo(f"      to mend: {finding.remedy}".replace("\n", "\n      "))
     raise SystemExit(int(failed))
+
+
+def _measure_load(settings: Config, seconds: int, yes: bool) -> None:
+    with open_store(settings, shared=True) as store:
+        if not yes and members_are_active(store):
+            question = f"Members are being served. This slows them for {seconds} s, and they "
+            click.confirm(f"{question}will blur the figures. Go on?", abort=True)
+        with click.progressbar(length=seconds * 1000, label="Measuring", file=sys.stderr) as bar:
+            report = run_load(store, settings, seconds, lambda step: bar.update(round(step * 1000)))
+    click.echo("\n".join([report.table(), "", *report.advice()]))
 
 
 @click.command()

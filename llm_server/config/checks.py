@@ -155,6 +155,8 @@ class Checker:
             self._fail((*place, "chat_speed"), "it needs the pacer; remove `pacing: false`")
         if "swap_group" in engine and not launch:
             self._fail((*place, "swap_group"), "only an engine with `launch` can be swapped")
+        if "unload_after_seconds" in engine and not launch:
+            self._fail((*place, "unload_after_seconds"), "only an engine with `launch` can unload")
         if "min_stay_seconds" in engine and "swap_group" not in engine:
             self._fail((*place, "min_stay_seconds"), "goes with `swap_group`")
         if engine.get("reserved_slots", 0) >= engine.get("slots", MOST_DEFAULT_SLOTS):
@@ -202,6 +204,20 @@ class Checker:
                     model["tokenizer"] = str(path / "tokenizer.json" if path.is_dir() else path)
                 elif not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?(?<!\.json)", model["tokenizer"]):
                     self._fail((*place, "tokenizer"), f"{path} does not exist")
+        for name, model in models.items():
+            self._fallback(name, model, models.get(owners.get(model.get("fallback"), ""), {}))
+
+    def _fallback(self, name: str, model: Document, target: Document) -> None:
+        place = ("models", name, "fallback")
+        if "fallback" not in model:
+            if "fallback_after_seconds" in model:
+                self._fail((*place[:2], "fallback_after_seconds"), "goes with `fallback`")
+        elif target is model:
+            self._fail(place, "a model cannot be its own fallback")
+        elif "fallback" in target:
+            self._fail(place, f"'{model['fallback']}' has a fallback too; chains are not followed")
+        elif "adapter" in model or model.get("task", "generate") != "generate":
+            self._fail(place, "only a model that writes text, and is no adapter, can have one")
 
     def _prompt_format(self, spec: Document, place: Place) -> None:
         if ("name" in spec) + ("template" in spec) + bool(_OWN_FORMAT & spec.keys()) != 1:

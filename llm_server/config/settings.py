@@ -39,6 +39,11 @@ class Launch:
         return int(values[0]) if values and values[0].isdecimal() else None
 
     @property
+    def is_vllm(self) -> bool:
+        """Whether we make its command line, as vLLM's."""
+        return not (self.command or self.initial_peers)
+
+    @property
     def given_names(self) -> list[str]:
         return self.values_of("--served-model-name") or []
 
@@ -73,6 +78,8 @@ class EngineSettings:
     unsupported_fields: Sequence[str] = ()
     pacing: bool | None = None  # None: a launched vLLM gets the pacer, and any other is asked
     chat_speed: float | None = None  # tokens a second; None: the pacer chooses
+    optional: bool = False  # it comes and goes, and its absence is no trouble
+    unload_after_seconds: float | None = None
 
     @property
     def protocol(self) -> str:
@@ -114,6 +121,9 @@ class ModelSettings:
     reasoning_field: str | None = None
     adapter: Adapter | None = None
     template_switches: Sequence[str] = ()
+    fallback: str | None = None  # the model that answers while this one cannot
+    fallback_after_seconds: float | None = None  # of waiting; None: only while it is down
+    tokens_per_day: int | None = None  # of all members together
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,8 @@ from llm_server.config.bundled import bundled_text
 
 _LAUNCH = """launch:
       model: {}
-      # For tool calls; the parser depends on the model.
-      # args: [--enable-auto-tool-choice, --tool-call-parser, hermes]"""
+      # Tool calls, reasoning and images need no flags. Any that you give win over ours.
+      # args: [--max-model-len, 32768]"""
 
 
 def starter_config(

@@ -32,6 +32,17 @@ Discovery = tuple[dict[str, int | None], str | None]  # context length by model,
 
 
 @dataclass(frozen=True, slots=True)
+class CacheBlocks:
+    """What vLLM says about the blocks that its KV cache is made of."""
+
+    count: int  # of all ranks
+    size: int  # in tokens
+    full_requests: float  # how many requests as long as the context fit one rank
+    ranks: int = 1  # copies of the model, with data parallelism
+    has_mamba: bool = False
+
+
+@dataclass(frozen=True, slots=True)
 class Vitals:
     """What an engine says about itself at one moment."""
 
@@ -40,6 +51,7 @@ class Vitals:
     kv_tokens: int | None  # the size of its KV cache
     waiting: float = 0  # those of its requests that are in its own queue
     pacer: str | None = None  # as in EngineCard
+    blocks: CacheBlocks | None = None
 
 
 class Engine:

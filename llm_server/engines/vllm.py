@@ -1,12 +1,14 @@
 """vLLM: OpenAI's API, plus its own samplers, live counts, a tokenizer and LoRA adapters."""
 
 import logging
+import math
 import re
+from contextlib import suppress
 from typing import ClassVar
 
 import requests
 
-from llm_server.engines.base import Discovery, Vitals
+from llm_server.engines.base import CacheBlocks, Discovery, Vitals
 from llm_server.engines.openai import OpenAiEngine
 from llm_server.policy.catalog import Abilities
 from llm_server.protocol.errors import ApiError, engine_error, shorten
@@ -31,6 +33,7 @@ _PROGRESS = re.compile(
 _REQUESTS = re.compile(r"(?m)^vllm:num_requests_(?:running|waiting)(?:{.*})? (\S+)")
 _WAITING = re.compile(r"(?m)^vllm:num_requests_waiting(?:{.*})? (\S+)")
 _KV_TOKENS = re.compile(r'(?m)^vllm:cache_config_info{.*\bkv_cache_size_tokens="(\d{1,12})"')
+_CACHE = re.compile(r"(?m)^vllm:cache_config_info{(.*)}")
 _PACER = re.compile(rf"(?m)^{contract.GAUGE}(?:{{.*}})? (\S+)")
 PACER_STATES = {contract.PACING: "on", contract.UNSUITED: "unsuited", contract.FAILED: "failed"}
 
@@ -124,7 +127,19 @@ def parse_vitals(metrics: str) -> Vitals | None:
     # With data parallelism each replica has a line, and a cache, of its own.
     kv_tokens = sum(map(int, _KV_TOKENS.findall(metrics)))
     pacer = PACER_STATES.get(min(pacers)) if pacers else None
-    return Vitals(progress, sum(inside) if inside else None, kv_tokens or None, waiting, pacer)
+    requests = sum(inside) if inside else None
+    return Vitals(progress, requests, kv_tokens or None, waiting, pacer, _cache_blocks(metrics))
+
+
+def _cache_blocks(metrics: str) -> CacheBlocks | None:
+    ranks = _CACHE.findall(metrics)
+    labels = dict(re.findall(r'(\w+)="([^"]*)"', ranks[0] if ranks else ""))
+    with suppress(KeyError, ValueError):
+        numbers = int(labels["num_gpu_blocks"]), int(labels["block_size"])
+        if 0 < (full_requests := float(labels["kv_cache_max_concurrency"])) < math.inf:
+            has_mamba = labels.get("mamba_block_size", "None") != "None"
+            return CacheBlocks(*numbers, full_requests, len(ranks), has_mamba)
+    return None
 
 
 def _load_failed(name: str, cause: str) -> ApiError:

@@ -1,8 +1,16 @@
-"""How much an engine can hold, from its settings and what it tells. No I/O."""
+"""How much an engine can hold, from its settings and what it tells. No I/O.
+
+We count an engine's cache in tokens of its layers that see the whole context. Other layers cost a
+request a fixed amount besides: Mamba layers from its start, and sliding-window layers once it is as
+long as their window.
+"""
 
 from dataclasses import dataclass
 
 from llm_server.config.settings import MOST_DEFAULT_SLOTS, EngineSettings
+from llm_server.engines.base import CacheBlocks
+from llm_server.policy.catalog import CacheLayout
+from llm_server.policy.launch_status import LaunchStatus
 
 TOKENS_FOR_A_SLOT = 1024  # a short exchange; memory itself bounds the longer ones
 FEWEST_DEFAULT_SLOTS = 8
@@ -10,21 +18,49 @@ FEWEST_DEFAULT_SLOTS = 8
 
 @dataclass(frozen=True)
 class Capacity:
-    """An engine's slots, those of them that are kept for newcomers, and its KV cache's size."""
+    """An engine's slots, those of them that are kept for newcomers, and its KV cache."""
 
     slots: int
     reserved: int
     kv_tokens: int | None
+    layout: CacheLayout | None = None
 
 
-def capacity(settings: EngineSettings, told_kv_tokens: int | None) -> Capacity:
+def capacity(
+    settings: EngineSettings,
+    told_kv_tokens: int | None,
+    blocks: CacheBlocks | None = None,
+    launch: LaunchStatus | None = None,
+) -> Capacity:
+    layout, ranks = None, blocks.ranks if blocks else 1
+    if blocks and told_kv_tokens:
+        told_kv_tokens, layout = _with_fixed_costs(told_kv_tokens, blocks, launch)
     kv_tokens = told_kv_tokens if settings.kv_tokens is None else settings.kv_tokens
     slots, reserved = settings.slots, settings.reserved
     if kv_tokens:
         if settings.slots_follow_cache:
             slots = max(FEWEST_DEFAULT_SLOTS, kv_tokens // TOKENS_FOR_A_SLOT)
-            most = settings.launch and settings.launch.number_of("--max-num-seqs")
-            slots = min(slots, most or MOST_DEFAULT_SLOTS)
+            given = settings.launch and settings.launch.number_of("--max-num-seqs")
+            lowered = min((launch and launch.most_sequences) or slots, MOST_DEFAULT_SLOTS)
+            slots = min(slots, ranks * (given or lowered))
         if settings.reserved_slots is None:
             reserved = slots // 8
-    return Capacity(slots, min(reserved, slots - 1), kv_tokens or None)
+    return Capacity(slots, min(reserved, slots - 1), kv_tokens or None, layout)
+
+
+def _with_fixed_costs(
+    told: int, blocks: CacheBlocks, launch: LaunchStatus | None
+) -> tuple[int, CacheLayout | None]:
+    """vLLM tells how many tokens fit if every request is as long as the context, and no more."""
+    whole = blocks.count * blocks.size
+    most_fixed = (whole - told) / (blocks.full_requests * blocks.ranks)  # of one request
+    if most_fixed <= blocks.size:
+        return told, None
+    if blocks.has_mamba:
+        return whole, CacheLayout(round(most_fixed), 1, blocks.size)
+    if not (launch and launch.window):
+        return told, None
+    # vLLM's figure includes the chunk of a prompt that is being read, and few are at a time.
+    fixed = min(launch.window_layers * (launch.window + blocks.size), most_fixed)
+    spare = (most_fixed - fixed) * blocks.ranks / 2
+    return round(whole - spare), CacheLayout(round(fixed), launch.window, blocks.size)

@@ -13,6 +13,7 @@ from gevent.event import Event
 
 from llm_server.config.settings import EngineSettings
 from llm_server.engines import KINDS
+from llm_server.engines.base import Vitals
 from llm_server.engines.control import Cancellation, EngineFaultError, Events, OutOfFilesError
 from llm_server.fleet.capacity import capacity
 from llm_server.policy.catalog import EngineCard
@@ -66,6 +67,7 @@ class EngineMonitor:
             long_prompts=settings.long_prompts_at_once,
             unsupported_fields=list(settings.unsupported_fields) or (),
             worker_renders=not self.engine.abilities.chat,
+            optional=settings.optional,
         )
         self._discovered_at = 0.0
         self._trouble: str | None = None
@@ -154,8 +156,9 @@ class EngineMonitor:
         if not models:
             raise LookupError("it lists no model")
         self.engine.observe()
-        vitals = self.engine.vitals
-        size = vars(capacity(self.engine.settings, vitals.kv_tokens if vitals else None))
+        vitals, shared = self.engine.vitals or Vitals((), None, None), self._published(self.id)
+        launch = shared.launch if shared else None
+        size = vars(capacity(self.engine.settings, vitals.kv_tokens, vitals.blocks, launch))
         card = replace(self._card, pool=next(iter(models)), models=models, task=task, **size)
         self._card = replace(card, pacer=self.engine.pacer)
         self.engine.probe_model, self.engine.probe_task = self._card.pool, task

@@ -20,7 +20,7 @@ from llm_server.launch.children import Child, Janitor, LaunchError
 from llm_server.launch.engines.engine_set import EngineSet
 from llm_server.launch.redis.private import PrivateRedis, make_data_dir, open_lock, try_lock
 from llm_server.launch.reload.control import ControlSocket
-from llm_server.launch.reload.generations import Generations, GenerationsState
+from llm_server.launch.reload.generations import Generations, GenerationsState, try_generation
 from llm_server.launch.reload.handover import SIGNALS, Handover, hand_over, received
 from llm_server.policy.catalog import Catalog, EngineCard
 from llm_server.runtime.alerts import AlertWatch
@@ -99,12 +99,17 @@ class Supervisor:
             self._supervise()
 
     def rehearse(self, janitor: Janitor) -> None:
-        """Goes through the start after a reload, short of starting or stopping anything."""
+        """Goes through the start after a reload, short of touching what is running."""
         assert self._before
         self._check_config()
         self._assemble(janitor, self._before.generations, ExitStack())  # which is never closed
         self._configure_engines(self._config)
-        self._resolved_text()
+        try:
+            self._registry.read()  # this also has Redis load every script
+            Queue(self._store).snapshot()
+        except StoreUnavailableError as error:
+            raise LaunchError(f"its scripts do not run in Redis: {error.cause}") from None
+        try_generation(json.loads(self._resolved_text()), serves=self._role == "serve")
 
     def _assemble(
         self, janitor: Janitor, generations: GenerationsState, cleanup: ExitStack
@@ -316,7 +321,9 @@ class Supervisor:
         own = [card for card in cards if card.name in self._config.engines]
         if len(launched) == len(self._config.engines):  # not those of an earlier run
             own = [card for card in own if card.id in {engine.id for engine in launched.values()}]
-        return not self._with_workers or any(card.up or card.asleep for card in own)
+        return not self._with_workers or any(
+            card.up or card.asleep or card.optional for card in own
+        )
 
     def _progress(self) -> str:
         for engine in self._engines:

@@ -7,6 +7,7 @@ from operator import and_
 
 from llm_server.config.problems import Place, nearest
 from llm_server.config.settings import Config, Limits, ModelSettings
+from llm_server.policy.images import ImageRule, image_rule
 from llm_server.policy.launch_status import LaunchStatus, Phase
 from llm_server.policy.quirks import Quirk
 from llm_server.protocol.errors import ApiError, engine_unavailable, shorten
@@ -41,6 +42,15 @@ class Abilities:
 
 
 @dataclass(frozen=True)
+class CacheLayout:
+    """How an engine's cache differs from one in which each token costs the same."""
+
+    fixed_tokens: int  # that each sequence takes beside its own
+    window: int  # a shorter sequence takes only its share of those
+    block: int  # cache hits come in multiples of this
+
+
+@dataclass(frozen=True)
 class EngineCard:
     """What a worker has published about an engine."""
 
@@ -66,10 +76,12 @@ class EngineCard:
     unsupported_fields: Sequence[str] = ()  # as its operator says
     worker_renders: bool = False  # it takes no chats, so its worker makes prompts of them
     pacer: str | None = None  # on, failed, or unsuited to its model; None if it has none
+    layout: CacheLayout | None = None
+    optional: bool = False  # its absence is no trouble
 
     @property
     def pacer_status(self) -> str:
-        failed_to_start = self.launch and self.launch.pacer_failure
+        failed_to_start = self.launch and "the pacer" in self.launch.given_up
         return self.pacer or ("failed" if failed_to_start else "off")
 
     @property
@@ -78,7 +90,7 @@ class EngineCard:
 
     @property
     def asleep(self) -> bool:
-        """Its swap group's turn is another's, or nobody's."""
+        """It has given up its GPU, or is about to, until a request wants it."""
         return self.phase in (Phase.ASLEEP, Phase.YIELDING)
 
     @property
@@ -144,6 +156,23 @@ class Model:
         """An engine of its that the operator has paused or drained."""
         return next((engine for engine in self.engines if engine.hold), None)
 
+    @property
+    def down(self) -> bool:
+        """No engine serves it, and none is loading but after a crash."""
+        crashed = all(one.launch and one.launch.crashed for one in self.engines if one.coming)
+        return not self.serving and crashed
+
+    @cached_property
+    def launch(self) -> LaunchStatus | None:
+        """What we know of it if we launch it ourselves."""
+        return next((one.launch for one in self.engines if one.launch), None)
+
+    @cached_property
+    def image_rule(self) -> ImageRule:
+        if launch := self.launch:
+            return image_rule(launch.model_type or self.pool, launch.image_pixels)
+        return image_rule(self.pool)
+
     @cached_property
     def worker_renders(self) -> bool:
         """False also for a worker of an earlier release, which leaves that to us."""
@@ -193,6 +222,7 @@ class Catalog:
                 if name not in self._models:
                     self._models[name] = self._served(name)
         self._add_adapters()
+        self._fallbacks = {one.fallback for one in config.models.values()}
         self._by_name = {
             **self._models,
             **{alias: model for model in self._models.values() for alias in model.settings.aliases},
@@ -203,7 +233,7 @@ class Catalog:
 
     def resolve(self, name: str, operation: Operation, limits: Sequence[Limits]) -> Model:
         model = self._named(name) if name else self._default(operation, limits)
-        if not self._models or self._may_yet_come(name or self._config.default_model):
+        if not self._models or self._may_yet_come(name or self._awaited_default()):
             raise engine_unavailable()
         if model is None and self._config.catch_all_model:
             # During a swap of models, or after one that failed, it may not be the one that runs.
@@ -239,7 +269,7 @@ class Catalog:
     def complete(self) -> bool:
         """Every engine has said what it serves."""
         return bool(self.cards) and all(
-            (card.pool and not card.unheard) or card.asleep or not card.workers
+            (card.pool and not card.unheard) or card.asleep or card.optional or not card.workers
             for card in self.cards
         )
 
@@ -251,6 +281,7 @@ class Catalog:
             ("catch_all_model",): config.catch_all_model,
         }
         for name, settings in config.models.items():
+            named["models", name, "fallback"] = settings.fallback
             if settings.adapter and settings.adapter.base:
                 named["models", name, "adapter", "base"] = settings.adapter.base
             else:
@@ -266,6 +297,11 @@ class Catalog:
         return self._by_name.get(name) or self._by_folded_name.get(
             name.casefold().removesuffix("[1m]")
         )
+
+    def _awaited_default(self) -> str | None:
+        """None while a model is brought back after a failed swap: that is the default again."""
+        is_restarting = any(card.launch and card.launch.restarting for card in self.cards)
+        return None if is_restarting else self._config.default_model
 
     def _may_yet_come(self, name: str | None) -> bool:
         """The config knows this model, and an engine that might serve it is still starting."""
@@ -283,13 +319,16 @@ class Catalog:
 
     def _default(self, operation: Operation, limits: Sequence[Limits]) -> Model | None:
         chosen = self._by_name.get(self._config.default_model or "")
-        if chosen and operation in chosen.operations and _allowed(chosen, limits):
+        usable = chosen and operation in chosen.operations and not chosen.leaving
+        if chosen and usable and _allowed(chosen, limits):
             return chosen
         return min(
             (model for model in self._models.values() if _allowed(model, limits)),
             key=lambda model: (
                 operation not in model.operations,
+                model.leaving,
                 model.settings.hidden,
+                model.id in self._fallbacks,
                 operation is Operation.RERANK and model.task != "rerank",
             ),
             default=None,

@@ -1,7 +1,10 @@
-"""How many pixels an image has. A few kilobytes can decode to gigabytes in the engine."""
+"""An image's pixels and tokens. A few kilobytes can decode to gigabytes in the engine."""
 
 import base64
 import io
+import math
+import re
+from typing import NamedTuple
 
 import imagesize
 
@@ -10,6 +13,37 @@ MAX_REQUEST_PIXELS = 256_000_000  # 120 screenshots
 _HEADER_CHARACTERS = 4096, 1024 * 1024  # a JPEG's size comes after its thumbnail and colour profile
 _MAX_READS = 500
 _DENSEST = 10_000  # pixels in a byte; a blank PNG has about 8,000
+
+
+class ImageRule(NamedTuple):
+    """How many tokens a model makes of an image."""
+
+    pixels_per_token: float
+    most: int
+
+    def tokens(self, data_url: str) -> int:
+        return min(math.ceil(pixels_of(data_url) / self.pixels_per_token), self.most)
+
+
+IMAGE_TOKENS = 1000
+UNKNOWN_RULE = ImageRule(1e-9, IMAGE_TOKENS)
+_RULES = {  # by a model's type or name, without its punctuation
+    "qwen2.*vl": ImageRule(784, 16384),
+    "qwen3": ImageRule(1024, 16384),
+    "gemma3": ImageRule(1e-9, 260),
+    "gemma4": ImageRule(1e-9, 282),
+    "m(in)?istral|devstral|pixtral": ImageRule(784, 3080),
+    "llama4": ImageRule(500, 2500),
+}
+
+
+def image_rule(model: str, most_pixels: int | None = None) -> ImageRule:
+    """`most_pixels` is the size to which the engine scales larger images down."""
+    name = re.sub(r"[\W_]", "", model.lower())
+    rule = next((one for word, one in _RULES.items() if re.search(word, name)), UNKNOWN_RULE)
+    if not most_pixels:
+        return rule
+    return rule._replace(most=min(rule.most, math.ceil(most_pixels / rule.pixels_per_token)))
 
 
 class _Header(io.BytesIO):

@@ -1,6 +1,6 @@
 """What a supervisor says about an engine that it launches."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from enum import StrEnum
 
 import msgspec
@@ -11,8 +11,8 @@ class Phase(StrEnum):
 
     LOADING = "loading"  # or about to, once the GPU is free. Requests wait
     UP = "up"
-    YIELDING = "yielding"  # it finishes what runs, and gives the GPU to another of its swap group
-    ASLEEP = "asleep"  # in a swap group, and not running. A request wakes it
+    YIELDING = "yielding"  # it finishes what runs, and then gives up the GPU
+    ASLEEP = "asleep"  # not running, until a request wakes it
     LEAVING = "leaving"  # replaced or removed. It finishes what it has, and takes no more
     FAILED = "failed"  # its last start did. Requests are refused
 
@@ -29,4 +29,13 @@ class LaunchStatus(msgspec.Struct, frozen=True):
     restarting: bool = False
     crashed: bool = False  # it ended by itself, and is not well again yet
     failure: str = ""  # the latest one's cause and remedy
-    pacer_failure: str = ""  # why it was started again without the pacer
+    given_up: Mapping[str, str] = {}  # what it was started again without, and after which failure
+    most_sequences: int | None = None  # that it may run at a time, if we had to lower that
+    # What its model's files and its flags say. None or 0 where that is not known.
+    model_type: str | None = None
+    tools: bool | None = None
+    reasoning: bool | None = None
+    images: bool | None = None
+    image_pixels: int | None = None  # larger images are scaled down to this
+    window: int = 0  # the tokens that its sliding-window layers look back
+    window_layers: float = 0  # how many of those it has for each layer that sees all

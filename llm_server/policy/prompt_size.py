@@ -12,10 +12,11 @@ from typing import Self
 import orjson
 
 from llm_server.policy.costs import HASH_LENGTH, PREFIX_GROWTH
+from llm_server.policy.images import UNKNOWN_RULE, ImageRule
+from llm_server.policy.quirks import images_in
 from llm_server.protocol.events import Json
 
 BYTES_PER_TOKEN = 4
-IMAGE_TOKENS = 1000
 FIRST_PREFIX_BYTES = 1024
 
 _PREFIX_ENDS = list(accumulate([FIRST_PREFIX_BYTES] + [PREFIX_GROWTH] * 500, mul))  # up to 2 GB
@@ -46,13 +47,15 @@ class PromptSizes:
         return sizes
 
     @classmethod
-    def of_chat(cls, fields: Json) -> Self:
+    def of_chat(cls, fields: Json, rule: ImageRule = UNKNOWN_RULE) -> Self:
         # The messages come last, since they are what grows from turn to turn.
         text = orjson.dumps([fields.get("tools"), fields.get("documents"), fields["messages"]])
         words, images = _IMAGE_DATA.subn(b"", text)
+        parts = images_in(fields["messages"]) if images else ()
+        of_images = sum(rule.tokens(part["image_url"]["url"]) for part in parts)
         return cls(
-            by_bytes=[tokens_by_bytes(len(words)) + images * IMAGE_TOKENS],
-            likely=[likely_tokens(words) + images * IMAGE_TOKENS],
+            by_bytes=[tokens_by_bytes(len(words)) + of_images],
+            likely=[likely_tokens(words) + of_images],
             text=text,
         )
 

@@ -9,7 +9,7 @@ import shutil
 import socket
 import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import groupby
@@ -110,11 +110,14 @@ class AlertWatch:
             taken = self._store.run("lock", lock | {"milliseconds": SENDER_SECONDS * 1000})
             self._sends_alone = taken["owned"]
             cards = Registry(self._queue).read()[0]
+            told = self._store.call("SMEMBERS", f"{self._store.prefix}alerts")
             waits = self._waits(config.alerts.long_wait_seconds, cards)
         except StoreUnavailableError as error:
             text = f"Redis fails, so new requests are refused: {error.cause}"
             return [Condition("redis", "", True, text)]
-        return [Condition("redis", "", False, "Redis works again."), *_engines(cards), waits]
+        watched = [card for card in cards if not card.optional]
+        engines = [*_engines(watched), *_removed_engines(map(bytes.decode, told), watched)]
+        return [Condition("redis", "", False, "Redis works again."), *engines, waits]
 
     def _waits(self, limit: float, cards: list[EngineCard]) -> Condition:
         snapshot = self._queue.snapshot(SAMPLED_TICKETS)
@@ -132,6 +135,13 @@ class AlertWatch:
             return Condition("waits", "", False, "Waits are short again.", limit)
         text = f"A request for {model} has waited {seconds:.0f} s. See `llm-server queue`."
         return Condition("waits", "", True, text, 0)
+
+
+def _removed_engines(told: Iterable[str], cards: list[EngineCard]) -> Iterator[Condition]:
+    for event, _, name in (key.partition(" ") for key in told):
+        if event == "engine" and all(card.name != name for card in cards):
+            text = f"The engine {name} was removed, or made optional."
+            yield Condition("engine", name, False, text)
 
 
 def _engines(cards: list[EngineCard]) -> Iterator[Condition]:

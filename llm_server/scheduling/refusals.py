@@ -51,6 +51,7 @@ def duration_text(seconds: float) -> str:
 
 def _whose(refusal: Refusal) -> str:
     words = {"group": " Your group shares that limit.", "key": " That is this key's own limit."}
+    words["model"] = " All members share that limit on this model."
     return words.get(refusal.scope or "", "")
 
 

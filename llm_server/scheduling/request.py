@@ -81,6 +81,10 @@ class QueuedRequest:
         return self._ticket.grant is None
 
     @property
+    def idle_lane(self) -> bool:
+        return self._ticket.spec.lane == "idle"
+
+    @property
     def model(self) -> Model | None:
         """As it is on offer now."""
         return self._host.catalog.find(self._model.id, ())
@@ -195,10 +199,14 @@ class QueuedRequest:
             completion_tokens=settlement.completion,
             cached_tokens=settlement.cached,
             charged_tokens=settlement.charged,
-            idle_lane=self._ticket.spec.lane == "idle",
+            idle_lane=self.idle_lane,
         )
         left = self._tickets.settle(self._ticket, settlement, self.receipt.encode())
         return left or self._left_after(settlement, now)
+
+    def withdraw(self, error: Exception) -> None:
+        """Ends it with no receipt, since another ticket takes its place."""
+        self._tickets.settle(self._ticket, self._bill(*self._ending(error)), b"")
 
     def _wait(self, check_caller: Callable[[], object]) -> Generator[list[Delta], None, Grant]:
         ticket, waited, loads, looked_at = self._ticket, False, False, time.monotonic()

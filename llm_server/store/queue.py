@@ -21,10 +21,10 @@ Ending = Literal["done", "aborted", "refused", "failed"]
 
 @dataclass(frozen=True)
 class Scope:
-    """A group, or a person behind a front end: limits that hold beside the user's and the key's."""
+    """Limits beside the user's and the key's: a group's, a front end's person's or a model's."""
 
     id: str
-    kind: Literal["group", "person"]
+    kind: Literal["group", "person", "model"]
     limits: Mapping[str, int]
 
 
@@ -79,7 +79,7 @@ class Refusal:
     wait: float = 0  # milliseconds
     needed: int = 0  # tokens
     left: int = 0
-    scope: str | None = None  # whose limit it is: user, key, group or person
+    scope: str | None = None  # whose limit it is: user, key, group, person or model
 
 
 @dataclass(slots=True)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import msgspec
 import orjson
 
-from llm_server.policy.catalog import EngineCard, Model
+from llm_server.policy.catalog import CacheLayout, EngineCard, Model
 from llm_server.policy.launch_status import LaunchStatus
 from llm_server.policy.quirks import Quirk
 from llm_server.policy.validation import pick
@@ -16,9 +16,14 @@ from llm_server.store.core import without_none
 from llm_server.store.queue import LEASE_SECONDS, Queue
 
 _READ_BY_SCRIPTS = ("id", "name", "pool", "slots", "reserved", "up")
-_NEWER = ("kv_tokens", "long_prompts")  # an earlier release does not publish these
+_NEWER = ("kv_tokens", "long_prompts", "layout")  # an earlier release does not publish these
 _KEPT_IN_CARD = ("kind", "models", "task", "stalled")
-_KEPT_IF_SET = ("unsupported_fields", "worker_renders", "pacer")  # the first release has none
+_KEPT_IF_SET = (
+    "unsupported_fields",
+    "worker_renders",
+    "pacer",
+    "optional",
+)  # the first release has none
 
 
 @dataclass(frozen=True)
@@ -101,6 +106,7 @@ class Registry:
         for record in result["engines"].values():
             hold = orjson.loads(record["hold"]) if record["hold"] else {}
             told = pick(orjson.loads(record["card"]), *_KEPT_IN_CARD, *_KEPT_IF_SET)
+            record["layout"] = CacheLayout(**record["layout"]) if "layout" in record else None
             if record["launch"]:
                 launch = msgspec.json.decode(record["launch"], type=LaunchStatus)
                 restarting = launch.restarting or bool(record["restart"])

@@ -4,7 +4,7 @@ import subprocess
 
 import pytest
 
-from bench.record import ALONE, OURS, Run
+from bench.record import ALONE, OURS, UNCOUNTED, Run
 from bench.simulations import simulate
 from tests.support.processes import ROOT
 from tests.support.real_engines import beside_vllm
@@ -28,3 +28,10 @@ def test_chat_stays_fast_behind_the_queue_and_agents_get_more_done(version):
     alone, ours = simulate(runs, version)
     assert ours.first_token < 0.3 < 5 < alone.first_token
     assert ours.speed > 29 and ours.gap < 0.13 and ours.work > 1.5 * alone.work
+
+
+@pytest.mark.parametrize("gpu", ["4090, Mamba", "4090, windows"])
+def test_a_hybrids_cache_is_neither_overfilled_nor_half_empty(gpu):
+    runs = [Run(gpu, "many short", way, seconds=60) for way in (UNCOUNTED, OURS)]
+    uncounted, ours = simulate(runs)
+    assert uncounted.preemptions > 0 == ours.preemptions and ours.cache_use > 0.5

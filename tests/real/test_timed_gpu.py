@@ -114,3 +114,11 @@ def test_a_full_engine_is_not_taken_for_a_hung_one(server, stack, member):
         *plain, streamed = pool.map(ask, range(3))
     assert all(reply.ok for reply in plain) and streamed_text(streamed) == " the" * 300
     assert "is down" not in front.log
+
+
+def test_the_doctor_measures_chat_beside_a_script(server):
+    report = server.cli("doctor", "--load", "--seconds", 20, "--yes").stdout
+    print(report)
+    rows = [line.split("|") for line in report.splitlines() if "beside a script " in line]
+    assert len(rows) == 2 and all(float(row[3]) > 0 and row[4].strip() != "0" for row in rows)
+    assert "pacer on" in report and "failed" not in report

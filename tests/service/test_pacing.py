@@ -21,6 +21,8 @@ if paced:
     import pacer.contract
 if mood == "broken" or (paced and mood == "unfit"):
     sys.exit("AttributeError: 'Scheduler' object has no attribute 'running'")
+if mood == "hybrid" and "--max-num-seqs" not in sys.argv:
+    sys.exit("ValueError: max_num_seqs (256) exceeds available Mamba cache blocks (19).")
 if mood == "gated":
     sys.exit("GatedRepoError: no access")
 if paced and mood == "crashes":
@@ -70,6 +72,12 @@ def test_a_vllm_that_does_not_start_with_the_pacer_serves_without(launched, memb
     server.cli("engines", "restart", "main")
     wait_for(lambda: [row["pacer"] for row in server.admin("engines/list")] == ["on"])
     assert "has the pacer" in server.cli("doctor").stdout
+
+
+def test_a_hybrid_is_started_again_with_the_sequences_that_it_has_blocks_for(launched):
+    server = launched("hybrid")
+    (engine,) = server.admin("engines/list")
+    assert (engine["slots"], engine["pacer"]) == (19, "on") and "--max-num-seqs 19" in server.log
 
 
 @pytest.mark.parametrize(("mood", "paced"), [("crashes", False), ("well", True)])

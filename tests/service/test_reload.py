@@ -133,17 +133,19 @@ def test_an_upgrade_by_pip_under_load(stack, member, background, source, tmp_pat
 def test_code_that_does_not_start_leaves_the_old_running_and_says_why(stack, member, source):
     server = serve_from(stack, [sys.executable, source / "server.py"])
     client, web = member(server), server.web_processes()
+    janitor = server.child("janitor")  # a new supervisor would replace it
     for path, old, new, cause in (
         ("launch/supervisor.py", "import gevent", "import gone", "No module named 'gone'"),
         ("web/inference/routes.py", "def job_view(", "def job view(", "SyntaxError"),
         ("store/core.py", "FORMAT_VERSION = ", "FORMAT_VERSION = 70 + ", "The store has format"),
         ("launch/supervisor.py", "AlertWatch(self._store, ", "AlertWatch(", "missing 1 required"),
         ("web/app.py", "gc.freeze()", "gc.melt()", "no attribute 'melt'"),
+        ("store/lua/shared/room.lua", "local room = {}", "local room = {", "do not run in Redis"),
     ):
         replace(source / "llm_server" / path, old, new)
         refused = server.cli("reload", check=False)
         assert refused.returncode == 1 and cause in refused.stderr, refused.stderr
-        assert client.chat().ok and all(map(alive, web))
+        assert client.chat().ok and all(map(alive, [*web, janitor]))
         replace(source / "llm_server" / path, new, old)
     with server.path.open("a"):
         assert "still writing" in server.cli("reload", check=False).stderr

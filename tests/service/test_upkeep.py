@@ -111,7 +111,7 @@ def test_usage_past_its_retention_is_deleted(stack, tmp_path):
 
 @pytest.mark.slow
 def test_the_doctor_names_each_fault_and_its_remedy(stack):
-    engine, redis = stack.engine(), stack.own_redis()
+    engine, redis = stack.engine(calls=[["get_weather", ['{"city": "Paris"}']]]), stack.own_redis()
     server = stack.server(engine, redis=redis.url, engine_options={"kv_tokens": 0})
     healthy = server.cli("doctor").stdout
     assert {line[:4] for line in healthy.splitlines()} == {"ok  "}

@@ -148,3 +148,16 @@ def test_a_blip_is_not_told_and_flapping_is_folded():
     flapping = messages(well + (bad + well) * 20 + well * 30)
     assert flapping == [(14, True, 0), (24, False, 0), (614, False, 19)]
     assert messages(well + bad + well + bad * 7)[-1] == (90, True, 0)
+
+
+def test_apts_locks_are_waited_for(tmp_path, monkeypatch):
+    (tmp_path / "apt-get").write_text(
+        f'#!/bin/sh\necho "$@" >>{tmp_path}/calls\n'
+        f"[ $(wc -l <{tmp_path}/calls) -gt 1 ] || {{ echo 'E: Could not get lock'; exit 100; }}"
+    )
+    (tmp_path / "apt-get").chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}:/usr/bin:/bin")
+    monkeypatch.setattr("os.geteuid", lambda: 0)
+    assert runpy.run_path(ROOT / "scripts/environments.py")["apt_install"]("redis")
+    *updates, install = (tmp_path / "calls").read_text().splitlines()
+    assert updates == ["update"] * 2 and "DPkg::Lock::Timeout" in install

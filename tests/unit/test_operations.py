@@ -44,7 +44,7 @@ def test_accounts_go_by_the_clock_that_they_are_given(office):
     found = []
     for _ in range(3):
         found.append((office.do("users/list")[0]["status"], office.do("keys/list")[0]["status"]))
-        office.now += 86400
+        office.now += 86401
     assert found == [("suspended", "active"), ("active", "active"), ("active", "expired")]
     for folder in ("accounts", "admin", "reports"):
         for path in (ROOT / "llm_server" / folder).glob("*.py"):

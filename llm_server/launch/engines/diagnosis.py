@@ -27,9 +27,11 @@ _REMEDIES = {
         "lower --max-model-len in `launch.args`, or leave it out"
     ),
     r"(?i:out of memory)|No available memory for the cache|Cannot auto-fit max_model_len": (
-        "the model is too large for this memory: take a quantized or smaller one, or raise "
-        "--gpu-memory-utilization in `launch.args`"
+        "the model is too large for this memory: take a quantized or smaller one. Engines that "
+        "share a card each need a --gpu-memory-utilization, as the first takes all by default"
     ),
+    r"exceeds available Mamba cache blocks": "lower --max-num-seqs in `launch.args`",
+    r"Chunked MM input disabled": "raise --max-num-batched-tokens in `launch.args`",
     r"No space left on device": "free some disk space; HF_HOME says where models are kept",
     r"unrecognized arguments|error: argument": "correct `launch.args`",
     r"trust_remote_code=True": "if you trust its authors, add --trust-remote-code to `launch.args`",
@@ -44,6 +46,7 @@ _REMEDIES = {
 _LOOK_ABOVE = "See root cause above|See stack trace for root cause"
 _ERROR = re.compile(rf"\b(?:\w*(?:Error|Exception)|error): (?!.*(?:{_LOOK_ABOVE})).*")
 _PREFIX = re.compile(r"\x1b\[[\d;]*m|^\(\w+ pid=\d+\) |\b[A-Z]+ [\d-]+ [\d:]+ \[\S+\] ")
+_HARMLESS = re.compile(r"\b(?:DEBUG|INFO|WARNING) [\d-]+ [\d:]+ \[")  # a good start has these too
 _IGNORED = r"(?m)^Exception ignored in.*\nTraceback.*\n(?: .*\n)*.*"
 MAX_CAUSE_CHARACTERS = 1000
 
@@ -52,7 +55,9 @@ def diagnose(output: str) -> tuple[str, str]:
     """The cause in the engine's words, and our remedy if we know one."""
     # Python's complaints about destructors, as it exits, come after the cause and would hide it.
     output = re.sub(_IGNORED, "", output)
-    lines = [_PREFIX.sub("", line).strip() for line in output.splitlines() if line.strip()]
+    lines = [line for line in output.splitlines() if line.strip()]
+    lines = [line for line in lines if not _HARMLESS.search(line)] or lines
+    lines = [_PREFIX.sub("", line).strip() for line in lines]
     first_error = next((at for at, line in enumerate(lines) if _ERROR.search(line)), None)
     # What came before the first error were warnings, which a good start has too.
     suspects = lines[-10:] if first_error is None else lines[first_error:]

@@ -1,12 +1,19 @@
 """One engine that we launch: on loopback, with a random key, restarted when it dies or hangs."""
 
 import logging
+import math
+import re
 import secrets
+import shlex
 import shutil
 import socket
+import threading
 import time
+from collections.abc import Callable
+from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import msgspec
@@ -15,14 +22,19 @@ from llm_server.config.settings import Config, Document, EngineSettings, Launch,
 from llm_server.fleet.monitor import engine_id
 from llm_server.launch.children import Child, ChildState, Janitor, LaunchError
 from llm_server.launch.engines.diagnosis import diagnose
+from llm_server.launch.engines.families import ModelTraits
+from llm_server.launch.engines.guesses import PACER, most_sequences, to_give_up
+from llm_server.launch.engines.installation import find_vllm
 from llm_server.launch.engines.lifecycle import SERVES, Event, after, first_phase
 from llm_server.launch.engines.pacing import METRICS_VARIABLE, pacer_environment
 from llm_server.launch.engines.petals_command import petals_command
-from llm_server.launch.engines.vllm_command import adapter_sources, vllm_command
+from llm_server.launch.engines.vllm_command import VllmStart, adapter_sources, plan_start
 from llm_server.policy.catalog import EngineCard
 from llm_server.policy.launch_status import Phase
 from llm_server.policy.validation import pick
+from llm_server.protocol.events import Json
 from llm_server.standalone.pacer.contract import SCHEDULER
+from llm_server.telemetry.log import write_text
 
 START_SECONDS = 3600.0  # the first start downloads the model
 STOP_SECONDS = 10.0
@@ -58,8 +70,13 @@ class EngineState(msgspec.Struct):
     restarting: bool = False
     replaced: bool = False  # it leaves as soon as its successor takes requests
     fallback: "EngineState | None" = None  # what comes back if this one does not start
-    pacer_failure: str = ""  # why it runs without the pacer that it should have
-    paced_command: list[str] | None = None  # kept until it has started without the pacer
+    # Of a vLLM. Its command is empty until the model's files have been read.
+    model: ModelTraits = ModelTraits()
+    guesses: dict[str, list[str]] = {}  # those that its command has; see guesses.py
+    given_up: dict[
+        str, str
+    ] = {}  # those that it goes without, each with the failure that was blamed
+    most_sequences: int | None = None  # as it asked for, when a start failed
 
     def note(self, event: Event) -> None:
         self.phase = after(self.phase, event)
@@ -87,6 +104,7 @@ class LaunchedEngine:
         self.settings = replace(settings, url=self.url)
         self.id = engine_id(self.settings)
         self.child = Child.resume(self.state.child, janitor)
+        self._planning: Future[VllmStart] | None = None
 
     @classmethod
     def resume(cls, state: EngineState, config: Config, janitor: Janitor) -> "LaunchedEngine":
@@ -102,6 +120,22 @@ class LaunchedEngine:
             own["kind"] = self.settings.kind
         self.state.document = document | own
         self.settings = engine_settings(self.state.name, self.state.document)
+
+    def published_traits(self) -> Json:
+        """What the web processes cannot learn from the engine itself; see LaunchStatus."""
+        model, words = self.state.model, " ".join(self.state.child.command).replace("_", "-")
+        if not model.model_type:
+            return {}
+        pixels = re.findall(r"max-pixels\W+(\d+)", words)
+        return {
+            "model_type": model.model_type,
+            "tools": "--tool-call-parser" in words,
+            "reasoning": "--reasoning-parser" in words,
+            "images": model.sees_images,
+            "image_pixels": int(pixels[-1]) if pixels else None,
+            "window": model.window,
+            "window_layers": model.window_layers,
+        }
 
     def pending(self, config: Config) -> list[str]:
         """What a restart would change."""
@@ -128,10 +162,34 @@ class LaunchedEngine:
             self._check_health(card, restart_after)
         elif may_start and self.child.due and state.phase in (Phase.LOADING, Phase.FAILED):
             try:
-                self._empty_metrics_folder()
-                self.child.start()
+                if state.child.command or self._has_planned():
+                    self._empty_metrics_folder()
+                    self.child.start()
             except (LaunchError, OSError) as error:
                 self._note_failure(str(error), hopeless=True)
+
+    def _has_planned(self) -> bool:
+        """Works out vLLM's command in a thread, so that a slow hub holds up nothing else."""
+        state, port = self.state, self.url.rpartition(":")[2]
+        if self._planning is None:
+            choices = list(state.given_up), state.most_sequences
+            self._planning = _in_a_thread(
+                partial(plan_start, self.launch, port, self._config, self.settings, *choices)
+            )
+        if not self._planning.done():
+            return False
+        planning, self._planning = self._planning, None
+        start = planning.result()
+        state.model, state.guesses = start.model, start.guesses
+        state.child.command = [*start.command, *self.launch.args]
+        state.child.env |= start.env | dict(self.launch.env)
+        if SCHEDULER in state.child.command:
+            state.child.env |= pacer_environment(
+                self.launch, _metrics_folder(self._config, state.name)
+            )
+        for name, flags in start.guesses.items():
+            write_text(f"{self.child.name}: for {name}, it gets {shlex.join(flags)}")
+        return True
 
     def _check_health(self, card: EngineCard | None, restart_after: float) -> None:
         state, now = self.state, time.monotonic()
@@ -146,10 +204,10 @@ class LaunchedEngine:
             state.load_seconds = running_for
             state.up_since = state.up_at = state.busy_at = now
             state.fallback, state.restarting, state.known_down = None, False, False
-            state.paced_command = None
             return
         else:
-            hangs = running_for > START_SECONDS
+            # vLLM's web server can outlive the process that failed to load the model.
+            hangs = running_for > START_SECONDS or "EngineDeadError" in self.child.last_lines(1)
         if hangs:
             _log.error("%s hangs; killing it", self.child.name)
             self.child.kill()
@@ -161,35 +219,32 @@ class LaunchedEngine:
             state.crashed = True
             state.fail(f"It ended with status {status}.")
             state.note(Event.DIED_ON_DEMAND if self.settings.swap_group else Event.DIED)
-            if _IN_THE_PACER in self.child.output():
-                self._drop_pacer("vLLM ended with an error in a step that the pacer had planned.")
+            if PACER in state.guesses and _IN_THE_PACER in self.child.output():
+                self._give_up([PACER], "vLLM ended with an error in a step that the pacer planned.")
         elif state.phase is not Phase.LEAVING:
-            cause, remedy = diagnose(self.child.output())
-            if (not remedy or "scheduler-cls" in cause) and self._drop_pacer(cause):
-                return
-            if state.paced_command:  # it fails without the pacer too, so that was not the cause
-                state.child.command, state.paced_command = state.paced_command, None
-                state.pacer_failure = ""
-            lines = [cause or f"It ended with status {status}.", remedy and f"To mend: {remedy}"]
-            self._note_failure("\n".join(filter(None, lines)), hopeless=bool(remedy))
+            self._note_failed_start(status)
 
-    def _drop_pacer(self, cause: str) -> bool:
-        """The pacer uses parts of vLLM that may change. Returns whether the engine had it."""
-        state, port = self.state, self.url.rpartition(":")[2]
-        if SCHEDULER not in state.child.command or SCHEDULER in self.launch.args:
-            return False
-        try:
-            unpaced = replace(self.settings, pacing=False)
-            command = vllm_command(self.launch, port, self._config, unpaced, {})
-        except LaunchError:
-            return False
-        state.paced_command, state.child.command = (
-            state.child.command,
-            [*command, *self.launch.args],
-        )
-        state.pacer_failure = cause or "vLLM did not start with it."
-        _log.warning("%s is started again without the pacer: %s", self.child.name, cause)
-        return True
+    def _note_failed_start(self, status: int) -> None:
+        state = self.state
+        cause, remedy = diagnose(self.child.output())
+        cause, most = cause or f"It ended with status {status}.", most_sequences(cause)
+        is_ours_to_set = self.launch.is_vllm and not self.launch.values_of("--max-num-seqs")
+        if most and is_ours_to_set and most < (state.most_sequences or math.inf):
+            _log.warning("%s is started again with --max-num-seqs %s", self.child.name, most)
+            state.most_sequences, state.child.command = most, []
+        elif names := to_give_up(state.guesses, cause, bool(remedy)):
+            self._give_up(names, cause)
+        else:
+            if state.given_up:  # it fails without them too, so they were not the cause
+                state.given_up, state.child.command = {}, []
+            self._note_failure(cause + (remedy and f"\nTo mend: {remedy}"), hopeless=bool(remedy))
+            return
+        state.child.failures = 0  # another start is to be tried, not the same again
+
+    def _give_up(self, guesses: list[str], cause: str) -> None:
+        self.state.given_up |= dict.fromkeys(guesses, cause)
+        self.state.child.command, names = [], " and ".join(guesses)
+        _log.warning("%s is started again without %s: %s", self.child.name, names, cause)
 
     def _empty_metrics_folder(self) -> None:
         """Else vLLM would report the counts, and the pacer, of its earlier runs."""
@@ -205,6 +260,20 @@ class LaunchedEngine:
         state.fail(failure)
         state.crashed, state.restarting = True, False
         _log.error("%s does not start. %s", self.child.name, failure)
+
+
+def _in_a_thread(work: Callable[[], VllmStart]) -> Future[VllmStart]:
+    """Unlike an executor's thread, this one does not keep the supervisor from ending."""
+    future: Future[VllmStart] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except Exception as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return future
 
 
 def _metrics_folder(config: Config, name: str) -> Path:
@@ -231,12 +300,11 @@ def _new_state(
     elif launch.initial_peers:
         command = petals_command(launch, port, env)
     else:
-        command = vllm_command(launch, port, config, settings, env)
+        find_vllm(launch)  # so that a missing one is refused at once
+        command = []
     name, log = settings.name, Path(config.data_dir) / f"engine-{settings.name}.log"
-    env |= launch.env
-    if SCHEDULER in command:
-        env |= pacer_environment(launch, _metrics_folder(config, name))
-    child = Child(f"engine {name}", [*command, *launch.args], janitor, env, log)
+    command += launch.args if command else ()
+    child = Child(f"engine {name}", command, janitor, env | dict(launch.env), log)
     document = config.document.get("engines", {}).get(name, {})
     return EngineState(
         name,

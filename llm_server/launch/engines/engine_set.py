@@ -5,7 +5,9 @@ and starts when the old one has finished its own and left the GPU.
 """
 
 import logging
+import math
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from llm_server.config.settings import Config, Document
@@ -64,8 +66,9 @@ class EngineSet:
                 engine.state.replaced = True
                 continue
             engine.configure(config.document["engines"][name])
-            if not engine.settings.swap_group:
+            if not (engine.settings.swap_group or engine.settings.unload_after_seconds):
                 engine.state.note(Event.WANTED)
+                engine.state.note(Event.TURN_RESUMED)
             if pending := engine.pending(config):
                 if engine.state.phase is Phase.FAILED:  # there is nothing to lose
                     self._restart(engine)
@@ -113,8 +116,11 @@ class EngineSet:
                 engine.state.failure = engine.state.failure if engine.pending(self._config) else ""
             elif engine.state.phase is Phase.FAILED and engine.state.fallback:
                 self._fall_back(engine, engine.state.fallback)
-        for group in {one.settings.swap_group for one in self.current.values()} - {None}:
-            members = [one for one in self.current.values() if one.settings.swap_group == group]
+        groups = defaultdict[str, list[LaunchedEngine]](list)
+        for engine in self.current.values():
+            if engine.settings.swap_group or engine.settings.unload_after_seconds:
+                groups[engine.settings.swap_group or engine.id].append(engine)  # or one of its own
+        for members in groups.values():
             self._take_turns(members, by_id)
 
     def stop(self, hurry: Callable[[], bool]) -> None:
@@ -201,7 +207,7 @@ class EngineSet:
             if state.phase is Phase.LOADING:
                 if position and not holder.child.running:
                     state.note(Event.EMPTIED)
-            elif not position and not next_engine(self._loaded(holder, now), wanted):
+            elif not position and self._may_stay(holder, wanted, now):
                 state.note(Event.TURN_RESUMED)
             elif state.phase is Phase.UP:
                 state.note(Event.TURN_ENDED)
@@ -223,11 +229,12 @@ class EngineSet:
         state.wanted_since = state.wanted_since or now
         return Wanted(engine.id, now - state.wanted_since, demand.waiting == demand.idle_waiting)
 
-    def _loaded(self, engine: LaunchedEngine, now: float) -> Loaded:
+    def _may_stay(self, engine: LaunchedEngine, wanted: list[Wanted], now: float) -> bool:
         state, demand = engine.state, self._demands.get(engine.id)
         idle = min(now - state.busy_at, demand.idle_seconds) if demand and not demand.waiting else 0
         stay = engine.settings.min_stay_seconds or stay_seconds(state.load_seconds)
-        return Loaded(now - state.up_since, idle, stay)
+        is_unused = idle >= (engine.settings.unload_after_seconds or math.inf)
+        return not is_unused and not next_engine(Loaded(now - state.up_since, idle, stay), wanted)
 
     def _status(self, engine: LaunchedEngine) -> LaunchStatus:
         state, group = engine.state, engine.settings.swap_group
@@ -243,5 +250,7 @@ class EngineSet:
             restarting=state.restarting,
             crashed=state.crashed,
             failure=state.failure,
-            pacer_failure=state.pacer_failure,
+            given_up=state.given_up,
+            most_sequences=state.most_sequences,
+            **engine.published_traits(),
         )

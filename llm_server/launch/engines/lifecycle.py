@@ -3,7 +3,8 @@
 An engine is always in one phase (policy/launch_status.py describes them). engine.py and
 engine_set.py notice events, and nothing but this table changes the phase.
 
-An engine is *on demand* if it runs only while requests want it, as in a swap group.
+An engine is *on demand* if it is in a swap group: it starts only when requests want it. One with
+`unload_after_seconds` starts at once, but its turn ends when it has been idle for that long.
 """
 
 from enum import Enum, auto

@@ -6,7 +6,7 @@ from pathlib import Path
 from llm_server import standalone
 from llm_server.config.settings import EngineSettings, Launch
 from llm_server.engines.vllm import PACER_FLAGS, SCHEDULING_FLAGS
-from llm_server.protocol.events import Json
+from llm_server.launch.engines.families import ModelTraits
 from llm_server.standalone.pacer.contract import FIXED_CHUNK, FIXED_STEP
 
 METRICS_VARIABLE = "PROMETHEUS_MULTIPROC_DIR"  # lets the scheduler's process add to /metrics
@@ -34,12 +34,12 @@ def pacer_environment(launch: Launch, metrics: Path) -> dict[str, str]:
     }
 
 
-def fixed_chunk_flags(launch: Launch, model: Json | None) -> list[str]:
-    """`model` is its config.json; or None if it must read each prompt whole."""
+def fixed_chunk_flags(launch: Launch, model: ModelTraits | None) -> list[str]:
+    """`model` is None if it must read each prompt whole."""
     wanted = {_POLICY: SCHEDULING_FLAGS[_POLICY]}
     if model is None:
         return _not_given(launch, wanted)
-    sees_images = "vision_config" in model
+    sees_images = model.sees_images
     chunk = IMAGE_CHUNK if sees_images else FIXED_CHUNK
     enlarges_images = sees_images and launch.values_of("--mm-processor-kwargs")
     # vLLM refuses a chunk larger than its context, and a step smaller than its batch or a video.

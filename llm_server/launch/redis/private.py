@@ -126,14 +126,18 @@ class PrivateRedis:
 
 
 @contextmanager
-def open_store(config: Config) -> Iterator[Store]:
-    """For a command, whether or not `serve` is running."""
+def open_store(config: Config, shared: bool = False) -> Iterator[Store]:
+    """For a command, whether or not `serve` is running.
+
+    With `shared`, other commands need not wait for this one, if `serve` is what runs Redis.
+    """
     with ExitStack() as cleanup:
         url = config.redis
         if not url:
             private = PrivateRedis(config)
             is_owner = os.geteuid() == Path(config.data_dir).stat().st_uid
-            if is_owner or private.answers():  # else we would leave files that the owner cannot use
+            # Someone else would leave files that the owner cannot use.
+            if not shared if private.answers() else is_owner:
                 cleanup.enter_context(private.turn())
             if not private.answers():
                 if not is_owner:

@@ -4,17 +4,20 @@ All generations accept on one socket, which the supervisor holds, so the port ne
 one retires only when the new one has started, and ends when its last request has.
 """
 
+import json
 import os
 import signal
 import socket
 import time
 from collections import Counter
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
+from tempfile import NamedTemporaryFile
 
 import msgspec
 
+from llm_server.config.settings import Document
 from llm_server.config.source import RESOLVED_VARIABLE
 from llm_server.launch.children import Child, ChildState, Janitor, LaunchError, python_module
 from llm_server.runtime.supervised import LISTENER_VARIABLE, REPORT_VARIABLE, RETIRE
@@ -148,3 +151,18 @@ class Generations:
         child.signal_all(RETIRE)
         child.ask_to_stop(_FOR_EVER)
         self._retiring.append(child)
+
+
+def try_generation(resolved: Document, serves: bool) -> None:
+    """Raises LaunchError unless one process boots. It has no engine, and a port of its own."""
+    with closing(Janitor()) as janitor, NamedTemporaryFile("w") as file:
+        json.dump(resolved | {"engines": {}, "processes": 1}, file)
+        file.flush()
+        trial = Generations(GenerationsState.open("127.0.0.1:0" if serves else None), janitor)
+        trial.start(Path(file.name), 1)
+        while trial.starting:
+            time.sleep(0.05)
+            trial.tend()
+        trial.stop(0, bool)
+    if trial.failure:
+        raise LaunchError(trial.failure)

@@ -19,7 +19,7 @@ from llm_server.launch.reload.generations import GenerationsState
 from llm_server.telemetry.log import flush_log
 
 HANDOVER_VARIABLE = "LLM_SERVER_HANDOVER"
-TRIAL_SECONDS = 60.0
+TRIAL_SECONDS = 90.0
 SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
 

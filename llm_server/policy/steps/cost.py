@@ -36,7 +36,7 @@ def measure_prompt(draft: Draft) -> None:
         # Looked at first, since measuring takes several copies of a huge prompt.
         texts = (one["content"] for one in messages if isinstance(one["content"], str))
         _refuse_if_hopeless(draft, tokens_by_bytes(sum(map(len, texts))))
-        draft.sizes = PromptSizes.of_chat(draft.fields)
+        draft.sizes = PromptSizes.of_chat(draft.fields, draft.model.image_rule)
     _refuse_if_hopeless(draft, largest := max(draft.sizes.by_bytes))
     if (most := draft.tightest("max_prompt_tokens")) and largest > most:
         message = f"The prompt is about {largest} tokens; your limit is {most}."

@@ -20,6 +20,9 @@ from .step_cost import StepCost, Work, chunk_work
 LONGEST_STEP = 0.115  # seconds, while somebody reads a reply: a longer gap shows as a stutter
 LONGEST_UNWATCHED_STEP = 0.14  # while nobody does. A newcomer waits for one such step
 LONGEST_CHAT_STEP = 0.22  # of chat's own prompts, where each cut delays a first token
+# While no more replies than this would stutter, such a step may be up to twice as long, on a card
+# where the cuts would else take over a twentieth of the time.
+FEW_READERS = 2
 READING_SPEED = 31  # tokens a second
 MOST_CREDIT = 2 * LONGEST_STEP  # with more saved up, chat would stand still for turn after turn
 MOST_DEBT = 2.0  # seconds that chat's replies may make up for, after they were held up
@@ -109,7 +112,10 @@ def plan_step(cost: StepCost, limits: Limits, demand: Demand, balance: Balance) 
             return Plan(served, chunks, work, chat, interval, left_over, idle_waits)
 
     beside = together if goes_along else chat
-    chunks, work = _fill(cost, limits, beside, prompts[CHAT], LONGEST_CHAT_STEP)
+    seconds = LONGEST_CHAT_STEP
+    if chat.tokens <= FEW_READERS:
+        seconds = min(max(seconds, 20 * cost.seconds(Work(1))), 2 * seconds)
+    chunks, work = _fill(cost, limits, beside, prompts[CHAT], seconds)
     chat_work = chat
     for prompt, tokens in chunks:
         chat_work = chat_work.plus(chunk_work(prompt.done, tokens))

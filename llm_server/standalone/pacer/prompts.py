@@ -49,7 +49,7 @@ class Holder(NamedTuple):
 def due_at(prompt: Prompt, seconds_to_read: float) -> float:
     if prompt.priority == CHAT:
         return seconds_to_read  # it is the time that counts, which is longer deep in a prompt
-    return prompt.arrived + PATIENCE * seconds_to_read
+    return min(prompt.due, prompt.arrived + PATIENCE * seconds_to_read)
 
 
 def retry_at(refused_since: float, now: float) -> float:

@@ -289,7 +289,7 @@ class _Steering:
             return False
         prompt.done, prompt.left, prompt.least = done, left, self._least
         seconds = self.pacer.fit.cost.seconds(chunk_work(done, left))
-        prompt.due = min(prompt.due, due_at(prompt, seconds))
+        prompt.due = due_at(prompt, seconds)
         for item in request.mm_features if vllm.scheduler_config.disable_chunked_mm_input else ():
             start, length = item.mm_position.offset, item.mm_position.length
             if start - self._least < done < start + length:

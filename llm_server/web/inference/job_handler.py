@@ -1,38 +1,30 @@
-"""A request that runs a job: from its key and body to its reply."""
+"""The HTTP side of a request that runs a job: its reply, its receipt and its line in the log."""
 
-import math
 import time
 from collections.abc import Generator
-from contextlib import suppress
+from contextlib import closing, suppress
 from wsgiref.types import WSGIEnvironment
 
 from flask import Response
 from msgspec import structs
 
+from llm_server.accounts.callers import Caller
 from llm_server.config.settings import MIB
-from llm_server.engines.control import Cancellation, ClientGoneError, Events
-from llm_server.policy.changes import Changes
+from llm_server.engines.control import ClientGoneError, Events
 from llm_server.policy.dialects.base import Dialect
-from llm_server.policy.grammar_cost import QUICK_READING_MS
-from llm_server.policy.plan import Plan, plan_request
 from llm_server.policy.validation import request_schema
 from llm_server.protocol import bulk
-from llm_server.protocol.errors import ApiError, invalid
+from llm_server.protocol.errors import ApiError, engine_unavailable
 from llm_server.protocol.events import Delta
 from llm_server.protocol.job import Operation
-from llm_server.protocol.json_body import parse_object
 from llm_server.protocol.receipt import Receipt, free_receipt
 from llm_server.protocol.replies.base import Reply
 from llm_server.protocol.replies.responses import ResponsesReply
-from llm_server.scheduling.refusals import duration_text, explain
+from llm_server.scheduling.refusals import duration_text
 from llm_server.scheduling.request import BULKY_BYTES, QueuedRequest
 from llm_server.store.connection import StoreUnavailableError
-from llm_server.store.queue import Allowance, TicketSpec
-from llm_server.web.server.addresses import client_address
-from llm_server.web.server.authentication import Caller
-from llm_server.web.server.bodies import Body
+from llm_server.web.inference.admission import Admitter
 from llm_server.web.server.brakes import BrakedError
-from llm_server.web.server.kept_responses import ResponseMemory
 from llm_server.web.server.middleware import context_of
 from llm_server.web.server.responses import (
     error_response,
@@ -46,13 +38,7 @@ from llm_server.worker.crashes import crashed, release_frames
 HOLD_HEADERS_SECONDS = 10.0
 KEEP_ALIVE_SECONDS = 5.0
 MAX_PLAIN_REPLY_BYTES = 128 * MIB
-ENGINE_LOOP_SHARE = 0.03  # of the time of an engine's API server, for one user's slower grammars
-
 _STREAM_HEADERS = (("Cache-Control", "no-cache"), ("X-Accel-Buffering", "no"))
-
-
-class _StaleCallerError(Exception):
-    """The caller's account has changed since it was cached."""
 
 
 def answer_job(service: Service, dialect: Dialect, environ: WSGIEnvironment) -> Response:
@@ -69,30 +55,29 @@ class JobHandler:
         self._context = context_of(environ)
         self._context.route = dialect.path
         self._context.on_close = self._close
-        self._cancellation = Cancellation()
-        self._changes = Changes()
-        self._memory: ResponseMemory | None = None
-        self._body: Body | None = None
+        self._admitter = Admitter(service, dialect, environ)
         self._unsettled: QueuedRequest | None = None
         self._events: Events | None = None
-        self._left: Allowance = {}
         self._queued_seconds = 0.0
         self._sender: str | None = None  # whose refusal it would be
         self._bulk_bytes = 0
 
     def respond(self) -> Response:
         try:
-            request, plan = self._enter()
-            reply = self._dialect.reply(
-                self._context.id, int(time.time()), plan.reply, request.usage
-            )
+            caller, admitter = self._service.caller(self._environ, cached=True), self._admitter
+            self._brake(caller)
+            admitter.admit(caller, self._write_refusal)
+            self._unsettled, plan = admitter.request, admitter.plan
+            usage = admitter.request.usage
+            reply = self._dialect.reply(self._context.id, int(time.time()), plan.reply, usage)
             self._context.client.watch_for_leaving(
-                lambda: self._cancellation.cancel(ClientGoneError())
+                lambda: admitter.cancellation.cancel(ClientGoneError())
             )
-            compacts = plan.bulk_bytes > BULKY_BYTES or plan.job.operation is Operation.EMBEDDINGS
-            self._events = request.events(self._check_caller, self._compact if compacts else bool)
+            self._events = (
+                self._pieces_from_any_model(reply) if admitter.may_move else self._pieces()
+            )
             if plan.job.stream:
-                return self._begin_stream(request, self._events, reply)
+                return self._begin_stream(self._events, reply)
             payload = reply.whole([choice for choices in self._events for choice in choices])
             self._keep(reply)
             self._finish(None)
@@ -108,31 +93,35 @@ class JobHandler:
             self._finish(error)
             return error_response(error, self._dialect.reply.error_body(error), self._headers())
 
-    def _enter(self) -> tuple[QueuedRequest, Plan]:
-        caller = self._service.caller(self._environ, cached=True)
-        self._brake(caller)
-        body = self._body = Body(
-            self._environ, caller.config.http, self._service.budget, caller.user
-        )
-        raw: bytes | ApiError
-        try:
-            raw = body.read()
-        except ApiError as error:
-            raw = error
-        while True:
+    def _pieces(self) -> Events:
+        admitter, plan = self._admitter, self._admitter.plan
+        compacts = plan.bulk_bytes > BULKY_BYTES or plan.job.operation is Operation.EMBEDDINGS
+        return admitter.request.events(self._check_caller, self._compact if compacts else bool)
+
+    def _pieces_from_any_model(self, reply: Reply) -> Events:
+        """The request may move to another model for as long as nothing of its reply has come."""
+        admitter, first, cause = self._admitter, self._admitter.request, None
+        with closing(self._pieces()) as events:
             try:
-                if isinstance(raw, ApiError):
-                    raise raw
-                return self._admit(*self._plan(caller, body, raw))
-            except _StaleCallerError:
-                pass
-            except StoreUnavailableError:
-                raise
+                deltas: list[Delta] = []
+                for deltas in events:
+                    if deltas:
+                        break
+                    if admitter.is_due_to_move() and admitter.move():
+                        cause = engine_unavailable()
+                        break
+                    yield deltas
             except ApiError as error:
-                if self._write_refusal(caller, error):
+                if not admitter.move(cause := error):
                     raise
-            self._check_caller()
-            caller = self._service.caller(self._environ, cached=True)
+            if cause is None:
+                yield deltas
+                yield from events
+                return
+        first.withdraw(cause)
+        self._unsettled, reply.usage = admitter.request, admitter.request.usage
+        reply.options.model = admitter.plan.model.id
+        yield from self._pieces()
 
     def _check_caller(self) -> None:
         self._service.authenticator.identify(self._environ)
@@ -156,64 +145,7 @@ class JobHandler:
                 400, None, f"The reply is over {MAX_PLAIN_REPLY_BYTES:,} bytes; {advice}."
             )
 
-    def _plan(self, caller: Caller, body: Body, raw: bytes) -> tuple[Caller, Plan]:
-        strict = self._environ.get("HTTP_X_STRICT", "").lower() not in ("", "0", "false", "no")
-        self._changes = Changes(strict, self._dialect.names)
-        budget = self._service.budget
-        with budget.paced(caller.user):
-            raw = body.decoded(raw)
-            fields, size = budget.compute(len(raw), parse_object, raw), len(raw)
-            caller = self._service.authenticator.as_person(caller, self._environ, fields)
-            self._context.person = caller.person
-            if self._dialect.schema == "responses":
-                self._memory = self._service.response_memory(caller)
-                fields = self._memory.expand(fields)
-                body.add(self._memory.bytes_read)
-                size += self._memory.bytes_read
-            catalog, config, changes = self._service.catalog, caller.config, self._changes
-            request = self._dialect, fields, caller.limits, caller.salt, catalog, config, changes
-            plan = budget.compute(size, plan_request, *request)
-            if plan.grammar_ms > QUICK_READING_MS:
-                budget.rest(caller.user, plan.grammar_ms / 1000, ENGINE_LOOP_SHARE)
-            if self._memory and plan.job.operation.generates:
-                budget.compute(
-                    size, self._memory.prepare, self._context.id, fields, plan.reply, changes
-                )
-        self._context.model = plan.model.id
-        return caller, plan
-
-    def _admit(self, caller: Caller, plan: Plan) -> tuple[QueuedRequest, Plan]:
-        if self._body and plan.bulk_bytes > BULKY_BYTES and not plan.job.stream:
-            self._body.await_reply_room(plan.bulk_bytes, caller.config.queue.max_plain_wait_seconds)
-        address = client_address(self._environ, caller.config.trusted_networks)
-        network = self._service.network_of(address) if caller.key else None
-        request = self._service.new_request(
-            plan, _ticket(self._context.id, caller, plan), self._cancellation
-        )
-        tier, strict = caller.tier, self._changes.strict
-        may_swap = tier.may_swap and (caller.person_tier or tier).may_swap
-        admission = request.admit(self._max_wait(), network, strict, tier.over_quota, may_swap)
-        if admission.stale:
-            raise _StaleCallerError
-        self._left = admission.left or {}
-        if admission.refused:
-            raise self._dialect.in_own_words(explain(admission.refused, plan))
-        self._unsettled = request
-        if admission.output < plan.job.max_tokens:
-            what = f"lowered to {admission.output}, to fit your tokens left"
-            self._changes.note(plan.limit_field or "max_tokens", what)
-        return request, plan
-
-    def _max_wait(self) -> float | None:
-        text = self._environ.get("HTTP_X_MAX_WAIT")
-        if text is None:
-            return None
-        with suppress(ValueError):
-            if 0 <= (seconds := float(text)) < math.inf:
-                return min(seconds, 1e6)
-        raise invalid("X-Max-Wait", "this header must be a number of seconds")
-
-    def _begin_stream(self, request: QueuedRequest, events: Events, reply: Reply) -> Response:
+    def _begin_stream(self, events: Events, reply: Reply) -> Response:
         """The status line waits for the engine's first event, so that its refusal is a real 400."""
         first: list[Delta] = []
         for first in events:
@@ -221,16 +153,16 @@ class JobHandler:
                 break
         self._context.stream = True
         self._context.client.watch_writes()
-        self._queued_seconds = request.queued_seconds
+        self._queued_seconds = self._admitter.request.queued_seconds
         return Response(
-            self._stream(request, events, reply, first),
+            self._stream(events, reply, first),
             headers=[*_STREAM_HEADERS, *self._headers()],
             content_type="text/event-stream; charset=utf-8",
             direct_passthrough=True,
         )
 
     def _stream(
-        self, request: QueuedRequest, events: Events, reply: Reply, deltas: list[Delta] | None
+        self, events: Events, reply: Reply, deltas: list[Delta] | None
     ) -> Generator[bytes, None, None]:
         client = self._context.client
         written_at = 0.0
@@ -239,7 +171,7 @@ class JobHandler:
                 now = time.monotonic()
                 out = b"".join(map(reply.piece, deltas))
                 if not out and now - written_at >= KEEP_ALIVE_SECONDS:
-                    out = reply.keep_alive(_status(request))
+                    out = reply.keep_alive(_status(self._admitter.request))
                 if out:
                     written_at, client.writing = now, True
                     yield out
@@ -259,8 +191,8 @@ class JobHandler:
         yield last
 
     def _keep(self, reply: Reply) -> None:
-        if self._memory and isinstance(reply, ResponsesReply) and reply.options.secret:
-            self._memory.keep(reply.finished())
+        if self._admitter.memory and isinstance(reply, ResponsesReply) and reply.options.secret:
+            self._admitter.memory.keep(reply.finished())
 
     def _as_api_error(self, failure: Exception) -> ApiError:
         if isinstance(failure, ApiError):
@@ -284,7 +216,7 @@ class JobHandler:
         if request is None:
             return
         self._queued_seconds = request.queued_seconds
-        self._left = request.settle(error, receipt)
+        self._admitter.left = request.settle(error, receipt)
         self._record(request.receipt or receipt)
 
     def _record(self, receipt: Receipt) -> None:
@@ -299,7 +231,7 @@ class JobHandler:
         counters.add(f"tokens\t{receipt.model}\tcompletion", receipt.completion_tokens or 0)
         if receipt.cached_tokens:
             counters.add(f"cached_tokens\t{receipt.model}", receipt.cached_tokens)
-        for field in self._changes.fields:
+        for field in self._admitter.changes.fields:
             known = field in request_schema(self._dialect.schema).fields
             counters.add(f"policy_changes\t{field if known else 'other'}")
 
@@ -307,8 +239,8 @@ class JobHandler:
         # A stream whose write failed, or that never started, ends only here.
         if self._unsettled:
             self._finish(ClientGoneError())
-        if self._body:
-            self._body.release()
+        if self._admitter.body:
+            self._admitter.body.release()
 
     def _write_refusal(self, caller: Caller, error: ApiError) -> bool:
         """False if the caller's key has changed, so that the request must be judged again."""
@@ -327,45 +259,18 @@ class JobHandler:
 
     def _receipt(self, error: Exception | None) -> Receipt:
         context, route = self._context, self._dialect.path
-        model, changed = context.model, self._changes.fields
+        model, changed = context.model, self._admitter.changes.fields
         receipt = free_receipt(context.id, int(time.time()), route, model, changed, error)
         return structs.replace(receipt, key_id=context.key_id, person=context.person)
 
     def _headers(self) -> list[tuple[str, str]]:
-        headers = rate_limit_headers(self._left)
+        headers = rate_limit_headers(self._admitter.left)
         headers.append(("X-Queue-Time-Ms", str(round(self._queued_seconds * 1000))))
-        if self._changes.fields:
-            headers.append(("X-Changed-Fields", self._changes.header()))
+        if self._admitter.changes.fields:
+            headers.append(("X-Changed-Fields", self._admitter.changes.header()))
         if self._dialect.schema == "messages":
             headers.append(("Request-Id", self._context.id))
         return headers
-
-
-def _ticket(request_id: str, caller: Caller, plan: Plan) -> TicketSpec:
-    job = plan.job
-    return TicketSpec(
-        id=request_id,
-        user=caller.user,
-        key=caller.meter,
-        version=caller.version,
-        model=plan.model.id,
-        pool=plan.model.pool,
-        prompt=job.prompt_estimate,
-        output=job.max_tokens,
-        sequences=job.sequences,
-        width=plan.width,
-        limits=caller.tier.numbers,
-        key_limits=caller.key_limits.numbers if caller.key_limits else None,
-        weight=caller.tier.weight,
-        lane="idle" if plan.idle_lane else "main",
-        only=plan.model.only,
-        exact_size=plan.exact_sizes or None,
-        prefix_hashes=plan.prefix_hashes,
-        counts_as_one=(job.operation.uses_model and not job.operation.generates) or None,
-        least_output=plan.least_output or None,
-        scopes=caller.scopes or None,
-        person=caller.scopes[-1].id if caller.person else None,
-    )
 
 
 def _status(request: QueuedRequest) -> str:

@@ -85,11 +85,13 @@ def api_routes(service: Service) -> Blueprint:
         service.pace_stranger(request.environ)
         service.refuse_if_draining()
         service.check_store()
-        engines: Sequence[EngineCard] = service.catalog.cards
+        engines: Sequence[EngineCard] = [one for one in service.catalog.cards if not one.optional]
         if name := request.args.get("model"):
             if not (found := service.catalog.find(name, ())) and service.catalog.complete:
                 raise not_found(name)
             engines = found.engines if found else ()
+        elif service.catalog.cards and not engines:
+            return json_response({"status": "ready"})
         # One that is asleep gets no request, and so never wakes, unless it counts as ready.
         if not any(engine.serving or (engine.asleep and engine.coming) for engine in engines):
             loading = any(engine.coming for engine in engines)

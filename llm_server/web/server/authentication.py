@@ -2,16 +2,17 @@
 
 import math
 import time
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from wsgiref.types import WSGIEnvironment
 
+from llm_server.accounts.callers import Caller
 from llm_server.accounts.keys import KEY_PREFIX, Keys, is_usable
 from llm_server.accounts.standing import refuse_if_banned, refuse_if_lapsed, standing_of
-from llm_server.config.settings import Config, Limits, Tier
+from llm_server.config.settings import Config, Limits
 from llm_server.protocol.errors import ApiError, invalid
 from llm_server.protocol.events import Json
 from llm_server.runtime.process import Process
-from llm_server.store.accounts import Accounts, Key, has_passed, hash_secret
+from llm_server.store.accounts import Accounts, has_passed, hash_secret
 from llm_server.store.queue import Scope
 from llm_server.web.server.addresses import client_address, subscriber
 
@@ -20,35 +21,6 @@ MAX_PERSON_CHARACTERS = 256
 UNNAMED = "(unnamed)"  # all whom a front end does not name share one person's limits
 
 _PERSON_HEADERS = ("HTTP_X_END_USER", "HTTP_X_OPENWEBUI_USER_ID", "HTTP_X_OPENWEBUI_USER_EMAIL")
-
-
-@dataclass(frozen=True, slots=True)
-class Caller:
-    """Who sent a request, and the limits that apply to them."""
-
-    user: str  # the id
-    name: str
-    key: Key | None  # None for an anonymous caller
-    version: str | None
-    tier_name: str
-    tier: Tier
-    key_limits: Limits | None
-    salt: str
-    admin: bool
-    config: Config  # the one that all this was derived from
-    scopes: tuple[Scope, ...] = ()
-    role: str | None = None
-    good_until: float = math.inf  # when a boost or the like ends
-    person: str | None = None  # whom a front end has named
-    person_tier: Tier | None = None
-
-    @property
-    def limits(self) -> tuple[Limits, ...]:
-        return tuple(filter(None, (self.tier, self.key_limits, self.person_tier)))
-
-    @property
-    def meter(self) -> str:
-        return self.key.meter if self.key else self.user
 
 
 class Authenticator:

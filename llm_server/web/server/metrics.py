@@ -41,7 +41,7 @@ _ENGINE_GAUGES = {
     "kv_tokens_kept": "KV-cache tokens that are kept for warm conversations",
     "long_prompts": "Long prompts that are being read",
     "short_prompts": "Short prompts that are being read",
-    "engine_up": "Whether the engine has a worker, and is healthy or asleep in its swap group",
+    "engine_up": "Whether the engine has a worker and is healthy or asleep; or else is optional",
     "engine_pacer": "1 if the pacer sizes its steps, -1 if the pacer has failed, else 0",
 }
 
@@ -111,7 +111,7 @@ class _StoreCollector(Collector):
                 *(
                     load.long_lanes,
                     load.short_lanes,
-                    (card.up or card.stopping) and bool(card.workers),
+                    card.optional or ((card.up or card.stopping) and bool(card.workers)),
                 ),
                 {"on": 1, "failed": -1}.get(card.pacer_status, 0),
             )

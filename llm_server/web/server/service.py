@@ -4,6 +4,7 @@ import time
 from functools import cached_property, lru_cache
 from wsgiref.types import WSGIEnvironment
 
+from llm_server.accounts.callers import Caller
 from llm_server.accounts.identities import Identities
 from llm_server.accounts.keys import describe_key
 from llm_server.accounts.own_keys import OwnKeys
@@ -28,7 +29,7 @@ from llm_server.store.health import check_writable
 from llm_server.store.queue import TicketSpec
 from llm_server.store.responses import KeptResponses
 from llm_server.web.server.addresses import Address, client_address, network, subscriber
-from llm_server.web.server.authentication import Authenticator, Caller
+from llm_server.web.server.authentication import Authenticator
 from llm_server.web.server.bodies import Body, BodyBudget
 from llm_server.web.server.brakes import Brake, BrakedError, RepeatCounter
 from llm_server.web.server.kept_responses import ResponseMemory

@@ -6,13 +6,13 @@ from itertools import chain
 from flask import Blueprint, Response, request
 from werkzeug.exceptions import MethodNotAllowed, NotFound
 
+from llm_server.accounts.callers import Caller
 from llm_server.accounts.values import Rows
 from llm_server.admin.table import OPERATIONS
 from llm_server.config.settings import MIB
 from llm_server.protocol.errors import ApiError
 from llm_server.protocol.events import Json
 from llm_server.reports.tables import as_csv, csv_pieces, json_pieces
-from llm_server.web.server.authentication import Caller
 from llm_server.web.server.responses import PRIVATE, in_turns, json_response
 from llm_server.web.server.service import Service
 from llm_server.web.site.member_api import member_routes

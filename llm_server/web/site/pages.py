@@ -44,7 +44,8 @@ def page_routes(service: Service) -> Blueprint:
         tier, base = service.config.tiers[service.config.default_tier], base_url(service)
         usable = (one.id for one in service.catalog.listed([tier]) if _chats(one, tier.may_swap))
         snippets = _snippets(base, next(usable, ""))
-        return page("home", models=model_statuses(service), base=base, snippets=snippets)
+        models, fallbacks = model_statuses(service), _fallbacks(service)
+        return page("home", models=models, fallbacks=fallbacks, base=base, snippets=snippets)
 
     @routes.get("/member")
     def member() -> Response:
@@ -83,6 +84,16 @@ def model_statuses(
         pools = service.queue.snapshot()["pools"]
     models = service.catalog.listed(limits)
     return [_status(model, pools) | {"chat": _chats(model, may_swap)} for model in models]
+
+
+def _fallbacks(service: Service) -> list[Json]:
+    """Only of an engine that we launch ourselves do we know that it is here."""
+    return [
+        {"model": name, "fallback": settings.fallback, "is_here": bool(other and other.launch)}
+        for name, settings in service.config.models.items()
+        if settings.fallback
+        for other in [service.catalog.find(settings.fallback, ())]
+    ]
 
 
 def _chats(model: Model, may_swap: bool) -> bool:

@@ -9,10 +9,10 @@ from functools import partial
 from types import SimpleNamespace
 
 import bench.simulator  # noqa: F401  # it sets vLLM's environment, so it comes first
+from bench.simulator.caches import mamba_cache
 
 # isort: split
 import pytest
-import torch
 from pacer import contract, vllm_adapter
 from pacer.prompts import CHAT, HEAVY, IDLE
 from prometheus_client import REGISTRY
@@ -21,14 +21,12 @@ from vllm.config import LoRAConfig
 from vllm.lora.request import LoRARequest
 from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 from vllm.sampling_params import StructuredOutputsParams
-from vllm.v1 import kv_cache_interface as kv
 from vllm.v1.core.encoder_cache_manager import EncoderCacheManager
-from vllm.v1.core.single_type_kv_cache_manager import MambaManager
 from vllm.v1.outputs import DraftTokenIds
 from vllm.v1.request import RequestStatus
 
 from bench.simulator.clock import Clock
-from bench.simulator.engine import WORD, SimulatedEngine, attention_cache, vllm_config
+from bench.simulator.engine import WORD, SimulatedEngine, vllm_config
 from bench.timed_gpu.gpus import GPUS
 
 FAST, SLOW = GPUS["4090-8b"], GPUS["3090-27b"]
@@ -208,23 +206,11 @@ def test_images_that_cannot_be_split_are_read_beside_others(configure):
     engine.finish()
 
 
-def hybrid_cache(blocks, block):
-    cache = attention_cache(blocks, block)
-    state = {"block_size": block, "shapes": ((1, 1),), "dtypes": (torch.float32,)}
-    if hasattr(kv, "FullAttentionSpec"):  # vLLM 0.32
-        group = kv.KVCacheGroupSpec(["mamba"], kv.MambaSpec(**state, mamba_cache_mode="align"))
-    else:
-        manager = kv.ManagerConfig(MambaManager, MambaManager.Params(enable_prefix_caching=True))
-        layer = kv.KVCacheLayerConfig(manager, kv.MambaSpec(**state))
-        group = kv.KVCacheGroup.from_layers({"mamba": layer})
-    return dataclasses.replace(cache, kv_cache_groups=[*cache.kv_cache_groups, group])
-
-
 @pytest.mark.parametrize(("gpu", "block"), [(FAST, 528), (FAST, 1600), (SLOW, 160), (SLOW, 784)])
 def test_mambas_blocks_stall_no_prompt(configure, gpu, block):
     config = configure(gpu)
     vars(config.cache_config).update(block_size=block, mamba_cache_mode="align")
-    engine = Engine(gpu, config, hybrid_cache(200_000 // block, block))
+    engine = Engine(gpu, config, mamba_cache(200_000 // block, block, 1))
     assert engine.scheduler.need_mamba_block_aligned_split
     for _ in range(20):
         engine.ask(HEAVY, 50, 600)

@@ -47,13 +47,21 @@ function conversations.prompt_tokens(ticket)
   return math.ceil(known_tokens + math.max(size - known_size, 0) * (records.habits_of(ticket).density or 1))
 end
 
+-- What a sequence of this length takes of the cache beside its own tokens.
+function conversations.fixed_tokens(engine, tokens)
+  return engine.layout and math.ceil(engine.layout.fixed_tokens * math.min(tokens / engine.layout.window, 1)) or 0
+end
+
 -- What the engine should still hold. It evicts the oldest prompt first, from that prompt's end.
 function conversations.surviving_tokens(ticket, engine_id)
   local history = ticket.history
   local engine = history and history.engine == engine_id and records.pool(ticket.pool).engines[engine_id]
   if not engine then return 0 end
   local evicted = engine.kv_tokens and math.max(0, engine.allocated - history.safe_until) or 0
-  return maths.clamp(history.total - evicted, 0, history.tokens)
+  local tokens = maths.clamp(history.total - evicted, 0, history.tokens)
+  if not engine.layout then return tokens end
+  -- Such a cache can go on only from where a request ended, and in whole blocks.
+  return history.id and tokens - tokens % engine.layout.block or 0
 end
 
 -- Nothing, for a user whose prompts have lately missed the cache where we expected hits.

@@ -14,7 +14,7 @@ meter.REQUESTS, meter.TOKENS = REQUESTS, TOKENS
 local metered = {}
 
 -- The scopes whose limits hold for a ticket; and for each, those limits and its kind: user (always
--- the first), key, group or person. `user` and `row` say where its usage is, if it has any.
+-- the first), key, group, person or model. `user` and `row` say where its usage is, if it has any.
 function meter.scopes_of(ticket)
   if not metered[ticket] then
     local scopes, rules = {records.scope(ticket.user)}, {{kind = 'user', limits = ticket.limits, user = ticket.user, row = ''}}
@@ -28,9 +28,9 @@ function meter.scopes_of(ticket)
   return metered[ticket][1], metered[ticket][2]
 end
 
--- A key's and a group's limits count both lanes together. A tier has a limit for each.
+-- A key's, a group's and a model's limits count both lanes together. A tier has a limit for each.
 function meter.holds_in_both_lanes(kind)
-  return kind == 'key' or kind == 'group'
+  return kind ~= 'user' and kind ~= 'person'
 end
 
 -- A scope's `running` or `waiting`, as its limit counts them.

@@ -5,6 +5,7 @@ local prefix = call.prefix
 local receipts = {}
 
 function receipts.add(user_id, receipt)
+  if receipt == '' then return end -- the request goes on, under another ticket
   local key = prefix .. 'receipts:' .. user_id
   redis.call('LPUSH', key, receipt)
   redis.call('LTRIM', key, '0', '49')

@@ -51,7 +51,7 @@
 --   response_bytes            hash    entry, USER or "all" -> its size
 -- THE QUEUE (LANE is main or idle)
 --   tickets                   hash    id -> ticket
---   state:SCOPE               string  scope. SCOPE is USER, key:KEY, group:NAME or person:HASH
+--   state:SCOPE               string  scope. SCOPE is USER, key:KEY, group:NAME, person:HASH or model:HASH
 --   pools                     hash    name -> pool
 --   line:LANE:POOL:USER       zset    the user's waiting tickets, oldest first
 --   ready:LANE:POOL           zset    users with a ticket that may start, in fair order
@@ -138,6 +138,7 @@
 --     slots, reserved    how many it has, and how many of them are kept for newcomers
 --     used, idle_used    slots in use, and those of them in the idle lane
 --     kv_tokens          its cache's size; none if it works by slots alone
+--     layout             its CacheLayout (policy/catalog.py), if not every token costs the same
 --     memory             cache tokens counted for running tickets; idle_memory: in the idle lane
 --     growth             the part of that by which heavy replies have outgrown their estimates
 --     heavy              running tickets that are not chat
@@ -154,7 +155,7 @@
 --   safe_until      the engine's `allocated` at which eviction reaches it
 --
 -- ENGINE RECORD: what workers have published (EngineCard in policy/catalog.py).
---   id name pool slots reserved kv_tokens long_prompts paced up lease
+--   id name pool slots reserved kv_tokens layout long_prompts paced up lease
 --   card            JSON with the rest of the card
 --   workers         process -> whether the engine answers it; left_at: when the last one left
 --

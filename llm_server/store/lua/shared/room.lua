@@ -5,7 +5,7 @@ local call, warm = require('call'), require('warm')
 local room = {}
 
 function room.memory_reserve(engine)
-  return math.min(N.RESERVE, math.floor(engine.kv_tokens / 8))
+  return math.min(N.RESERVE + conversations.fixed_tokens(engine, N.RESERVE), math.floor(engine.kv_tokens / 8))
 end
 
 -- For one part. A heartbeat raises it for a reply that outgrows it. Chat starts small, since a full
@@ -14,7 +14,8 @@ function room.memory_needed(ticket, engine)
   local peak = records.habits_of(ticket).peak_output
   local likely = ticket.chat and (peak or 0) <= N.LONG_REPLY and N.GROWTH or peak and 2 * peak or N.UNKNOWN_REPLY
   local output = math.min(ticket.output, math.max(likely, N.GROWTH, ticket.least_output or 0))
-  local needed = conversations.prompt_tokens(ticket) + ticket.width * math.ceil(output)
+  local prompt = conversations.prompt_tokens(ticket)
+  local needed = prompt + ticket.width * (math.ceil(output) + conversations.fixed_tokens(engine, prompt + output))
   return math.max(math.min(needed, engine.kv_tokens - room.memory_reserve(engine)), 1)
 end
 

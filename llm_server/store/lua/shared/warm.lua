@@ -52,7 +52,7 @@ function warm.end_turn(ticket, engine, tokens, output)
   if not is_worth_it or ticket.passed or count >= N.MOST_KEPT then return end
   local stay_ends = ticket.stay_ends or now + N.STAY
   engine.kept[records.prefix_hashes(ticket):sub(-costs.HASH_LENGTH)] = {
-    tokens = tokens + output, ends = math.min(now + N.KEEP, stay_ends), stay_ends = stay_ends,
+    tokens = tokens + output + conversations.fixed_tokens(engine, tokens), ends = math.min(now + N.KEEP, stay_ends), stay_ends = stay_ends,
     counter = records.standing_of(ticket).counter, weight = ticket.weight,
   }
 end

@@ -1,0 +1,59 @@
+"""The flags that we add to a launched vLLM unasked, and which to give up if it fails. No I/O.
+
+A *guess* is a group of such flags. The operator's own flag always wins over one, and the engine
+can serve without any.
+"""
+
+import json
+import re
+from collections.abc import Collection
+
+from llm_server.config.settings import Launch
+from llm_server.launch.engines.families import ModelTraits
+
+PACER, TOOLS, REASONING, IMAGES = "the pacer", "tool calls", "reasoning", "bounds on images"
+MOST_IMAGE_PIXELS = 2**21  # holds a screenshot of 1920 x 1080; about 2,000 tokens on Qwen
+
+_BLAMED_BY = {
+    REASONING: r"(?i)reasoning.?parser|think",
+    TOOLS: r"(?i)tool.?(call.?)?parser|tool.call",
+    IMAGES: r"max_pixels|mm.processor|limit.mm",
+    PACER: r"scheduler.cls|pacer|Scheduler",
+}
+_MAMBA_BLOCKS = re.compile(r"exceeds available Mamba cache blocks \((\d+)\)")
+
+
+def guesses_for(model: ModelTraits, launch: Launch) -> dict[str, list[str]]:
+    """All but the pacer, which pacing.py adds."""
+    guesses: dict[str, list[str]] = {}
+    if launch.values_of("--config") is not None:  # our flags would win over that file's
+        return guesses
+    if model.tool_parser and launch.values_of("--tool-call-parser") is None:
+        guesses[TOOLS] = ["--enable-auto-tool-choice", "--tool-call-parser", model.tool_parser]
+    if model.reasoning_parser and launch.values_of("--reasoning-parser") is None:
+        guesses[REASONING] = ["--reasoning-parser", model.reasoning_parser]
+    bounds = {}
+    if model.sees_images and model.model_type.startswith(("qwen", "gemma4")):
+        bounds["--limit-mm-per-prompt"] = {"video": 0}  # we take none, and one must fit a step
+    if model.sees_images and model.model_type.startswith("qwen"):
+        bounds["--mm-processor-kwargs"] = {"max_pixels": MOST_IMAGE_PIXELS}
+    for flag, value in bounds.items():
+        if not any(word.replace("_", "-").startswith(flag) for word in launch.args):
+            guesses.setdefault(IMAGES, []).extend([flag, json.dumps(value)])
+    return guesses
+
+
+def to_give_up(in_use: Collection[str], cause: str, has_remedy: bool) -> list[str]:
+    """The guesses that the next start goes without, after one that failed with this cause."""
+    blamed = [name for name in in_use if re.search(_BLAMED_BY[name], cause)]
+    if has_remedy and not cause.count("error: argument"):
+        return []
+    # With no hint, the pacer is the last to go, since it matters most.
+    others = [] if has_remedy else [name for name in in_use if name != PACER] or list(in_use)
+    return blamed[:1] or others
+
+
+def most_sequences(cause: str) -> int | None:
+    """A model with Mamba layers needs a block of its cache for each sequence that it may run."""
+    found = _MAMBA_BLOCKS.search(cause)
+    return int(found[1]) if found else None

@@ -1,0 +1,198 @@
+"""Takes a request from its key and body to its place in the queue, or to another model's."""
+
+import math
+from collections.abc import Callable
+from contextlib import suppress
+from wsgiref.types import WSGIEnvironment
+
+from llm_server.accounts.callers import Caller, ticket_for
+from llm_server.config.settings import ModelSettings
+from llm_server.engines.control import Cancellation
+from llm_server.policy.changes import Changes
+from llm_server.policy.dialects.base import Dialect
+from llm_server.policy.fallback import fallback_of, may_move, settings_of
+from llm_server.policy.grammar_cost import QUICK_READING_MS
+from llm_server.policy.plan import Plan, plan_request
+from llm_server.protocol.errors import ApiError, invalid
+from llm_server.protocol.events import Json
+from llm_server.protocol.json_body import parse_object
+from llm_server.scheduling.refusals import explain
+from llm_server.scheduling.request import BULKY_BYTES, QueuedRequest
+from llm_server.store.connection import StoreUnavailableError
+from llm_server.store.queue import Allowance
+from llm_server.web.server.addresses import client_address
+from llm_server.web.server.bodies import Body
+from llm_server.web.server.kept_responses import ResponseMemory
+from llm_server.web.server.middleware import context_of
+from llm_server.web.server.service import Service
+
+ENGINE_LOOP_SHARE = 0.03  # of the time of an engine's API server, for one user's slower grammars
+
+
+class _StaleCallerError(Exception):
+    """The caller's account has changed since it was cached."""
+
+
+class Admitter:
+    """Plans and admits one request. Afterwards it has the `request`, and its `plan`."""
+
+    request: QueuedRequest
+    plan: Plan
+
+    def __init__(self, service: Service, dialect: Dialect, environ: WSGIEnvironment) -> None:
+        self._service = service
+        self._dialect = dialect
+        self._environ = environ
+        self._context = context_of(environ)
+        self.cancellation = Cancellation()
+        self.changes = Changes()
+        self.memory: ResponseMemory | None = None
+        self.body: Body | None = None
+        self.left: Allowance = {}  # of the caller's limits
+        self._raw = b""  # kept only while the request may yet move to another model
+        self._caller: Caller
+        self._asked_for = ""  # the model's name, as the client wrote it
+        self._settings: ModelSettings | None = None  # that model's
+        self._may_move = False
+
+    def admit(self, caller: Caller, write_refusal: Callable[[Caller, ApiError], bool]) -> None:
+        """`write_refusal` gives False if the caller's key has changed since it was cached."""
+        self.body = Body(self._environ, caller.config.http, self._service.budget, caller.user)
+        raw: bytes | ApiError
+        try:
+            raw = self.body.read()
+        except ApiError as error:
+            raw = error
+        while True:
+            try:
+                if isinstance(raw, ApiError):
+                    raise raw
+                return self._admit_somewhere(caller, raw)
+            except _StaleCallerError:
+                pass
+            except StoreUnavailableError:
+                raise
+            except ApiError as error:
+                if write_refusal(caller, error):
+                    raise
+            self._service.authenticator.identify(self._environ)
+            caller = self._service.caller(self._environ, cached=True)
+
+    @property
+    def may_move(self) -> bool:
+        return self._may_move
+
+    def is_due_to_move(self) -> bool:
+        """Whether it still waits, for a model that is down or has had its time."""
+        if not (self._settings and self._settings.fallback and self.request.waiting):
+            return False
+        model, patience = self.request.model, self._settings.fallback_after_seconds
+        is_late = patience is not None and self.request.queued_seconds >= patience
+        return is_late or not model or model.down
+
+    def move(self, error: ApiError | None = None) -> bool:
+        """Admits it for another model, if it can be. The old ticket is the caller's to withdraw."""
+        if not self._may_move or (error and not may_move(error, self._settings)):
+            return False
+        caller, operation, catalog = self._caller, self._dialect.operation, self._service.catalog
+        other = fallback_of(self._settings, operation, caller.limits, catalog)
+        with suppress(ApiError, _StaleCallerError):
+            if other is None and error and hasattr(self, "plan"):
+                # After a swap of models that failed, the same name can mean the old model again.
+                meant = catalog.resolve(self._asked_for, operation, caller.limits)
+                other = meant if meant.id != self.plan.model.id else None
+            if other:
+                self._may_move, changes = False, Changes(False, self._dialect.names)
+                plan = self._plan(self._parsed(self._raw) | {"model": other.id}, changes)
+                self._enter(plan, f"{self._context.id}-moved", "reject")
+                changes.note("model", f"replaced by {other.id}, as yours was not available")
+                self.changes, self._raw = changes, b""
+                return True
+        return False
+
+    def _admit_somewhere(self, caller: Caller, raw: bytes) -> None:
+        strict = self._environ.get("HTTP_X_STRICT", "").lower() not in ("", "0", "false", "no")
+        self.changes, self._caller, self._raw = Changes(strict, self._dialect.names), caller, raw
+        self._may_move = False
+        try:
+            with self._service.budget.paced(caller.user):
+                fields = self._parsed(raw)
+                self._note_wishes(fields)
+                plan = self._plan(fields, self.changes)
+                del fields
+            self._settings = plan.model.settings
+            if plan.model.down and self.move():
+                return
+            self._enter(plan, self._context.id, caller.tier.over_quota)
+        except ApiError as error:
+            if self.move(error):
+                return
+            raise
+        name_may_change = plan.model.coming and self._asked_for != plan.model.id
+        has_elsewhere = self._settings.fallback or name_may_change
+        if not has_elsewhere or self.request.idle_lane:
+            self._may_move, self._raw = False, b""
+
+    def _parsed(self, raw: bytes) -> Json:
+        assert self.body
+        raw = self.body.decoded(raw)
+        self._size = len(raw)
+        return self._service.budget.compute(len(raw), parse_object, raw)
+
+    def _note_wishes(self, fields: Json) -> None:
+        caller = self._service.authenticator.as_person(self._caller, self._environ, fields)
+        self._caller, self._context.person = caller, caller.person
+        name = self._asked_for = str(fields.get("model") or "")
+        self._settings = settings_of(name, caller.config, caller.limits)
+        is_pinned = self.changes.strict or fields.get("service_tier") == "flex"
+        self._may_move = self._dialect.operation.generates and not is_pinned
+
+    def _plan(self, fields: Json, changes: Changes) -> Plan:
+        caller, budget, size = self._caller, self._service.budget, self._size
+        memory = None
+        if self._dialect.schema == "responses" and self.body:
+            memory = self._service.response_memory(caller)
+            fields = memory.expand(fields)
+            self.body.add(memory.bytes_read)
+            size += memory.bytes_read
+        catalog, config = self._service.catalog, caller.config
+        request = self._dialect, fields, caller.limits, caller.salt, catalog, config, changes
+        plan = budget.compute(size, plan_request, *request)
+        if plan.grammar_ms > QUICK_READING_MS:
+            budget.rest(caller.user, plan.grammar_ms / 1000, ENGINE_LOOP_SHARE)
+        # A reply that is under way keeps the ids that it has.
+        if memory and plan.job.operation.generates and not hasattr(self, "plan"):
+            budget.compute(size, memory.prepare, self._context.id, fields, plan.reply, changes)
+            self.memory = memory
+        self._context.model = self._context.model or plan.model.id
+        return plan
+
+    def _enter(self, plan: Plan, ticket_id: str, over_quota: str) -> None:
+        caller = self._caller
+        if self.body and plan.bulk_bytes > BULKY_BYTES and not plan.job.stream:
+            self.body.await_reply_room(plan.bulk_bytes, caller.config.queue.max_plain_wait_seconds)
+        address = client_address(self._environ, caller.config.trusted_networks)
+        network = self._service.network_of(address) if caller.key else None
+        ticket = ticket_for(ticket_id, caller, plan)
+        request = self._service.new_request(plan, ticket, self.cancellation)
+        may_swap = caller.tier.may_swap and (caller.person_tier or caller.tier).may_swap
+        strict = plan.changes.strict
+        admission = request.admit(self._max_wait(), network, strict, over_quota, may_swap)
+        if admission.stale:
+            raise _StaleCallerError
+        self.left = admission.left or {}
+        if admission.refused:
+            raise self._dialect.in_own_words(explain(admission.refused, plan))
+        self.request, self.plan, self._context.model = request, plan, plan.model.id
+        if admission.output < plan.job.max_tokens:
+            what = f"lowered to {admission.output}, to fit your tokens left"
+            plan.changes.note(plan.limit_field or "max_tokens", what)
+
+    def _max_wait(self) -> float | None:
+        text = self._environ.get("HTTP_X_MAX_WAIT")
+        if text is None:
+            return None
+        with suppress(ValueError):
+            if 0 <= (seconds := float(text)) < math.inf:
+                return min(seconds, 1e6)
+        raise invalid("X-Max-Wait", "this header must be a number of seconds")
