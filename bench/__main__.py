@@ -5,6 +5,7 @@ import tempfile
 from pathlib import Path
 
 from bench import (
+    batches,
     capacity,
     chaos,
     community,
@@ -27,6 +28,9 @@ BENCHMARKS = {
     "stalls": stalls.worst_member,
     "store": stalls.big_store,
     "grammars": grammars.slowest_accepted,
+    "schemas": grammars.from_libraries,
+    "batch": batches.beside_others,
+    "files": batches.large_files,
     "clients": http_clients.compare,
     "large": capacity.large_requests,
     "waiting": capacity.waiting_streams,

@@ -13,8 +13,9 @@ from bench.load import chat, once
 from bench.measure import table
 from bench.record import quantile
 from llm_server.launch.engines.installation import PYTHON_VARIABLE
+from tests.support.library_schemas import library_schemas
 from tests.support.real_engines import CHAT_MODEL, direct, serve_as_init_does, timed_gpu_launch
-from tests.support.slow_grammars import SLOW_GRAMMARS, largest_accepted
+from tests.support.slow_grammars import SLOW_GRAMMARS, is_accepted, largest_accepted
 
 SECONDS = 40
 
@@ -24,21 +25,31 @@ def _asking_for(schema: Any) -> bytes:
     return chat(model="", max_tokens=1, response_format=wanted)
 
 
+def _timed(schemas: list[Any]) -> list[list[float]]:
+    """The milliseconds in which vLLM's compilers read, and compile, each."""
+    timer = str(Path(__file__).parent / "grammar_timer.py")
+    command = [os.environ[PYTHON_VARIABLE], "-P", timer, CHAT_MODEL]
+    given = "\n".join(map(json.dumps, schemas))
+    lines = subprocess.run(command, input=given, capture_output=True, text=True).stdout.splitlines()
+    return [list(map(float, line.split())) for line in lines]
+
+
+async def from_libraries(stack: Any) -> None:
+    """What zod, pydantic and public MCP servers write: our verdict beside the measured times"""
+    schemas = library_schemas(stack.folder)
+    times = dict(zip(schemas, _timed(list(schemas.values())), strict=True))
+    accepted = [name for name, schema in schemas.items() if is_accepted(schema)]
+    slowest = {max(accepted, key=lambda name: times[name][at]) for at in (0, 1)}
+    rows = [[name, "the slowest accepted", *times[name]] for name in sorted(slowest)]
+    rows += [[name, "refused", *times[name]] for name in schemas if name not in accepted]
+    table([f"of {len(schemas)} schemas", "", "ms on the event loop", "ms in a thread"], rows)
+
+
 async def slowest_accepted(stack: Any) -> None:
     """The largest accepted schema of each slow kind, in vLLM's compilers and beside a stream"""
     sizes = {name: largest_accepted(make) for name, make in SLOW_GRAMMARS.items()}
     schemas = [SLOW_GRAMMARS[name](size) for name, size in sizes.items()]
-    timer = [
-        os.environ[PYTHON_VARIABLE],
-        "-P",
-        str(Path(__file__).parent / "grammar_timer.py"),
-        CHAT_MODEL,
-    ]
-    given = "\n".join(map(json.dumps, schemas))
-    lines = subprocess.run(timer, input=given, capture_output=True, text=True).stdout.splitlines()
-    rows = [
-        [*pair, *map(float, line.split())] for pair, line in zip(sizes.items(), lines, strict=True)
-    ]
+    rows = [[*pair, *times] for pair, times in zip(sizes.items(), _timed(schemas), strict=True)]
     table(["kind", "largest size", "ms on the event loop", "ms in a thread"], rows)
 
     server = serve_as_init_does(stack, timed_gpu_launch())

@@ -147,7 +147,7 @@ async def half_cache(stack: Any) -> None:
 async def hybrids(stack: Any) -> None:
     """Models with Mamba or sliding-window layers, on a timed GPU"""
     cells = product(["4090, Mamba", "4090, windows"], ["many short", "agents"])
-    runs = [Run(*cell, way, seconds=150) for cell in cells for way in (UNCOUNTED, OURS)]
+    runs = [Run(*cell, way, seconds=150) for cell in cells for way in (ALONE, UNCOUNTED, OURS)]
     rows = [
         [*run[:3], f"{one.cache_use:.0%}", one.preemptions, one.first_token, one.work]
         for run, one in zip(runs, simulate(runs), strict=True)

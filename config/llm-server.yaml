@@ -35,6 +35,7 @@ tiers:
     concurrent: 4  # more than this wait; they are not refused
     queued: 16
     max_output_tokens: 8192
+    audio_seconds_per_day: 7200  # if an engine transcribes speech
     weight: 2  # the share of a busy engine
 
   agent:  # coding agents: long prompts, long outputs
@@ -44,6 +45,7 @@ tiers:
     concurrent: 8
     queued: 32
     max_output_tokens: 32768
+    audio_seconds_per_day: 7200
     weight: 2
 
   batch:  # scripts; past their quota they go on, on slots that nobody else wants
@@ -53,7 +55,14 @@ tiers:
     concurrent: 16
     queued: 256
     max_output_tokens: 4096
+    audio_seconds_per_day: 36000
     weight: 1
+
+  front_end:  # Open WebUI or a chat bot: all of its people together. See docs/members.md
+    hidden: true
+    concurrent: 64
+    queued: 1024
+    weight: 20
 
 # Members can sign in at Discord, GitHub or an OpenID provider; see docs/members.md.
 # sign_in:
@@ -65,6 +74,12 @@ queue:
 # For previous_response_id, which Vercel's SDK and others need. The text is kept encrypted.
 responses:
   keep_seconds: 3600
+
+# OpenAI's Files and Batch routes. Members' files are kept on this disk, as plain text.
+batches:
+  keep_days: 7
+  user_bytes: 1G
+  total_bytes: 20G
 
 # Tells you when an engine is down, Redis fails or the disk fills. Try it with `llm-server alerts test`.
 # alerts:

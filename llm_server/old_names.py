@@ -134,7 +134,7 @@ ALIASES: dict[str, dict[str, str]] = {
     "web.client_socket": {"*": "web.server.client_socket"},
     "web.job_handler": {
         "*": "web.inference.job_handler",
-        "ENGINE_LOOP_SHARE": "web.inference.admission:ENGINE_LOOP_SHARE",
+        "ENGINE_LOOP_SHARE": "web.server.brakes:ENGINE_LOOP_SHARE",
     },
     "web.kept_responses": {"*": "web.server.kept_responses"},
     "web.lean_flask": {"*": "web.server.lean_flask"},

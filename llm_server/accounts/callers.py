@@ -1,12 +1,23 @@
 """Who a request is from, and the ticket that they get for it."""
 
 import math
-from dataclasses import dataclass
+import time
+from dataclasses import dataclass, replace
 
+from llm_server.accounts.keys import Keys, is_usable
+from llm_server.accounts.people import find_person, person_scope
+from llm_server.accounts.standing import refuse_if_banned, refuse_if_lapsed, standing_of
+from llm_server.accounts.users import set_tier_of
+from llm_server.accounts.values import Clock
 from llm_server.config.settings import Config, Limits, Tier
 from llm_server.policy.plan import Plan
-from llm_server.store.accounts import Key, hash_secret
+from llm_server.protocol.errors import ApiError
+from llm_server.store.accounts import Accounts, Key, User, hash_secret
+from llm_server.store.core import Store
+from llm_server.store.ledger import Ledger, details_of
 from llm_server.store.queue import Scope, TicketSpec
+
+SEEN_AGAIN_SECONDS = 3600  # so often a person who is active is noted as seen
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,18 +39,117 @@ class Caller:
     good_until: float = math.inf  # when a boost or the like ends
     person: str | None = None  # whom a front end has named
     person_tier: Tier | None = None
+    account: User | None = None  # the person's, if there is one; else the user's
+    details: str | None = None  # what their usage is booked under
+    created: int = 0  # when the user's account was made
 
     @property
     def limits(self) -> tuple[Limits, ...]:
         return tuple(filter(None, (self.tier, self.key_limits, self.person_tier)))
 
     @property
+    def owner(self) -> str:
+        """The id of whom its files and kept responses belong to."""
+        return self.account.id if self.account else self.user
+
+    @property
     def meter(self) -> str:
         return self.key.meter if self.key else self.user
 
 
+class Callers:
+    """Reads who a caller is, and refuses one who is banned or has left."""
+
+    def __init__(self, store: Store, clock: Clock = time.time) -> None:
+        self._store = store
+        self._accounts = Accounts(store)
+        self._clock = clock
+
+    def with_key(self, digest: str, config: Config) -> Caller | None:
+        """By the key's hash. The key may be revoked or expired."""
+        if declared := config.keys.get(digest):
+            Keys(self._accounts, Ledger(self._store), config, self._clock).adopt(declared)
+        found = self._accounts.sign_in(digest)
+        if found is None or (found[0].declared and not declared):
+            return None
+        return self._caller(*found, config)
+
+    def of_batch(self, user: str, key_id: str | None, person: str | None, config: Config) -> Caller:
+        """Raises ApiError if the key that made the batch would now be refused."""
+        account, version = self._accounts.user(user)
+        key = self._accounts.key(key_id) if key_id else Key("", user, 0, lineage=f"page-{user}")
+        is_gone = key and key.declared and key.hash not in config.keys
+        if not (account and key and is_usable(key, now=self._clock())) or is_gone:
+            raise ApiError(401, "invalid_api_key", "Its API key is no longer valid.")
+        caller = self._caller(key, account, version, config)
+        return self.as_person(caller, person, "") if person and key.people_tier else caller
+
+    def as_person(self, caller: Caller, name: str, label: str) -> Caller:
+        """A front end's caller, narrowed to the person that it has named."""
+        assert caller.key and caller.key.people_tier and caller.account
+        config, now = caller.config, self._clock()
+        person = find_person(
+            self._accounts, caller.account, name, label, caller.key.people_tier, now
+        )
+        member = self._accounts.user(person.joined_to)[0] if person.joined_to else None
+        refuse_if_banned(account := member or person, now)
+        refuse_if_lapsed(account, config, now)
+        standing = standing_of(account, config, now, set_tier_of(config, account.id))
+        own = person_scope(caller.user, name)
+        numbers = standing.tier.numbers
+        at_a_time: dict[str, int] = {
+            limit: numbers[limit] for limit in ("concurrent", "queued") if limit in numbers
+        }
+        shared = {limit: value for limit, value in numbers.items() if limit not in at_a_time}
+        scopes = [*caller.scopes, *(one for one in standing.scopes if one not in caller.scopes)]
+        scopes += [Scope(member.id, "member", shared)] if member else []
+        return replace(
+            caller,
+            scopes=(*scopes, Scope(own, "person", at_a_time if member else numbers)),
+            salt=self._store.disguise(f"person {caller.user} {name}"),
+            good_until=min(caller.good_until, standing.until, now + SEEN_AGAIN_SECONDS),
+            person=name,
+            person_tier=standing.tier,
+            account=account,
+            details=details_of(
+                standing.tier_name, account.group or caller.account.group, account.id
+            ),
+        )
+
+    def _caller(self, key: Key, user: User, version: str, config: Config) -> Caller:
+        declared, now = config.keys.get(key.hash), self._clock()
+        admin = declared.admin if declared else key.admin
+        if not key.revoked:
+            refuse_if_banned(user, now)
+            if not admin:  # a provider's fault must not lock the operator out
+                refuse_if_lapsed(user, config, now)
+        standing = standing_of(user, config, now, declared.tier if declared else None)
+        return Caller(
+            user.id,
+            user.name,
+            key,
+            version,
+            standing.tier_name,
+            standing.tier,
+            Limits(**key.limits) if key.limits else None,
+            self._store.disguise(f"salt {user.id}"),
+            admin,
+            config,
+            standing.scopes,
+            "admin" if admin else declared.role if declared else key.role,
+            standing.until,
+            account=user,
+            details=details_of(standing.tier_name, user.group),
+            created=user.created,
+        )
+
+
 def ticket_for(request_id: str, caller: Caller, plan: Plan) -> TicketSpec:
     job, scopes = plan.job, caller.scopes
+    person = scopes[-1].id if caller.person else None
+    if person and not job.operation.generates and not job.audio:
+        # One upload makes a front end send dozens of these, so they go by the front end's limits.
+        person, scopes = None, tuple(one for one in scopes if one.kind == "group")
     if most := plan.model.settings.tokens_per_day:
         scopes += (
             Scope(f"model:{hash_secret(plan.model.id)[:16]}", "model", {"tokens_per_day": most}),
@@ -65,5 +175,7 @@ def ticket_for(request_id: str, caller: Caller, plan: Plan) -> TicketSpec:
         counts_as_one=(job.operation.uses_model and not job.operation.generates) or None,
         least_output=plan.least_output or None,
         scopes=scopes or None,
-        person=caller.scopes[-1].id if caller.person else None,
+        audio_seconds=job.audio_seconds or None,
+        details=caller.details,
+        person=person,
     )

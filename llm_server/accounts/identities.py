@@ -40,7 +40,10 @@ def tier_for(profile: Profile, settings: SignIn) -> str | None:
     """None if they are not let in."""
     if profile.groups is None:
         return None
-    groups = {group.casefold() for group in profile.groups} - {"*"}
+    # Keycloak writes a group as a path, such as /staff.
+    groups = {one.casefold() for group in profile.groups for one in (group, group.lstrip("/"))} - {
+        "*"
+    }
     fitting = (tier for group, tier in settings.tiers.items() if group.casefold() in groups)
     return next(fitting, settings.tiers.get("*"))
 
@@ -62,7 +65,12 @@ class Identities:
         self._record = record
 
     def sign_in(
-        self, provider: Provider, profile: Profile, token: Json, link_to: str | None
+        self,
+        provider: Provider,
+        profile: Profile,
+        token: Json,
+        link_to: str | None,
+        linked_by: str | None = None,
     ) -> str:
         """Returns the secret of a new session. `link_to` is the id of an account that exists."""
         settings, tier = provider.settings, tier_for(profile, provider.settings)
@@ -70,17 +78,21 @@ class Identities:
         user = self._accounts.with_identity(identity_id)
         if user:
             refuse_if_banned(user, self._clock())
-            if link_to not in (None, user.id):
-                raise _taken(settings)
-            user = self._apply(user.id, profile, settings)
+            if link_to in (None, user.id):
+                user = self._apply(user.id, profile, settings)
+            elif tier:
+                self._give_up_second_account(user, str(link_to), settings)
+                user = None
         if tier is None:
             message = f"Your {settings.title} account is not in the group that this server is for."
+            message += profile.hint
             raise ApiError(403, "access_ended", message)
         if user is None:
             name = tidy_name(profile.name[:128]) or "member"
             identity = Identity(
                 identity_id, settings.name, profile.subject, name, tier, int(self._clock())
             )
+            identity = replace(identity, linked_by=linked_by)
             try:
                 user = self._link(link_to, identity) if link_to else self._join(identity, profile)
             except IdentityTakenError:
@@ -120,6 +132,21 @@ class Identities:
             except ProviderError as error:
                 _log.warning("%s did not confirm user %s: %s", settings.name, identifier, error)
             self._tokens.recheck_in(identifier, settings.recheck_seconds)
+
+    def _give_up_second_account(self, second: User, link_to: str, settings: SignIn) -> None:
+        """A member who signed in before linking got a new account. Linking now closes that one."""
+        keys, target = (
+            self._accounts.list_keys(second.id),
+            _present(self._accounts.user(link_to)[0]),
+        )
+        was_made_by_sign_in = not second.invite and all(key.own or key.session for key in keys)
+        if not was_made_by_sign_in or target.identity or target.is_banned(self._clock()):
+            raise _taken(settings)
+        ended = [replace(key, revoked=True) for key in keys]
+        change_account(
+            self._accounts, second.id, lambda user: (replace(_present(user), identity=None), ended)
+        )
+        self._record("sign_in/move", {"user": target.name, "closed": second.name}, target.name)
 
     def _keep(self, user: str, token: Json, settings: SignIn) -> None:
         kept: Json = {
@@ -162,6 +189,7 @@ class Identities:
         name = identity.name
         if not profile.name_is_verified:
             name = tidy_name(unicodedata.normalize("NFKC", name).partition("@")[0]) or "member"
+        name = name.replace("/", "-")  # a slash marks a front end's person
         for number in count(1):
             own = name if number == 1 else f"{name[:120]} {number}"
             user = User(own, identity.tier, identity.checked, identity=identity)
@@ -177,8 +205,11 @@ class Identities:
             refuse_if_banned(user, self._clock())
             if user.identity:
                 raise ApiError(409, "already_linked", "Your account is linked to another sign-in.")
-            # An invite with a group or an end, such as a class's, also fixed their tier.
-            keeps_tier = user.group or user.keys_expire
+            # Their tier follows the provider only if nobody chose it: not the operator, nor an
+            # invite with a group or an end, such as a class's.
+            invite = self._accounts.invite(user.invite) if user.invite else None
+            is_first_tier = user.tier == (invite.tier if invite else self._config.default_tier)
+            keeps_tier = user.tier_is_set or not is_first_tier or user.group or user.keys_expire
             return replace(
                 user, identity=identity, tier=user.tier if keeps_tier else identity.tier
             ), []
@@ -199,7 +230,10 @@ class Identities:
             ]
             with suppress(ConflictError):
                 ended = [one for one in sessions if one not in kept]
-                self._accounts.write(_present(user), [key], version, remove=ended)
+                made_by = user.identity.linked_by if user and user.identity else None
+                self._accounts.write(
+                    _present(user), [replace(key, made_by=made_by)], version, remove=ended
+                )
                 return secret
 
 

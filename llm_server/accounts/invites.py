@@ -109,15 +109,19 @@ class Invites:
         label: str = "",
         group: str | None = None,
         keys_expire: str | None = None,
+        seed: str | None = None,
     ) -> list[Json]:
+        """A retry with the same `seed` gets the same codes."""
         tier = known_tier(tier, self._config) or self._config.default_tier
         end, now = future_time(expires, "expires", now=self._clock()), int(self._clock())
-        codes = [f"inv-{secrets.token_hex(12)}" for _ in range(count)]
+        seed = seed or secrets.token_hex(24)
+        codes = [f"inv-{hash_secret(f'{seed} {number}')[:24]}" for number in range(count)]
         model = Invite("", tier, uses, now, end, label, group=known_group(group, self._config))
         if future_time(keys_expire, "keys_expire", now=self._clock()):
             model = replace(model, keys_expire=keys_expire)
-        invites = [replace(model, hash=hash_secret(code)) for code in codes]
-        self._accounts.write_invites(invites)
+        earlier = self._accounts.invite(id_of_hash(hash_secret(codes[-1])))
+        invites = [replace(earlier or model, hash=hash_secret(code)) for code in codes]
+        self._accounts.write_invites(() if earlier else invites)
         return [
             {"code": code, **_describe(one, 0, now)}
             for code, one in zip(codes, invites, strict=True)
@@ -153,6 +157,8 @@ class Invites:
         found = self._usable(invite)
         if looks_like_address(name):
             raise invalid("user", "choose a name that is no e-mail address: we cannot check those")
+        if "/" in name:  # else they could take the name of a front end's person
+            raise invalid("user", "choose a name without a slash")
         taken = ApiError(409, "name_taken", "This name is taken; choose another.", "user")
         if declared_keys(self._config, user_id(name)):
             raise taken

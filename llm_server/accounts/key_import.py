@@ -19,12 +19,18 @@ from llm_server.config.reader import parse_number
 from llm_server.config.settings import NUMERIC_LIMITS, Config
 from llm_server.protocol.errors import ApiError, invalid, shorten
 from llm_server.protocol.events import Json
-from llm_server.store.accounts import Accounts, Key, hash_secret, user_id
+from llm_server.store.accounts import Accounts, Key, hash_secret
 
 MAX_NOTICES = 20
 _EMPTY = ("", "none", "null", "[]", "{}")  # as databases export it
 _TRUTHS = {"true": True, "t": True, "yes": True, "1": True}
 _TRUTHS |= {"false": False, "f": False, "no": False, "0": False, "": False}
+# In new-api, 1 is enabled, 2 disabled, 3 expired and 4 exhausted.
+_WORKING = ("", "1", "active", "enabled")
+_NOT_WORKING = (
+    *("0", "2", "3", "4", "inactive", "disabled", "expired", "exhausted"),
+    *("revoked", "blocked", "banned", "suspended", "deleted", "pending"),
+)
 
 
 def import_keys(
@@ -34,8 +40,11 @@ def import_keys(
     checked, lines = [], dict[str, int]()
     for line, row in rows:  # all are checked before any is made
         try:
+            if not row["user"] and (row.get("sha256") or row.get("key")):
+                row["user"] = _name_for_key(row)
+                notices.append(f"line {line}: this key has no user, so it gets {row['user']}.")
             name = clean_name(row["user"])
-            secret, key = _key_of(row, user_id(name), now)
+            secret, key = _key_of(row, accounts.id_of(name), now)
             if lines.setdefault(key.id, line) != line:
                 raise invalid("key", f"this key is on line {lines[key.id]} too")
             stored = None if secret else accounts.key(key.id)
@@ -65,10 +74,34 @@ def import_keys(
     return Rows(made, notices=notices)
 
 
+def _name_for_key(row: Json) -> str:
+    """Not its label, which two people's keys may share."""
+    return f"key-{(row.get('sha256') or hash_secret(row['key']))[:12].lower()}"
+
+
+def _expiry(text: str) -> str:
+    """Databases give a time as seconds or milliseconds since 1970, and `never` as -1 or 0."""
+    if text in ("-1", "0"):
+        return "never"
+    if found := re.fullmatch(r"([0-9]{9,10})([0-9]{3}|\.[0-9]+)?", text):
+        return time_text(int(found[1])) or ""
+    return text
+
+
+def _is_switched_off(row: Json) -> bool:
+    if (blocked := _TRUTHS.get(row.get("blocked", "").lower())) is None:
+        raise invalid("blocked", "expected true or false")
+    if (status := row.get("status", "").lower()) not in (*_WORKING, *_NOT_WORKING):
+        cause = f"'{shorten(status, 40)}' does not say whether the key works"
+        raise invalid("status", f"{cause}; write active or disabled, or remove the column")
+    return blocked or status in _NOT_WORKING or row.get("deleted_at", "") not in ("", "0")
+
+
 def _key_of(row: Json, owner: str, now: float) -> tuple[str, Key]:
     """The key's secret if it is a new one, and its record."""
     label = "" if row.get("label", "") == "NULL" else row.get("label", "")
     row = {name: "" if cell.lower() in _EMPTY else cell for name, cell in row.items()}
+    row["expires"] = _expiry(row.get("expires", ""))
     digest, plain = row.get("sha256", "").lower(), row.get("key", "")
     if digest and not re.fullmatch(r"[0-9a-f]{64}", digest):
         raise invalid("sha256", "expected 64 hex digits: the key's hash, not the key")
@@ -82,8 +115,7 @@ def _key_of(row: Json, owner: str, now: float) -> tuple[str, Key]:
             new_key(owner, now=now),
             future_time(row.get("expires"), "expires", now=now),
         )
-    if (blocked := _TRUTHS.get(row.get("blocked", "").lower())) is None:
-        raise invalid("blocked", "expected true or false")
+    blocked = _is_switched_off(row)
     if len(label) > 200:
         raise invalid("label", "a label has 200 characters at most")
     return secret, replace(key, label=label, expires=expires, revoked=blocked, limits=_limits(row))

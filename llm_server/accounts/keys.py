@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+from llm_server.accounts.leaks import BY_OPERATOR, descendants
 from llm_server.accounts.standing import standing_of
 from llm_server.accounts.users import Users, change_account
 from llm_server.accounts.values import (
@@ -39,6 +40,11 @@ def new_key(owner: str, secret: str | None = None, *, now: float) -> tuple[str, 
     return secret, Key(hash_secret(secret), owner, int(now), hint=secret[-4:])
 
 
+def name_of(label: str, ends_with: str) -> str:
+    """As its owner knows it."""
+    return f"'{label}' (...{ends_with})" if label else f"...{ends_with}"
+
+
 def is_usable(key: Key, *, now: float) -> bool:
     return not key.revoked and not has_passed(key.expires, now)
 
@@ -67,6 +73,7 @@ class Keys:
         self, accounts: Accounts, ledger: Ledger, config: Config, clock: Clock = time.time
     ) -> None:
         self._clock = clock
+        self.maker: str | None = None  # see leaks.py; None on the command line
         self._accounts = accounts
         self._ledger = ledger
         self._config = config
@@ -110,9 +117,9 @@ class Keys:
             raise invalid("role", f"a key cannot be both admin and {role}")
         if only == "existing_user":
             Users(self._accounts, self._config, self._clock).existing(name)
-        elif only == "new_user" and self._accounts.user(user_id(name))[0]:
+        elif only == "new_user" and self._accounts.user(self._accounts.id_of(name))[0]:
             raise ApiError(409, "name_taken", f"There is a user '{name}' already.", "user")
-        secret, key = new_key(user_id(name), now=self._clock())
+        secret, key = new_key(self._accounts.id_of(name), now=self._clock())
         end = future_time(expires, "expires", now=self._clock())
         key = replace(key, label=label, expires=end, limits=without_none(limits or {}))
         key = replace(key, admin=True) if admin or role == "admin" else replace(key, role=role)
@@ -167,11 +174,19 @@ class Keys:
 
     def revoke(self, key: str) -> Json:
         result = self._change(key, lambda found: [replace(found, revoked=True)])
-        self._accounts.announce(user_id(result["user"]))
+        self._accounts.announce(self._accounts.id_of(result["user"]))
         return result
 
-    def rotate(self, key: str, secret: str | None = None) -> Json:
-        secret, fresh = new_key("", secret, now=self._clock())
+    def rotate(
+        self,
+        key: str,
+        secret: str | None = None,
+        leaked: bool = False,
+        latest_end: int | None = None,
+    ) -> Json:
+        """An expired key's successor lasts as long as it did, but ends by `latest_end`."""
+        now = self._clock()
+        secret, fresh = new_key("", secret, now=now)
 
         def edit(old: Key) -> list[Key]:
             if old.revoked:
@@ -182,21 +197,74 @@ class Keys:
                 raise invalid(
                     "key", "this key is in the config file; the operator changes it there"
                 )
-            identity = replace(old, hash=fresh.hash, hint=fresh.hint, created=fresh.created)
-            return [
-                replace(identity, lineage=old.meter),
-                replace(old, revoked=True),
-            ]
+            new = replace(
+                old, hash=fresh.hash, hint=fresh.hint, created=fresh.created, lineage=old.meter
+            )
+            if self.maker not in (None, old.meter) or leaked:
+                new = replace(new, made_by=self.maker or BY_OPERATOR)
+            if old.expires and has_passed(old.expires, now):
+                end = fresh.created + max(old.expires - old.created, 86400)
+                new = replace(new, expires=min(end, latest_end or end))
+            return [new, replace(old, revoked=True)]
 
-        return {"key": secret, **self._change(key, edit)}
+        found = self.find(key.strip())
+        result = {"key": secret, **self._change(found.id, edit)}
+        return result | {"ended": self._end_descendants(found)} if leaked else result
+
+    def made_with(self, key: str) -> list[Json]:
+        """What `rotate` would end if this key has leaked."""
+        found = self.find(key.strip())
+        keys, users = self._from(found)
+        made = self._described([one for one in keys if not one.session])
+        rows = [
+            {"user": one["user"], "what": f"the key {name_of(one['label'], one['ends_with'])}"}
+            for one in made
+        ]
+        return rows + [
+            {
+                "user": one.name,
+                "what": f"the sign-in as {one.identity.name} at {one.identity.provider}",
+            }
+            for one in users
+            if one.identity
+        ]
+
+    def _from(self, leaked: Key) -> tuple[list[Key], list[User]]:
+        """The usable keys that came from it, and the users whose identity one of them linked."""
+        is_staff = self._as_declared(leaked).admin  # only an admin's key makes keys for others
+        keys = descendants(leaked, self._accounts.list_keys(None if is_staff else leaked.user))
+        makers = {key.meter for key in (leaked, *keys)}
+        owners = self._accounts.users_by_id(key.user for key in (leaked, *keys)).values()
+        linked = [one for one in owners if one.identity and one.identity.linked_by in makers]
+        return [key for key in keys if is_usable(key, now=self._clock())], linked
+
+    def _end_descendants(self, leaked: Key) -> list[str]:
+        """Again and again, since whoever has them may be making more just now."""
+        ended = [row["what"] for row in self.made_with(leaked.id)]
+        while any(found := self._from(leaked)):
+            keys, linked = found
+            for owner in {key.user for key in keys} | {user.id for user in linked}:
+
+                def change(
+                    user: User | None, keys: list[Key] = keys, linked: list[User] = linked
+                ) -> tuple[User, list[Key]]:
+                    if user is None:
+                        raise missing("such user")
+                    is_linked = any(one.id == user.id for one in linked)
+                    revoked = [replace(key, revoked=True) for key in keys if key.user == user.id]
+                    return replace(user, identity=None) if is_linked else user, revoked
+
+                change_account(self._accounts, owner, change)
+                self._accounts.announce(owner)
+        return ended
 
     def add(self, name: str, tier: str | None, key: Key, group: str | None = None) -> User:
         """Makes the user, if they are new."""
 
         def change(before: User | None) -> tuple[User, Sequence[Key]]:
             user = before or User(name, self._config.default_tier, int(self._clock()))
-            user = replace(user, tier=tier, passing_tier=None) if tier else user
-            return replace(user, group=group or user.group), [key]
+            user = replace(user, tier=tier, passing_tier=None, tier_is_set=True) if tier else user
+            return replace(user, group=group or user.group), [replace(key, made_by=self.maker)]
 
         return change_account(self._accounts, key.user, change)
 

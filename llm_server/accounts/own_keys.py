@@ -4,19 +4,29 @@ import time
 from dataclasses import replace
 from functools import cache
 
-from llm_server.accounts.arguments import EXPIRES, KEY_LIMITS, LABEL, Argument, schema_of, text
+from llm_server.accounts.arguments import (
+    EXPIRES,
+    KEY_LIMITS,
+    LABEL,
+    Argument,
+    flag,
+    schema_of,
+    text,
+)
 from llm_server.accounts.keys import Keys, describe_key, is_usable, new_key
+from llm_server.accounts.leaks import maker_id
 from llm_server.accounts.users import change_account
 from llm_server.accounts.values import Clock, future_time, missing
 from llm_server.config.settings import Config, Tier
 from llm_server.policy.validation import Schema
 from llm_server.protocol.errors import ApiError, invalid
 from llm_server.protocol.events import Json
-from llm_server.store.accounts import Accounts, Key, User, hash_secret, id_of_hash
+from llm_server.store.accounts import Accounts, Key, User, has_passed, hash_secret, id_of_hash
 from llm_server.store.core import without_none
 from llm_server.store.ledger import Ledger
 
 RETRY_SECONDS = 86400
+SHOWN_SECONDS = 30 * 86400  # so long an expired key stays in its owner's list
 _NEVER = 2**63
 
 
@@ -24,7 +34,7 @@ _KEY_ID = Argument("key", text(16, 1), required=True)
 _ARGUMENTS = {
     "keys/create": [LABEL, EXPIRES, KEY_LIMITS],
     "keys/update": [_KEY_ID, LABEL, KEY_LIMITS],
-    "keys/rotate": [_KEY_ID],
+    "keys/rotate": [_KEY_ID, flag("leaked")],
     "keys/revoke": [_KEY_ID],
 }
 
@@ -37,6 +47,24 @@ def member_schemas() -> dict[str, Json]:
 def may_manage(key: Key) -> bool:
     """A capped key is one that was handed to a program, which must not get around its cap."""
     return not key.limits and not key.people_tier
+
+
+def refuse_if_staff(key: Key, config: Config, done: str) -> None:
+    """The member's routes are public. There, a leaked key with a role could lock its owner out."""
+    powers = config.keys.get(key.hash) or key
+    if powers.admin or powers.role:
+        raise _forbidden(
+            f"A key with a role cannot be {done} here. Ask an admin, or use a plain key."
+        )
+
+
+def check_may_link(key: Key, user: User | None, config: Config) -> None:
+    """A sign-in can make keys with no cap and no end, so a key with either may not link one."""
+    refuse_if_staff(key, config, "linked to a sign-in")
+    if not may_manage(key):
+        raise _forbidden("A key with limits of its own cannot link a sign-in.")
+    if key.expires and not key.session and key.expires != (user and user.keys_expire):
+        raise _forbidden("A key that expires cannot link a sign-in.")
 
 
 class OwnKeys:
@@ -54,6 +82,8 @@ class OwnKeys:
         self._clock = clock
         self._accounts = accounts
         self._keys = Keys(accounts, ledger, config, clock)
+        self._keys.maker = maker_id(key)
+        self._config = config
         self._key = key
         self._tier = tier
 
@@ -67,6 +97,13 @@ class OwnKeys:
             describe_key(key, name, now=self._clock()) | {"in_use": key.id == self._key.id}
             for key in keys
         ]
+
+    def made_with(self, key_id: str) -> list[Json]:
+        if key_id != self._key.id and not (
+            may_manage(self._key) and any(one.id == key_id for one in self._all())
+        ):
+            raise missing("such key of yours")
+        return self._keys.made_with(key_id)
 
     def perform(self, name: str, arguments: Json, secret: str | None) -> Json:
         """`secret` is for the new key, if one is made. A retry with it gets the same key."""
@@ -87,16 +124,26 @@ class OwnKeys:
             if found.admin:
                 raise _forbidden("Revoke an admin key on the admin page.")
             return self._keys.revoke(found.id)
+        if not (found.own or is_usable(found, now=self._clock())):
+            raise _forbidden("The operator gave that key its end. Make a new key instead.")
+        if found.own and not is_usable(found, now=self._clock()):
+            self._check_count(found.user)
         if (self._end() or _NEVER) < (found.expires or _NEVER):
             raise _forbidden("That key lasts longer than the one that you signed in with.")
-        return self._keys.rotate(found.id, secret)
+        return self.rotate(found, secret, bool(arguments.get("leaked")))
+
+    def rotate(self, key: Key, secret: str | None, leaked: bool) -> Json:
+        refuse_if_staff(key, self._config, "replaced")
+        return self._keys.rotate(key.id, secret, leaked, self._end())
 
     def _all(self) -> list[Key]:
         """Not those with powers that the present key lacks: replacing one would hand it over."""
         return [
             key
             for key in self._accounts.list_keys(self._key.user)
-            if is_usable(key, now=self._clock()) and not key.session
+            if not (
+                key.revoked or key.session or has_passed(key.expires, self._clock() - SHOWN_SECONDS)
+            )
             if key.id == self._key.id
             or not (key.admin or key.role or key.people_tier or key.declared)
         ]
@@ -119,23 +166,23 @@ class OwnKeys:
             default=None,
         )
         key = replace(key, label=label, expires=end, limits=without_none(limits or {}), own=True)
+        key = replace(key, made_by=maker_id(self._key))
 
         def change(user: User | None) -> tuple[User, list[Key]]:
             if user is None:
                 raise missing("such user")
-            usable = [
-                one
-                for one in self._accounts.list_keys(user.id)
-                if is_usable(one, now=self._clock())
-            ]
-            if sum(not one.session for one in usable) >= self._tier.max_keys:
-                message = f"Your tier allows {self._tier.max_keys} keys. Revoke or replace one."
-                raise ApiError(409, "too_many_keys", message)
+            self._check_count(user.id)
             return user, [key]
 
         return {"key": secret} | self._keys.described(
             key, change_account(self._accounts, key.user, change)
         )
+
+    def _check_count(self, user: str) -> None:
+        keys, now = self._accounts.list_keys(user), self._clock()
+        if sum(is_usable(one, now=now) and not one.session for one in keys) >= self._tier.max_keys:
+            message = f"Your tier allows {self._tier.max_keys} keys. Revoke or replace one."
+            raise ApiError(409, "too_many_keys", message)
 
     def _update(self, key: Key, label: str | None, limits: Json) -> Json:
         if key.id == self._key.id and without_none(limits):

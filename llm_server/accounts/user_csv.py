@@ -1,4 +1,4 @@
-"""Reads a list of users as spreadsheets, LiteLLM and Open WebUI save it."""
+"""Reads a list of users as spreadsheets, LiteLLM, new-api and Open WebUI save it."""
 
 import csv
 import io
@@ -23,8 +23,10 @@ _NAME_COLUMNS = (
 )
 _OTHER_COLUMNS = {
     **{name.replace("_", ""): name for name in NUMERIC_LIMITS},
-    **{name: name for name in ("tier", "group", "label", "models", "blocked")},
+    **{name: name for name in ("tier", "group", "label", "models", "blocked", "status")},
     **dict.fromkeys(("expires", "expiry", "expiration", "expiresat", "expirydate"), "expires"),
+    "expiredtime": "expires",
+    "deletedat": "deleted_at",
     **dict.fromkeys(("sha256", "hash", "keyhash", "token", "hashedtoken"), "sha256"),
     **dict.fromkeys(("key", "apikey"), "key"),
     "keyalias": "label",
@@ -33,6 +35,15 @@ _OTHER_COLUMNS = {
     "maxparallelrequests": "concurrent",
 }
 _KNOWN = {*_NAME_COLUMNS, *_OTHER_COLUMNS}
+# To ignore such a column could bring back a key that was switched off.
+_MAY_DISABLE = re.compile(
+    r"(is|key|token|user|account)?"
+    r"((dis|en)abled?|(in|de)?activ(e|ated)|revoked|ban(ned)?|suspended|deleted|(b)?locked|paused"
+    r"|archived|expir(e[ds]?|y|ation)|(in)?valid|state|status|notafter|ends?)"
+    r"(at|on|until|to|time|date|reason|flag)?"
+)
+_EMPTY = ("", "NULL", "null", "None")
+_TOTALS = re.compile(r"(?i)(grand |sub-?)?totals?( result)?:?|sum|summe|gesamt|totaal|合计|总计")
 
 _Table = list[tuple[int, list[str]]]  # each row's first line, and its cells
 
@@ -52,6 +63,7 @@ def read_user_file(text: str) -> tuple[list[tuple[int, Json]], list[str]]:
     meanings = [_OTHER_COLUMNS.get(name, name) for name in columns if name in _KNOWN]
     if twice := [name for name in meanings if meanings.count(name) > 1]:
         raise _error(f"line {header_line}: a column appears twice: {twice[0]}")
+    _refuse_unknown_switches(header_line, header, body)
     strict, notices = _is_strict_csv(text, delimiter), []
     rows, first_lines, used = [], dict[str, int](), set(_OTHER_COLUMNS)
     for line, cells in body:
@@ -66,15 +78,22 @@ def read_user_file(text: str) -> tuple[list[tuple[int, Json]], list[str]]:
             raise _error(f"line {line}: there are more cells than columns")
         if list(map(_column, cells)) == columns:
             continue
+        if "expiredtime" in named:
+            used |= {"name", "modellimits", "modellimitsenabled"}
+            named = _from_new_api(named)
         row = {_OTHER_COLUMNS[name]: cell for name, cell in named.items() if name in _OTHER_COLUMNS}
-        filled = [
-            one for one in _NAME_COLUMNS if named.get(one, "") not in ("", "NULL", "null", "None")
-        ]
+        filled = [one for one in _NAME_COLUMNS if named.get(one, "") not in _EMPTY]
         source = filled[0] if filled else ""
         name = row["user"] = named[source] if source else ""
         used.add(source)
+        has_key = row.get("sha256") or row.get("key")
+        if not has_key and _TOTALS.fullmatch(next(filter(None, cells))):
+            notices.append(f"line {line}: this row is taken for a sum, and skipped.")
+            continue
+        if named.get("role") == "pending":  # Open WebUI has not let them in yet
+            row["blocked"] = "true"
         # One user may bring several keys, but two people may have one display name.
-        several = (row.get("sha256") or row.get("key")) and source != "name"
+        several = has_key and source != "name"
         if not several and first_lines.setdefault(name.casefold(), line) != line:
             raise _error(f"line {line}: this user is on line {first_lines[name.casefold()]} too")
         rows.append((line, row))
@@ -82,6 +101,26 @@ def read_user_file(text: str) -> tuple[list[tuple[int, Json]], list[str]]:
         raise _error(f"the file has {len(rows)} users; it must have 1 to {MAX_ROWS}")
     unread = [shorten(name, 40) for name in header[:100] if name and _column(name) not in used]
     return rows, [f"These columns were not read: {', '.join(unread)}."] * bool(unread) + notices
+
+
+def _refuse_unknown_switches(line: int, header: list[str], body: _Table) -> None:
+    for at, name in enumerate(header):
+        is_switch = _column(name) not in _KNOWN and _MAY_DISABLE.fullmatch(_column(name))
+        if is_switch and any("".join(cells[at : at + 1]) not in _EMPTY for _, cells in body):
+            raise _error(
+                f"line {line}: the column '{shorten(name, 40)}' may switch keys off, and we do not "
+                "know how to read it. Make it `blocked` (true or false) or `expires`, or remove it"
+            )
+
+
+def _from_new_api(cells: dict[str, str]) -> dict[str, str]:
+    """There `name` is the key's, and a key is stored without the `sk-` that its owner sends."""
+    cells = {"label": cells.pop("name", ""), **cells}
+    if re.fullmatch(r"[A-Za-z0-9]{48}", cells.get("key", "")):
+        cells["key"] = f"sk-{cells['key']}"
+    if cells.get("modellimitsenabled", "").lower() in ("1", "t", "true"):
+        cells["models"] = cells.get("modellimits") or "(none)"
+    return cells
 
 
 def _from_header(text: str) -> tuple[str, _Table]:

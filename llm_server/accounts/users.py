@@ -17,6 +17,7 @@ from llm_server.accounts.values import (
     time_text,
 )
 from llm_server.config.settings import Config, DeclaredKey
+from llm_server.config.text import for_search
 from llm_server.protocol.errors import invalid
 from llm_server.protocol.events import Json
 from llm_server.store.accounts import (
@@ -48,6 +49,11 @@ def declared_keys(config: Config, identifier: str) -> list[DeclaredKey]:
     return [key for key in config.keys.values() if user_id(key.user) == identifier]
 
 
+def set_tier_of(config: Config, identifier: str) -> str | None:
+    """The tier that the config file gives this user, if any."""
+    return next((key.tier for key in declared_keys(config, identifier)), None)
+
+
 def status_of(user: User, config: Config | None, now: float) -> str:
     if user.is_banned(now):
         return "suspended" if user.banned_until else "banned"
@@ -69,6 +75,7 @@ def describe_user(user: User, config: Config | None = None, *, now: float) -> Js
         "tier_until": time_text(passing[1]) if passing and passing[1] > now else None,
         "group": user.group,
         "identity": identity and f"{identity.name} at {identity.provider}",
+        "label": user.label,
     }
 
 
@@ -77,6 +84,10 @@ def describe_boosts(user: User, *, now: float) -> Json:
     return {
         name: {"value": value, "until": time_text(end)} for name, (value, end) in boosts.items()
     }
+
+
+def _words_of(user: User) -> str:
+    return f"{user.name}\n{user.label}\n{user.identity.name if user.identity else ''}"
 
 
 class Users:
@@ -95,12 +106,16 @@ class Users:
         tier: str | None = None,
         group: str | None = None,
         status: str | None = None,
+        role: str | None = None,
     ) -> list[Json]:
-        now, search = self._clock(), search.strip().casefold()
+        now, search = self._clock(), for_search(search.strip())
+        with_role = self._holders(role) if role else None
         found = [
             user
             for user in self._accounts.users()
-            if search in f"{user.name}\n{user.identity.name if user.identity else ''}".casefold()
+            if (not search or search in for_search(_words_of(user)))
+            and (with_role is None or user.id in with_role or (role == "person" and user.front_end))
+            and not user.joined_to
             and tier in (None, present_tier(user, now))
             and group in (None, user.group)
             and status in (None, status_of(user, self._config, now).replace("suspended", "banned"))
@@ -116,11 +131,33 @@ class Users:
         )
         return Rows(rows, len(found))
 
-    def existing(self, name: str) -> User:
-        user, _ = self._accounts.user(user_id(clean_name(name)))
+    def _holders(self, role: str) -> set[str]:
+        """The users who have a usable key with this role, or of a front end."""
+        now, holders = self._clock(), set()
+        for key in self._accounts.list_keys():
+            powers = self._config.keys.get(key.hash) or key
+            own = "admin" if powers.admin else powers.role
+            has_it = key.people_tier if role == "front_end" else own == role
+            if has_it and not key.revoked and not has_passed(key.expires, now):
+                holders.add(key.user)
+        return holders
+
+    def existing(self, name: str, as_joined: bool = True) -> User:
+        """For a front end's person who was joined to a member, that member."""
+        user, _ = self._accounts.user(self._accounts.id_of(clean_name(name)))
         if user is None:
             raise missing(f"user '{name}'")
-        return user
+        return (as_joined and user.joined_to and self._accounts.user(user.joined_to)[0]) or user
+
+    def rename(self, user: str, name: str) -> Json:
+        """Their first name stays theirs too, since their id is made from it."""
+        new, found = clean_name(name), self.existing(user)
+        if found.front_end or "/" in new:
+            raise invalid("name", "a name with a slash is a front end's person's, and stays")
+        if declared_keys(self._config, found.id) or declared_keys(self._config, user_id(new)):
+            raise invalid("name", "the config file declares a key for this name; change it there")
+        first = None if user_id(new) == found.id else found.first_name or found.name
+        return self._change(user, lambda before: replace(before, name=new, first_name=first))
 
     def set_tier(self, user: str, tier: str, until: str | None = None) -> Json:
         """With `until`, they then go back to the tier that they have now."""
@@ -132,7 +169,9 @@ class Users:
             raise invalid("user", "the config file sets this user's tier; change it there")
         if end:
             return self._change(user, lambda found: replace(found, passing_tier=(name, end)))
-        return self._change(user, lambda found: replace(found, tier=name, passing_tier=None))
+        return self._change(
+            user, lambda found: replace(found, tier=name, passing_tier=None, tier_is_set=True)
+        )
 
     def boost(self, user: str, limits: Json, until: str | None = None) -> Json:
         """A limit of None ends its boost."""
@@ -141,7 +180,7 @@ class Users:
         if raised and not end:
             raise invalid("until", "a boost must end; for good, move the user to another tier")
         found = self.existing(user)
-        set_tier = next((key.tier for key in declared_keys(self._config, found.id)), None)
+        set_tier = set_tier_of(self._config, found.id)
         tier = self._config.tiers[standing_of(found, self._config, now, set_tier).tier_name]
         for name, value in raised.items():
             if value <= tier.numbers.get(name, value):
@@ -165,7 +204,14 @@ class Users:
         return self._change(user, lambda found: replace(found, group=name))
 
     def unlink(self, user: str) -> Json:
-        """Their keys then work whatever the provider says, but their sign-ins end."""
+        """Their keys then work whatever the provider says, but their sign-ins end.
+
+        A front end's person is parted from the member that they were joined to.
+        """
+        if (person := self.existing(user, as_joined=False)).joined_to:
+            parted = replace(person, joined_to=None)
+            change_account(self._accounts, person.id, lambda _: (parted, []))
+            return describe_user(parted, self._config, now=self._clock())
         sessions = self._accounts.list_keys(self.existing(user).id)
         ended = [replace(key, revoked=True) for key in sessions if key.session]
         return self._change(user, lambda found: replace(found, identity=None), ended)
@@ -177,7 +223,7 @@ class Users:
         result = self._change(
             user, lambda found: replace(found, banned=True, banned_until=end, ban_reason=reason)
         )
-        self._accounts.announce(user_id(result["user"]))
+        self._accounts.announce(self.existing(user).id)
         if invite := self.open_invite(self.existing(user)):
             if close_invite:
                 self._accounts.write_invites([replace(invite, revoked=True)])
@@ -214,7 +260,7 @@ class Users:
             return edit(before), keys
 
         return describe_user(
-            change_account(self._accounts, user_id(clean_name(name)), change),
+            change_account(self._accounts, self.existing(name).id, change),
             self._config,
             now=self._clock(),
         )

@@ -10,14 +10,19 @@ from contextlib import contextmanager
 from llm_server.accounts.invites import Invites
 from llm_server.accounts.keys import Keys
 from llm_server.accounts.roles import ADMIN, forbidden, keep_an_admin, require_role
-from llm_server.accounts.values import Clock, clean_name, known_tier, parse_time
+from llm_server.accounts.users import Users
+from llm_server.accounts.values import Clock, known_tier, parse_time
 from llm_server.admin.operation import Affects
 from llm_server.admin.table import OPERATIONS
 from llm_server.config.settings import Config
+from llm_server.protocol.errors import ApiError
 from llm_server.protocol.events import Json
 from llm_server.store.accounts import Accounts, Key, user_id
 from llm_server.store.core import Store
 from llm_server.store.locks import locked
+
+CHANGES_PER_HOUR = 200  # by one moderator's key, so that the audit trail stays readable
+INVITED_PER_DAY = 200
 
 
 class RoleGuard:
@@ -38,11 +43,16 @@ class RoleGuard:
         require_role(role, OPERATIONS[name].role)
 
     @contextmanager
-    def guarding(self, name: str, arguments: Json, role: str) -> Iterator[None]:
+    def guarding(self, name: str, arguments: Json, role: str, actor: str = "") -> Iterator[None]:
         """Goes around the operation, and checks what depends on its arguments."""
         affects, now = OPERATIONS[name].affects, self._clock()
+        if OPERATIONS[name].audit and role != ADMIN:
+            self._spend("changes", actor, 1, CHANGES_PER_HOUR, 3600, "changes an hour")
         if affects is Affects.NEWCOMERS and role != ADMIN:
             self._check_invites(arguments)
+            # They could redeem these themselves, and so have any number of quotas.
+            places = arguments.get("count", 1) * arguments.get("uses", 1)
+            self._spend("invites", actor, places, INVITED_PER_DAY, 86400, "places in invites a day")
         new_end = parse_time(arguments.get("expires"), "expires", now=now)
         if not (is_affected := self._affected_keys(affects, arguments, new_end)):
             yield
@@ -57,6 +67,14 @@ class RoleGuard:
                     keep_an_admin(usable, affected, new_end, now)
             yield
 
+    def _spend(
+        self, kind: str, actor: str, amount: int, most: int, seconds: int, what: str
+    ) -> None:
+        if not self._accounts.spend(f"{kind}:{user_id(actor)}", amount, most, seconds):
+            raise ApiError(
+                429, "rate_limit_exceeded", f"A moderator may make {most} {what}. Ask an admin."
+            )
+
     def _check_invites(self, arguments: Json) -> None:
         tier = known_tier(arguments.get("tier"), self._config)
         if tier and tier != self._config.default_tier and self._config.tiers[tier].hidden:
@@ -67,7 +85,7 @@ class RoleGuard:
     ) -> Callable[[Key], bool] | None:
         """A test for the keys that this operation would end, or let in again."""
         if affects in (Affects.USER, Affects.USERS_ACCESS):
-            user = user_id(clean_name(arguments["user"]))
+            user = Users(self._accounts, self._config).existing(arguments["user"]).id
             return lambda key: key.user == user
         if affects is Affects.MEMBERS_ACCESS and arguments.get("with_members"):
             members = {user.id for user in self._invites.members(arguments["invite"])}

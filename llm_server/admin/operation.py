@@ -9,9 +9,11 @@ from typing import Any
 from llm_server.accounts.arguments import Argument, schema_of
 from llm_server.accounts.invites import Invites
 from llm_server.accounts.keys import Keys
+from llm_server.accounts.people import People
 from llm_server.accounts.users import Users
 from llm_server.accounts.values import Clock
 from llm_server.admin.engines import Engines
+from llm_server.batches.library import AllBatches
 from llm_server.config.settings import Config
 from llm_server.policy.validation import Schema, pick
 from llm_server.protocol.events import Json
@@ -35,10 +37,13 @@ class Parts:
         self.accounts, self.ledger = Accounts(store), Ledger(store)
         self.users = Users(self.accounts, config, clock)
         self.keys = Keys(self.accounts, self.ledger, config, clock)
+        self.people = People(self.accounts, config, clock)
+        self.seed: str | None = None  # makes a retry of the request come to the same codes
         self.invites = Invites(self.accounts, config, clock)
         self.profiles = Profiles(store, queue, config, clock)
-        self.usage = UsageReport(self.accounts, self.ledger, config)
+        self.usage = UsageReport(self.accounts, self.ledger, config, clock)
         self.queue = QueueReport(self.accounts, queue)
+        self.batches = AllBatches(config.data_dir, self.accounts)
         self.engines = Engines(queue, config)
 
 
@@ -54,7 +59,7 @@ class Affects(Enum):
 
 
 def _usual_details(result: Any) -> Json:
-    names = "id", "user", "label", "invites", "members_revoked"
+    names = "id", "user", "label", "invites", "members_revoked", "ended"
     return pick(result, *names) if isinstance(result, dict) else {}
 
 

@@ -13,7 +13,7 @@ from llm_server.config.settings import Config
 from llm_server.policy.validation import pick
 from llm_server.protocol.events import Json
 from llm_server.reports.audit import AuditTrail
-from llm_server.store.accounts import hash_secret, id_of_hash
+from llm_server.store.accounts import Key, hash_secret, id_of_hash
 from llm_server.store.core import Store, without_none
 from llm_server.store.ledger import Ledger
 from llm_server.store.queue import Queue
@@ -33,6 +33,11 @@ class Admin:
         parts = self._parts = Parts(store, queue or Queue(store), config, audit, clock)
         self._guard = RoleGuard(store, config, parts.keys, parts.invites, clock)
 
+    def asked_by(self, key: Key, seed: str | None = None) -> "Admin":
+        """The keys that it makes from now on are recorded as made with this one."""
+        self._parts.keys.maker, self._parts.seed = key.meter, seed
+        return self
+
     def perform(self, name: str, arguments: Json, actor: str, role: str | None = None) -> Any:
         """`role` is that of the caller's key. The command line has none."""
         result = self.start(name, arguments, actor, role)
@@ -46,7 +51,7 @@ class Admin:
         operation.validator.check(arguments := without_none(arguments))
         # JSON Schema takes 1.0 for an integer.
         arguments = {key: int(one) if type(one) is float else one for key, one in arguments.items()}
-        with self._guard.guarding(name, arguments, role) if role else nullcontext():
+        with self._guard.guarding(name, arguments, role, actor) if role else nullcontext():
             result = operation.function(self._parts)(**arguments)
         if operation.audit:
             shown = pick(arguments, *(one.name for one in operation.arguments if not one.secret))

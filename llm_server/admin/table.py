@@ -29,6 +29,7 @@ from llm_server.config.settings import MIB
 from llm_server.protocol.events import Json
 from llm_server.reports.audit import OTHER_SENTENCES
 from llm_server.reports.overview import overview
+from llm_server.reports.usage import COLUMNS
 
 _AUDITED_NAMES = 200
 
@@ -72,6 +73,7 @@ _ROWS = (
             TIER,
             GROUP,
             Argument("status", one_of("active", "banned", "left", "unconfirmed")),
+            Argument("role", one_of(*ROLES, "front_end", "person")),
             Argument("limit", number(1, 10**7), flags=[]),
             _OFFSET,
         ],
@@ -160,6 +162,23 @@ _ROWS = (
         function=lambda parts: parts.profiles.groups,
         command="groups",
     ),
+    Operation(
+        "users/rename",
+        "Give a user another name.",
+        role=ADMIN,
+        audit="renamed {user} to {name}",
+        function=lambda parts: parts.users.rename,
+        arguments=[_USER, Argument("name", USER.schema, required=True, metavar="NEW")],
+        details=lambda _: {},
+    ),
+    Operation(
+        "users/join",
+        "Make one account of a front end's person and a member.",
+        role=ADMIN,
+        audit="joined {person} to {user}",
+        function=lambda parts: parts.people.join,
+        arguments=[Argument("person", USER.schema, required=True, metavar="FRONT_END/ID"), _USER],
+    ),
     # Keys
     Operation(
         "keys/list",
@@ -210,7 +229,7 @@ _ROWS = (
         role=ADMIN,
         audit="replaced a key of {user} with {id}",
         function=lambda parts: parts.keys.rotate,
-        arguments=[_KEY],
+        arguments=[_KEY, flag("leaked", "Also end every key and sign-in that was made with it.")],
     ),
     Operation(
         "keys/revoke",
@@ -233,6 +252,15 @@ _ROWS = (
         ],
         details=_imported,
     ),
+    Operation(
+        "keys/made_with",
+        "List what `rotate --leaked` would end.",
+        role=VIEWER,
+        audit=None,
+        function=lambda parts: parts.keys.made_with,
+        arguments=[_KEY],
+        command="keys/made-with",
+    ),
     # Invites
     Operation(
         "invites/list",
@@ -254,7 +282,7 @@ _ROWS = (
         "Print new codes, one a line. They are shown only once.",
         role=MODERATOR,
         audit="made invites",
-        function=lambda parts: parts.invites.create,
+        function=lambda parts: partial(parts.invites.create, seed=parts.seed),
         arguments=[
             Argument("count", number(1, 10_000), "Default: 1."),
             Argument("uses", number(1, 10**6), "Of each code. Default: 1."),
@@ -328,6 +356,23 @@ _ROWS = (
         function=lambda parts: parts.engines.restart,
         arguments=[_ENGINE],
     ),
+    # Batches
+    Operation(
+        "batches/list",
+        "List the batches on this host, the unfinished ones first.",
+        role=VIEWER,
+        audit=None,
+        function=lambda parts: parts.batches.listing,
+        arguments=[Argument("limit", number(1, 10_000), "Default: 100.")],
+    ),
+    Operation(
+        "batches/cancel",
+        "Cancel a batch. Its owner keeps what has been answered.",
+        role=MODERATOR,
+        audit="cancelled the batch {batch} of {user}",
+        function=lambda parts: parts.batches.cancel,
+        arguments=[Argument("batch", text(64, 1), required=True, metavar="ID")],
+    ),
     # Reports
     Operation(
         "usage",
@@ -336,12 +381,15 @@ _ROWS = (
         audit=None,
         function=lambda parts: parts.usage.rows,
         arguments=[
-            Argument("days", number(1, 36500), "Default: 30."),
+            Argument("days", number(1, 36500), "Up to today. Default: 30."),
+            Argument("month", text(7), "Such as 2030-01."),
+            Argument("first_day", text(32), "Such as 2030-01-15.", flags=["--from"]),
+            Argument("last_day", text(32), "Default: today.", flags=["--to"]),
             USER,
             Argument(
                 "by",
-                {"type": "array", "maxItems": 4, "items": one_of("day", "user", "model", "key")},
-                "Any of day, user, model, key. Default: day,user,model.",
+                {"type": "array", "maxItems": len(COLUMNS), "items": one_of(*COLUMNS)},
+                f"Any of {', '.join(COLUMNS)}. Default: day,user,model.",
             ),
         ],
         streams=True,
@@ -385,7 +433,11 @@ _ROWS = (
         role=VIEWER,
         audit=None,
         function=lambda parts: parts.audit.listing,
-        arguments=[Argument("limit", number(1, 10_000), "Default: 100."), _OFFSET],
+        arguments=[
+            Argument("limit", number(1, 10_000), "Default: 100."),
+            _OFFSET,
+            Argument("search", text(128), "Part of an entry."),
+        ],
     ),
 )
 

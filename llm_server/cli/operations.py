@@ -18,6 +18,7 @@ _GROUPS = {
     "keys": "Make, list, change and revoke keys.",
     "users": "List, show, move, boost, ban and delete users.",
     "invites": "Codes with which people make their own key.",
+    "batches": "List and cancel members' batches.",
     "engines": "List, pause, drain, resume and restart engines.",
 }
 

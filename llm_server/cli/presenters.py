@@ -70,15 +70,27 @@ def _as_text(call: Call, text_of: Callable[[Any], str]) -> None:
 @presents("keys/create")
 @presents("keys/rotate")
 def _new_key(call: Call) -> None:
-    _as_text(call, lambda made: str(made["key"]))
+    def text_of(made: Json) -> str:
+        for what in made.get("ended", ()):
+            click.echo(f"Ended {what}.", err=True)
+        return str(made["key"])
+
+    _as_text(call, text_of)
 
 
-@presents("keys/import", click.Argument(["file"], type=click.File("rb")))
-def _import_keys(call: Call, file: Any) -> None:
+@presents(
+    "keys/import",
+    click.Argument(["file"], type=click.File("rb")),
+    click.Option(["--encoding"], help="If it is not Unicode: such as windows-1252."),
+)
+def _import_keys(call: Call, file: Any, encoding: str | None) -> None:
     try:
-        text = decode(file.read())
+        text = file.read().decode(encoding) if encoding else decode(file.read())
     except NotTextError as error:
-        raise click.ClickException(f"line {error.line}: save the file as CSV UTF-8") from None
+        advice = "save the file as CSV UTF-8, or give --encoding, such as windows-1252"
+        raise click.ClickException(f"line {error.line}: {advice}") from None
+    except (LookupError, UnicodeDecodeError) as error:
+        raise click.ClickException(f"cannot read it as {encoding}: {error}") from None
     show(call.perform(csv=text), call.layout or "csv")
 
 
@@ -154,7 +166,9 @@ def _invites(call: Call, batches: bool) -> None:
 @presents("usage")
 def _usage(call: Call) -> None:
     with open_store(config := load(call.path)) as store:
-        rows = Admin(store, config).usage_rows(call.arguments)
+        rows = Admin(store, config).start("usage", call.arguments, "")
+    for notice in rows.notices:
+        click.echo(f"Note: {notice}", err=True)
     as_text = csv_pieces if call.layout == "csv" else table_pieces
     as_json = json_pieces(rows, orjson.OPT_INDENT_2)
     for piece in as_json if call.layout == "json" else as_text(rows):

@@ -13,6 +13,7 @@ from llm_server.config.settings import Config
 from llm_server.config.source import ConfigSource
 from llm_server.config.starter import starter_config
 from llm_server.diagnostics.checkup import findings
+from llm_server.diagnostics.doctor import check_open_doors
 from llm_server.diagnostics.load_report import members_are_active, run_load
 from llm_server.launch.redis.private import open_store
 from llm_server.runtime.webhooks import Alert, host_of, kind_of, post
@@ -57,6 +58,8 @@ def check(path: Path | None) -> None:
         raise ConfigError(f"{path}:1: engines: name at least one engine")
     engines, tiers = ", ".join(loaded.engines) or "none", ", ".join(loaded.tiers)
     click.echo(f"{path} is valid. Engines: {engines}. Tiers: {tiers}.")
+    for finding in check_open_doors(loaded):
+        click.echo(f"Warning: {finding.text}. To mend: {finding.remedy}.")
 
 
 @click.command("doctor")

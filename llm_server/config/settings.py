@@ -1,5 +1,6 @@
 """The settings and their defaults. schemas/config.json describes each one."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
@@ -13,6 +14,11 @@ Document = dict[str, Any]
 
 MIB = 1024 * 1024
 MOST_DEFAULT_SLOTS = 128  # the lowest --max-num-seqs that any build of vLLM has by default
+_PUBLIC_ISSUERS = re.compile(
+    r"//(accounts\.google\.com|gitlab\.com|huggingface\.co|codeberg\.org|orcid\.org|"
+    r"appleid\.apple\.com|id\.twitch\.tv|slack\.com"
+    r"|login\.microsoftonline\.com/(common|consumers|organizations|9188040d))"
+)
 PETALS_SLOTS = 2  # a peer's cache holds two sessions of full length by default
 
 
@@ -123,6 +129,7 @@ class ModelSettings:
     template_switches: Sequence[str] = ()
     fallback: str | None = None  # the model that answers while this one cannot
     fallback_after_seconds: float | None = None  # of waiting; None: only while it is down
+    capabilities: Mapping[str, bool] = field(default_factory=dict)  # for the model list
     tokens_per_day: int | None = None  # of all members together
 
 
@@ -142,6 +149,7 @@ class Limits:
     idle_tokens_per_day: int | None = field(default=None, kw_only=True)
     tokens_per_week: int | None = field(default=None, kw_only=True)
     tokens_per_month: int | None = field(default=None, kw_only=True)
+    audio_seconds_per_day: int | None = field(default=None, kw_only=True)
 
     def allows(self, names: Sequence[str]) -> bool:
         return self.models is None or any(
@@ -168,6 +176,7 @@ class Tier(Limits):
     may_swap: bool = True
     hidden: bool = False
     max_keys: int = 5  # up to which a member can make their own
+    grammar_factor: float = 1  # raises the bound on how slow a schema may be to enforce
 
     @cached_property
     def numbers(self) -> dict[str, int]:
@@ -222,6 +231,15 @@ class ResponsesSettings:
 
 
 @dataclass(frozen=True)
+class BatchSettings:
+    """The section `batches:`."""
+
+    keep_days: float = 7
+    user_bytes: int = 10**9
+    total_bytes: int = 20 * 10**9
+
+
+@dataclass(frozen=True)
 class Webhook:
     """An address that alerts are posted to."""
 
@@ -264,6 +282,12 @@ class SignIn:
     scopes: Sequence[str] = ()
     recheck_seconds: float = 3600
     trust_seconds: float = 7 * 86400
+    params: Mapping[str, str] = field(default_factory=dict)  # of the request to sign in
+
+    @property
+    def admits_anyone(self) -> bool:
+        """Whether everyone in the world can get an account that it lets in."""
+        return "*" in self.tiers and bool(_PUBLIC_ISSUERS.search(self.issuer))
 
     @property
     def title(self) -> str:
@@ -313,6 +337,7 @@ class Config:
     alerts: AlertSettings = AlertSettings()
     groups: Mapping[str, Limits] = field(default_factory=dict)
     sign_in: Mapping[str, SignIn] = field(default_factory=dict)
+    batches: BatchSettings | None = None  # None: no Files or Batch routes
 
     @cached_property
     def trusted_networks(self) -> tuple[IPv4Network | IPv6Network, ...]:
@@ -329,6 +354,7 @@ def from_document(document: Document) -> Config:
         ("responses", ResponsesSettings),
     ):
         values[name] = section(**values.get(name, {}))
+    values = _nested(values, "batches", BatchSettings)
     alerts = values.get("alerts", {})
     webhooks = [Webhook(**one) for one in alerts.get("webhooks", ())]
     values["alerts"] = AlertSettings(**alerts | {"webhooks": webhooks})

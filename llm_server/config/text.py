@@ -1,9 +1,12 @@
 """Files and names as people save and type them."""
 
 import json
+import re
 import unicodedata
 
 NAME_RULE = "must be 1 to 128 printable characters"
+# Persian and Indic names need a half-space, or a joiner, between two of their letters.
+_JOINER = re.compile("(?<=[\u0600-\u0dff])[\u200c\u200d](?=[\u0600-\u0dff])")
 
 
 class NotTextError(ValueError):
@@ -21,7 +24,13 @@ def decode(raw: bytes) -> str:
         raise NotTextError(error.object.count(b"\n", 0, error.start) + 1) from None
 
 
+def for_search(text: str) -> str:
+    """Without case and accents, so that "jose" finds "José"."""
+    letters = unicodedata.normalize("NFKD", text.casefold())
+    return "".join(one for one in letters if unicodedata.category(one) not in ("Mn", "Cf"))
+
+
 def tidy_name(text: str) -> str | None:
     """A user's name in its one form; None if it breaks NAME_RULE."""
     name = " ".join(unicodedata.normalize("NFC", text).split())
-    return name if name.isprintable() and 0 < len(name) <= 128 else None
+    return name if _JOINER.sub("", name).isprintable() and 0 < len(name) <= 128 else None

@@ -9,11 +9,13 @@ from contextlib import suppress
 import requests
 
 from llm_server.accounts.providers import ProviderError, provider_for
+from llm_server.batches.runner import host_name
 from llm_server.config.settings import MIB, Config
 from llm_server.diagnostics.findings import Finding, judge
 from llm_server.engines import ABILITIES
 from llm_server.policy.catalog import Catalog, EngineCard
 from llm_server.store.accounts import Accounts
+from llm_server.store.batches import BatchBooks
 from llm_server.store.connection import is_full
 from llm_server.store.core import Store
 from llm_server.store.health import check_writable, server_facts
@@ -69,6 +71,16 @@ def check_store(store: Store, config: Config) -> Iterator[Finding]:
     ):
         text = f"users of the unknown groups {sorted(lost)} have no shared budget"
         yield Finding("warn", text, "move them with `llm-server users group`")
+    if config.batches:
+        host = BatchBooks(store).host() or host_name(config)
+        remedy = "keep `batches:` on one host only, and send /v1/files and /v1/batches there"
+        yield judge(
+            host == host_name(config),
+            "this host serves batches",
+            "FAIL",
+            f"{host} serves batches too",
+            remedy,
+        )
     cards, _ = Registry(Queue(store)).read()
     yield from _check_remote_engines(cards, config)
     catalog = Catalog(config, cards, ABILITIES)
@@ -87,7 +99,19 @@ def _check_remote_engines(cards: list[EngineCard], config: Config) -> Iterator[F
         yield judge(card.up, f"{name} is served by a worker", "warn", f"{name} is away", remedy)
 
 
+def check_open_doors(config: Config) -> Iterator[Finding]:
+    for name, settings in config.sign_in.items():
+        if settings.admits_anyone:
+            text = f'sign-in {name} admits the whole world, since its `tiers` has "*"'
+            yield Finding(
+                "warn",
+                text,
+                "name groups in its `tiers`; for Google, a domain, with `groups_claim: hd`",
+            )
+
+
 def check_sign_in(config: Config) -> Iterator[Finding]:
+    yield from check_open_doors(config)
     for name, settings in config.sign_in.items():
         callback = f"{config.public_url or local_url(config.listen)}/member/callback/{name}"
         try:

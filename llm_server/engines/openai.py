@@ -1,5 +1,6 @@
 """Any server that speaks OpenAI's API: llama.cpp, SGLang, tabbyAPI."""
 
+import math
 import time
 from collections.abc import Callable
 from typing import Any, ClassVar
@@ -7,6 +8,7 @@ from typing import Any, ClassVar
 import msgspec
 import orjson
 import requests
+from urllib3 import encode_multipart_formdata
 
 from llm_server.engines.base import Discovery, Engine
 from llm_server.engines.choices import ChoiceReader, believable, read_usage
@@ -83,6 +85,8 @@ class OpenAiEngine(Engine):
     def run(self, job: Job, totals: Usage, cancellation: Cancellation) -> Events:
         if not job.operation.uses_model and not self.abilities.counts:
             return tokenize_here(job, totals, cancellation)
+        if job.operation.takes_audio:
+            return self._transcribe(job, totals, cancellation)
         return (self._streamed if job.stream else self._plain)(job, totals, cancellation)
 
     def own_fields(self, job: Job) -> Json:
@@ -112,6 +116,24 @@ class OpenAiEngine(Engine):
         except _MALFORMED as error:
             raise EngineFaultError("The engine's reply was malformed.") from error
         yield deltas
+
+    def _transcribe(self, job: Job, totals: Usage, cancellation: Cancellation) -> Events:
+        """Never as a stream: only a plain reply tells how long the recording was."""
+        form = {name: str(value) for name, value in orjson.loads(job.body).items()}
+        body, kind = encode_multipart_formdata({**form, "file": ("audio", job.audio)})
+        call = self.client.prepare(job.operation.engine_path.encode(), body, kind.encode())
+        del body
+        answer = yield from self.whole_body(call, job, cancellation)
+        if call.status != 200:
+            raise engine_refusal(call.status, answer, job)
+        try:
+            reply = orjson.loads(answer)
+            seconds = reply.get("duration") or (reply.get("usage") or {}).get("seconds") or 0
+            totals.audio_seconds = believable(math.ceil(float(seconds))) or job.audio_seconds
+            delta = Delta(0, str(reply["text"]), "stop", made=0, result=reply)
+        except _MALFORMED as error:
+            raise EngineFaultError("The engine's reply was malformed.") from error
+        yield [delta]
 
     def _streamed(self, job: Job, totals: Usage, cancellation: Cancellation) -> Events:
         fields = self.own_fields(job)

@@ -6,7 +6,7 @@ from typing import Any
 import orjson
 
 from llm_server.engines.control import EngineBusyError, EngineFaultError
-from llm_server.protocol.errors import ApiError, shorten
+from llm_server.protocol.errors import ApiError, invalid, shorten
 from llm_server.protocol.job import Job
 
 # The wordings of vLLM, llama.cpp, SGLang and LoRAX.
@@ -61,6 +61,11 @@ def engine_refusal(status: int, payload: bytes | dict[str, Any], job: Job) -> Ex
     if status not in (400, 413, 422):
         return EngineFaultError(f"The engine failed (status {status}).")
     shown = shorten(_PATH.sub("...", _INTERNALS.sub("", message)).strip(), 500)
+    if job.audio and re.search(r"(?i)audio", message):
+        is_long = re.search(r"(?i)duration|exceeds|too long", message)
+        return invalid(
+            "file", "the recording is too long" if is_long else "this audio cannot be decoded"
+        )
     if code == "context_length_exceeded" or _CONTEXT.search(message):
         return _context_error(shown, job)
     unusable = "chat template" in message.lower() and re.search(

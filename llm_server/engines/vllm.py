@@ -6,13 +6,15 @@ import re
 from contextlib import suppress
 from typing import ClassVar
 
+import orjson
 import requests
 
 from llm_server.engines.base import CacheBlocks, Discovery, Vitals
+from llm_server.engines.control import Cancellation, Events
 from llm_server.engines.openai import OpenAiEngine
 from llm_server.policy.catalog import Abilities
-from llm_server.protocol.errors import ApiError, engine_error, shorten
-from llm_server.protocol.events import Json
+from llm_server.protocol.errors import ApiError, engine_error, invalid, shorten
+from llm_server.protocol.events import Json, Usage
 from llm_server.protocol.job import Job, Operation
 from llm_server.standalone.pacer import contract
 
@@ -63,6 +65,9 @@ class VllmEngine(OpenAiEngine):
             self.request("GET", path).status_code == 405
             for path in ("/v1/embeddings", "/v1/completions", "/v1/rerank")
         )
+        if not (embeds or generates or reranks):
+            hears = self.request("GET", Operation.TRANSCRIBE.engine_path).status_code == 405
+            return contexts, "speech" if hears else None
         if reranks and not embeds and not generates:
             return contexts, "rerank"
         return contexts, None if embeds == generates else "embed" if embeds else "generate"
@@ -88,6 +93,27 @@ class VllmEngine(OpenAiEngine):
             if asked.get("include_reasoning") is False and not asked.get("logprobs"):
                 fields["include_reasoning"] = None
         return fields
+
+    def run(self, job: Job, totals: Usage, cancellation: Cancellation) -> Events:
+        if job.operation is Operation.EMBEDDINGS and job.read("dimensions"):
+            return self._embed_to_size(job, totals, cancellation)
+        return super().run(job, totals, cancellation)
+
+    def _embed_to_size(self, job: Job, totals: Usage, cancellation: Cancellation) -> Events:
+        """vLLM refuses `dimensions` for a model that cannot shorten its vectors, even its own."""
+        try:
+            yield from super().run(job, totals, cancellation)
+            return
+        except ApiError as refusal:
+            if "does not support matryoshka" not in refusal.message.lower():
+                raise
+        sample, own = job.edited(input="a", dimensions=None, encoding_format=None), 0
+        for deltas in super().run(sample, Usage(), cancellation):
+            own = len(orjson.loads(bytes(deltas[0].embedding))) if deltas else own
+            yield []
+        if job.read("dimensions")["dimensions"] != own:
+            raise invalid("dimensions", f"this model's embeddings always have {own} dimensions")
+        yield from super().run(job.edited(dimensions=None), totals, cancellation)
 
     def has_model(self, name: str) -> bool:
         try:

@@ -51,7 +51,8 @@ class Watchdog:
     def __init__(self, engine: WatchedEngine, job: Job) -> None:
         self._engine = engine
         self._patience = engine.settings.first_token_timeout_seconds
-        self._allowance = job.max_tokens * SLOWEST_SECONDS_PER_TOKEN + engine.longest_rest(job)
+        self._allowance = job.max_tokens * SLOWEST_SECONDS_PER_TOKEN + job.audio_seconds
+        self._allowance += engine.longest_rest(job)
         self._heard_at = time.monotonic()
         self._steady = False
         self._examination: gevent.Greenlet[..., Activity] | None = None

@@ -57,7 +57,9 @@ def _with_fixed_costs(
     if most_fixed <= blocks.size:
         return told, None
     if blocks.has_mamba:
-        return whole, CacheLayout(round(most_fixed), 1, blocks.size)
+        # vLLM allows for two blocks of each state, which a request holds only for a step. The last
+        # block of its own tokens is counted too, as these blocks are large.
+        return whole, CacheLayout(round(most_fixed / 2 + blocks.size), 1, blocks.size)
     if not (launch and launch.window):
         return told, None
     # vLLM's figure includes the chunk of a prompt that is being read, and few are at a time.

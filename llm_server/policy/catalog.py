@@ -1,5 +1,6 @@
 """The models on offer: what the engines report, plus what the config adds."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, reduce
@@ -12,6 +13,8 @@ from llm_server.policy.launch_status import LaunchStatus, Phase
 from llm_server.policy.quirks import Quirk
 from llm_server.protocol.errors import ApiError, engine_unavailable, shorten
 from llm_server.protocol.job import Operation
+
+_OPENAIS_SPEECH = re.compile(r"whisper-1|gpt-4o(-mini)?-transcribe")
 
 
 @dataclass(frozen=True)
@@ -189,6 +192,8 @@ class Model:
 
     @cached_property
     def operations(self) -> list[Operation]:
+        if self.task == "speech":
+            return [Operation.TRANSCRIBE, Operation.TRANSLATE]
         operations = [Operation.CHAT, Operation.COMPLETIONS] if generates(self.task) else []
         if self.task != "generate" and self.abilities.embeddings:
             operations += [Operation.EMBEDDINGS] if self.task != "rerank" else []
@@ -232,6 +237,8 @@ class Catalog:
         }
 
     def resolve(self, name: str, operation: Operation, limits: Sequence[Limits]) -> Model:
+        if _OPENAIS_SPEECH.fullmatch(name) and operation.takes_audio and not self._named(name):
+            name = ""  # many apps cannot be told another name
         model = self._named(name) if name else self._default(operation, limits)
         if not self._models or self._may_yet_come(name or self._awaited_default()):
             raise engine_unavailable()
@@ -370,7 +377,7 @@ class Catalog:
 
 
 def generates(task: str | None) -> bool:
-    return task not in ("embed", "rerank")
+    return task not in ("embed", "rerank", "speech")
 
 
 def tightest(*limits: int | None) -> int | None:

@@ -19,7 +19,12 @@ from llm_server.protocol.events import Json
 
 TEXT_KINDS = frozenset({"text", "input_text", "output_text", "summary_text", "reasoning_text"})
 
-_IMAGE_DATA = re.compile(r"data:image/[\w.+-]{1,32};base64,")
+# The start of a data: URL, as tools write it. Engines go by the bytes, so any label will do.
+_IMAGE_DATA = re.compile(
+    r"(?ia)\s{0,8}data:(?:(?P<image>image)(?:/(?P<subtype>[\w.+-]{1,32})|/\*?)?"
+    r"|(?:application|binary)/octet-stream)?(?:;[^;,]{1,256}){0,8}?; ?base64,"
+)
+_CIPHERTEXT = re.compile(r"gAAAA\S*|[\w+/=-]{64,}")
 _NOT_TEXT = {"image": "an image", "audio": "audio", "video": "a video"}
 # What a past item holds for its own server, and means nothing to a model.
 _OPAQUE = re.compile(r"encrypted_.*|cache_control")
@@ -60,6 +65,10 @@ def read_part(part: Json) -> tuple[list[Json], str | None]:
         return _document(part), None
     if kind in _REPAIRED:
         return _REPAIRED[kind](part), f"{kind} sent as text"
+    # We encrypt nothing, so what an agent on our own model wrote there is plain text.
+    secret = string(part.get("encrypted_content")) if kind == "encrypted_content" else ""
+    if secret and not _CIPHERTEXT.fullmatch(secret):
+        return [text_part(secret)], f"{kind} sent as text"
     if kind in _SKIPPED:
         return [], f"{kind} left out"
     if is_server_item(kind):
@@ -131,8 +140,10 @@ def _object(value: object) -> Json:
 
 
 def _image(url: str, **more: object) -> list[Json]:
-    if not _IMAGE_DATA.match(url):
+    if not (start := _IMAGE_DATA.match(url)) or start.end() == len(url):
         raise UnreadableError("an image", "images must be sent as data:image/...;base64 URLs")
+    if start[0] != (plain := f"data:image/{(start['subtype'] or 'png').lower()};base64,"):
+        url = plain + url[start.end() :]
     if pixels_of(url) > MAX_PIXELS:
         raise UnreadableError("a huge image", f"an image may have {MAX_PIXELS:,} pixels at most")
     return [{"type": "image_url", "image_url": {"url": url, **more}}]
@@ -156,7 +167,7 @@ def _titled(title: object, *texts: object) -> list[Json]:
 
 def _file_text(data: str, name: str) -> str:
     """`data` is a data: URL, or bare base64."""
-    url = data if data.startswith("data:") else f"data:;base64,{data}"
+    url = data if data[:5].lower() == "data:" else f"data:;base64,{data}"
     url += "==" if ";base64," in url[:200] else ""  # some clients leave the padding out
     media = url[5:200].partition(",")[0].partition(";")[0].lower()
     if media == "application/pdf" or name.lower().endswith(".pdf") or data.startswith("JVBERi0"):
@@ -178,7 +189,8 @@ def _file_text(data: str, name: str) -> str:
 def _file(part: Json) -> list[Json]:
     file = _object(part.get("file")) or part
     name, data = string(file.get("filename")), string(file.get("file_data"))
-    return _image(data) if _IMAGE_DATA.match(data) else _titled(name, _file_text(data, name))
+    is_image = (start := _IMAGE_DATA.match(data)) and start["image"]
+    return _image(data) if is_image else _titled(name, _file_text(data, name))
 
 
 def _document(part: Json) -> list[Json]:

@@ -30,6 +30,11 @@ _HOLD_SCHEMAS = (
     *("additionalProperties", "unevaluatedProperties", "propertyNames", "contains"),
     *("not", "if", "then", "else"),
 )
+# xgrammar has a grammar of its own for each of these formats, and then ignores a string's pattern.
+_KNOWN_FORMATS = (
+    *("email", "date", "time", "date-time", "duration", "ipv4", "ipv6", "hostname", "uuid"),
+    *("uri", "uri-reference", "uri-template", "json-pointer", "relative-json-pointer"),
+)
 _BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
 _REGEX_PART = re.compile(
     r"(?s)\{(?P<least>\d*)(?P<comma>,?)(?P<most>\d*)\}|\[\^?(?:\\.|[^\]\\])*+\]?|\(\?[:=!]|\\.|."
@@ -39,10 +44,12 @@ _LETTERS = re.compile(r"\\w|\[.*(?:\\w|[g-zG-Z]|-[{-~])")
 
 
 class GrammarCost:
-    """The cost of all that one request has compiled, by cause."""
+    """The cost of all that one request has compiled, by cause. `factor` raises the bounds."""
 
-    def __init__(self, field: str) -> None:
+    def __init__(self, field: str, factor: float = 1) -> None:
         self._field = field
+        self._most_reading = factor * MAX_READING_MS
+        self._most_compiling = factor * MAX_COMPILING_MS
         self._reading: defaultdict[str, float] = defaultdict(float)
         self._compiling: defaultdict[str, float] = defaultdict(float)
         self._branches = 0
@@ -99,7 +106,7 @@ class GrammarCost:
             else:
                 last = 6 if _BROAD.match(part) else 1.5 if _LETTERS.match(part) else 0.05
                 groups[-1] += last
-            if groups[-1] > MAX_COMPILING_MS:
+            if groups[-1] > self._most_compiling:
                 break
         self._add(cause, 0.002 * sum(groups), sum(groups) * (1 + optional / 20))
 
@@ -114,7 +121,8 @@ class GrammarCost:
             self._add("too many references", 0.06, 0.5)
         for values in (_items(schema, "enum"), [schema["const"]] if "const" in schema else []):
             self.add_choices(values)
-        for pattern in (schema.get("pattern"), *_mapping(schema, "patternProperties")):
+        own_pattern = None if schema.get("format") in _KNOWN_FORMATS else schema.get("pattern")
+        for pattern in (own_pattern, *_mapping(schema, "patternProperties")):
             if isinstance(pattern, str):
                 self.add_regex(pattern)
         if "format" in schema:
@@ -170,8 +178,8 @@ class GrammarCost:
 
     def _add(self, cause: str, reading: float, compiling: float) -> None:
         for costs, more, most in (
-            (self._reading, reading, MAX_READING_MS),
-            (self._compiling, compiling, MAX_COMPILING_MS),
+            (self._reading, reading, self._most_reading),
+            (self._compiling, compiling, self._most_compiling),
         ):
             if more:
                 costs[cause] += more

@@ -6,13 +6,14 @@ from dataclasses import dataclass, field
 import orjson
 
 from llm_server.config.settings import Config, Limits
+from llm_server.policy import speech
 from llm_server.policy.catalog import Catalog, Model
 from llm_server.policy.changes import Changes
 from llm_server.policy.dialects import DIALECTS
 from llm_server.policy.dialects.base import Dialect
 from llm_server.policy.prompt_size import prefix_hashes
 from llm_server.policy.spellings import respelled
-from llm_server.policy.steps import cost, engine, inputs, output
+from llm_server.policy.steps import cost, engine, inputs, output, search
 from llm_server.policy.steps.draft import Draft
 from llm_server.policy.validation import pick, request_schema
 from llm_server.protocol.errors import ApiError, invalid
@@ -35,12 +36,17 @@ STEPS_FOR_TEXT = (
     engine.write_job,
 )
 STEPS_FOR_OTHERS = (  # embeddings, ranking and counting
+    search.fill_blanks,
+    search.read_instruction,
+    search.lower_caps,
+    search.cut_long_documents,
     inputs.read_input,
     engine.fit_to_engine,
     cost.measure_prompt,
     cost.measure_reply,
     engine.write_job,
 )
+STEPS_FOR_SPEECH = (speech.read_recording, engine.write_job)
 
 
 @dataclass(slots=True)
@@ -81,7 +87,8 @@ def plan_request(
     try:
         body = dialect.translate(body, reply, changes)
         draft = Draft(body, model, limits, salt, config, changes, job, reply)
-        for step in STEPS_FOR_TEXT if job.operation.generates else STEPS_FOR_OTHERS:
+        steps = STEPS_FOR_TEXT if job.operation.generates else STEPS_FOR_OTHERS
+        for step in STEPS_FOR_SPEECH if job.operation.takes_audio else steps:
             step(draft)
     except ApiError as error:
         raise dialect.in_own_words(error, changes.names) from None
@@ -93,6 +100,10 @@ def _checked(dialect: Dialect, body: Json, config: Config, changes: Changes) -> 
     schema = request_schema(dialect.schema)
     if dialect.operation.generates or dialect.operation.takes_messages:
         body = respelled(body, schema.fields, changes)
+    if dialect.operation.takes_audio:  # its bytes are no JSON
+        if not isinstance(audio := body.get("file"), bytes):
+            raise invalid("file", "send the recording as the file of a multipart form")
+        return schema.accept(body | {"file": ""}, config.out_of_range, changes) | {"file": audio}
     try:
         return schema.accept(body, config.out_of_range, changes)
     except ApiError as error:
@@ -112,7 +123,7 @@ def _model_for(
         routes = ", ".join(known.path for known in DIALECTS if known.operation in model.operations)
         raise invalid("model", f"`{model.id}` does not serve {dialect.path}; it serves {routes}")
     if name and name not in model.names:
-        if catalog.find(name, limits):
+        if catalog.find(name, limits) or dialect.operation.takes_audio:
             changes.note("model", f"read as {model.id}")
         else:
             changes.change("model", "replaced by the catch-all model")
@@ -128,7 +139,7 @@ def _plan_of(draft: Draft) -> Plan:
         job,
         model,
         draft.reply,
-        width=job.n if job.operation.uses_model else 0,
+        width=(draft.width or job.n) if job.operation.uses_model else 0,
         idle_lane=draft.body.get("service_tier") == "flex",
         limit_field=draft.limit_field,
         sizes=[min(size, model.context or size) for size in sizes.likely],

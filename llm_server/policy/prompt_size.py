@@ -59,11 +59,11 @@ class PromptSizes:
             text=text,
         )
 
-    def pooled(self, query: bytes, most: int | None) -> Self:
+    def pooled(self, query: bytes, most: int | None, least: int = 0) -> Self:
         """For embeddings and ranking: a query is read with each input, and nothing past `most`."""
 
         def as_read(sizes: list[int], more: int) -> list[int]:
-            return [min(size + more, most or size + more) for size in sizes]
+            return [max(least, min(size + more, most or size + more)) for size in sizes]
 
         return replace(
             self,

@@ -7,6 +7,7 @@ import orjson
 from llm_server.policy.changes import Changes
 from llm_server.policy.content import string
 from llm_server.policy.grammar_cost import GrammarCost
+from llm_server.policy.references import point_at_own_ids
 from llm_server.policy.spellings import refuse_grammar, schema_from
 from llm_server.policy.validation import note_dropped, pick
 from llm_server.protocol.errors import invalid, shorten
@@ -51,7 +52,8 @@ def tool_fields(body: Json, changes: Changes) -> Json:
     fields["tools"] = [
         {"type": "function", "function": pick(function, *_FUNCTION_KEYS)} for function in functions
     ]
-    _check_schemas("tools", fields["tools"], MAX_TOOLS_BYTES)
+    schemas = [function.get("parameters") for function in functions]
+    _check_schemas("tools", fields["tools"], schemas, MAX_TOOLS_BYTES)
     if isinstance(choice, dict):
         name = _name_of(choice) or choice.get("type") or ""
         if all(function["name"] != name for function in functions):
@@ -131,35 +133,37 @@ def format_fields(body: Json, changes: Changes) -> Json:
         if constraints:
             fields["structured_outputs"] = constraints
     for name, value in fields.items():
-        _check_schemas(name, value, MAX_FORMAT_BYTES)
+        schema = value.get("json") or value.get("json_schema", {}).get("schema")
+        _check_schemas(name, value, [schema], MAX_FORMAT_BYTES)
     return fields
 
 
-def grammar_reading_ms(fields: Json) -> float:
+def grammar_reading_ms(fields: Json, factor: float = 1) -> float:
     """How long the engine's streams stop for the grammars in these fields. Refuses slow ones."""
     wanted, choice = fields.get("structured_outputs", {}), fields.get("tool_choice")
     functions = [tool["function"] for tool in fields.get("tools", ())]
     if not (wanted or functions or "response_format" in fields):
         return 0
-    output = GrammarCost("structured_outputs" if wanted else "response_format")
+    output = GrammarCost("structured_outputs" if wanted else "response_format", factor)
     output.add_schema(wanted.get("json"))
     output.add_schema(fields.get("response_format", {}).get("json_schema", {}).get("schema"))
     output.add_regex(wanted.get("regex", ""))
     output.add_choices(wanted.get("choice", []))
-    # vLLM compiles the tools that a call is forced to; or, if one is strict, all that may be.
-    tools, any_strict = GrammarCost("tools"), any(one.get("strict") for one in functions)
+    # vLLM compiles the tools that a call is forced to, or else the strict ones.
+    tools, named = GrammarCost("tools", factor), isinstance(choice, dict) and _name_of(choice)
     for function in functions if choice != "none" else ():
-        forced = choice == "required" or (
-            isinstance(choice, dict) and _name_of(choice) == function["name"]
-        )
-        if forced or (any_strict and function.get("strict") is not False):
+        if function["name"] == named if named else choice == "required" or function.get("strict"):
             tools.add_schema(function.get("parameters"))
     return output.reading_ms + tools.reading_ms
 
 
-def _check_schemas(field: str, value: object, max_bytes: int) -> None:
+def _check_schemas(field: str, value: object, schemas: list[object], max_bytes: int) -> None:
+    """`schemas` are those inside `value`."""
     text = orjson.dumps(value)
+    if len(text) <= max_bytes and _OUTSIDE_REFERENCE.search(text):
+        point_at_own_ids(field, schemas)
+        text = orjson.dumps(value)
     if len(text) > max_bytes:
         raise invalid(field, f"{len(text)} bytes is greater than the maximum of {max_bytes}")
     if _OUTSIDE_REFERENCE.search(text):
-        raise invalid(field, "a $ref may only point into its own schema (#...)")
+        raise invalid(field, "a $ref may only point into its own schema, by #... or by an $id")

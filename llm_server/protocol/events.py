@@ -50,6 +50,7 @@ class Usage:
     # These two are set when the client leaves.
     unseen_seconds: float = 0  # the engine worked this long without showing us its tokens
     stalled: bool = False  # the engine has done nothing since the call began
+    audio_seconds: int = 0
 
     def add(self, other: "Usage") -> None:
         self.prompt += other.prompt

@@ -23,6 +23,8 @@ class Operation(StrEnum):
     COMPLETIONS = "completions", "/v1/completions", "prompt", True, True
     EMBEDDINGS = "embeddings", "/v1/embeddings", "input", False, True
     RERANK = "rerank", "/v1/rerank", "documents", False, True
+    TRANSCRIBE = "transcribe", "/v1/audio/transcriptions", "file", False, True
+    TRANSLATE = "translate", "/v1/audio/translations", "file", False, True
     COUNT = "count", "/tokenize", "messages", False, False
     TOKENIZE = "tokenize", "/tokenize", "messages", False, False
     DETOKENIZE = "detokenize", "/detokenize", "tokens", False, False
@@ -32,6 +34,10 @@ class Operation(StrEnum):
         member._value_ = name
         member.engine_path, member.input_field, member.generates, member.uses_model = row
         return member
+
+    @property
+    def takes_audio(self) -> bool:
+        return self.input_field == "file"
 
     @property
     def takes_messages(self) -> bool:
@@ -65,6 +71,8 @@ class Job:
     reload_adapter: bool = False  # the engine said that it lacks the adapter
     priority: int | None = None  # in the engine's own scheduler; lower goes first
     context: int | None = None  # its length, for an engine that does not check it
+    audio: bytes = b""  # a recording's file
+    audio_seconds: int = 0  # its likely length
 
     def __post_init__(self) -> None:
         if type(self.operation) is str:

@@ -65,13 +65,17 @@ def _too_many_values() -> ApiError:
     return ApiError(413, "request_too_large", message)
 
 
-def _parse_repaired(raw: bytes) -> object:
+def repair_surrogates(raw: bytes) -> bytes:
     """Half a surrogate pair, left by a client that cut a string, becomes U+FFFD."""
     # With escaped backslashes spelled another way, every backslash starts an escape.
     spelled = raw.replace(b"\\\\", b"\\u005c") if b"\\u" in raw else raw
     repaired, count = _LONE_SURROGATE.subn(rb"\\ufffd", spelled, count=100_000)
+    return repaired if count else raw
+
+
+def _parse_repaired(raw: bytes) -> object:
     try:
-        return orjson.loads(repaired if count else raw)
+        return orjson.loads(repair_surrogates(raw))
     except orjson.JSONDecodeError as error:
         message = f"The request body is not valid JSON: {error.msg} (character {error.pos})."
         raise ApiError(400, None, message) from None

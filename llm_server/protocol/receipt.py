@@ -29,6 +29,7 @@ class Receipt(msgspec.Struct, frozen=True, omit_defaults=True):
     tokens_per_second: float | None = None
     key_id: str | None = None
     person: str | None = None  # as a front end named them
+    audio_seconds: int | None = None
 
     def encode(self) -> bytes:
         return msgspec.json.encode(self)
@@ -40,7 +41,7 @@ class Receipt(msgspec.Struct, frozen=True, omit_defaults=True):
 
 _MEASURES = (
     *("queued_ms", "expected_wait_ms", "waited_for", "first_token_ms", "tokens_per_second"),
-    *("prompt_tokens", "completion_tokens", "cached_tokens"),
+    *("prompt_tokens", "completion_tokens", "cached_tokens", "audio_seconds"),
 )
 
 

@@ -61,7 +61,11 @@ def comment(text: str) -> bytes:
 
 
 def _dumps(payload: Any) -> bytes:
-    data = orjson.dumps(payload)
+    return on_one_line(orjson.dumps(payload))
+
+
+def on_one_line(data: bytes) -> bytes:
+    """The same JSON, without the characters that some programs take for the end of a line."""
     if data.isascii():
         return data
     # Clients that split decoded text into lines would break an event at these.

@@ -114,17 +114,27 @@ class Update(msgspec.Struct, omit_defaults=True):
     cached_is_known: bool = False
     unseen_seconds: float = 0
     stalled: bool = False
+    audio_seconds: int = 0
 
     @classmethod
     def of(cls, usage: Usage, deltas: list[Delta], end: End | None = None) -> "Update":
         counts = Counts(usage.prompt, usage.completion, usage.cached, usage.reasoning, usage.live)
-        return cls(counts, deltas, end, usage.cached_is_known, usage.unseen_seconds, usage.stalled)
+        return cls(
+            counts,
+            deltas,
+            end,
+            usage.cached_is_known,
+            usage.unseen_seconds,
+            usage.stalled,
+            usage.audio_seconds,
+        )
 
     def copy_to(self, usage: Usage) -> None:
         counts = msgspec.structs.astuple(self.usage)
         usage.prompt, usage.completion, usage.cached, usage.reasoning, usage.live = counts
         usage.cached_is_known = self.cached_is_known or bool(usage.cached)
         usage.unseen_seconds, usage.stalled = self.unseen_seconds, self.stalled
+        usage.audio_seconds = self.audio_seconds
 
     def encode(self) -> bytes:
         return msgspec.json.encode(self) + b"\n"

@@ -5,13 +5,18 @@ from collections import defaultdict
 from collections.abc import Mapping
 
 from llm_server.accounts.values import Clock, Rows, time_text
+from llm_server.config.text import for_search
 from llm_server.protocol.events import Json
 from llm_server.store.ledger import Ledger
+
+SEARCHED_ENTRIES = 100_000  # the latest
+_PAGE = 200
 
 # What is recorded although it is no admin operation.
 OTHER_SENTENCES = {
     "sign_in/join": "joined as {user}, through {provider}",
     "sign_in/link": "linked {user} to an account at {provider}",
+    "sign_in/move": "took their sign-in over from a second account",
     "sign_in/tier": "moved {user} to the tier {tier}, by their groups",
     "sign_in/left": "ended the access of {user}, who is no longer in the group",
     "sign_in/back": "let {user} in again, who is back in the group",
@@ -33,10 +38,19 @@ class AuditTrail:
         now = time_text(self._clock())
         self._ledger.add_audit({"time": now, "by": actor, "action": action, "details": details})
 
-    def listing(self, limit: int = 100, offset: int = 0) -> list[Json]:
-        entries = self._ledger.audit(limit, offset)
-        rows = (one | {"text": in_words(one, self._sentences)} for one in entries)
-        return Rows(rows, self._ledger.audit_size())
+    def listing(self, limit: int = 100, offset: int = 0, search: str = "") -> list[Json]:
+        if not (search := for_search(search.strip())):
+            return Rows(self._read(limit, offset), self._ledger.audit_size())
+        starts = range(0, min(self._ledger.audit_size(), SEARCHED_ENTRIES), _PAGE)
+        entries = (entry for start in starts for entry in self._read(_PAGE, start))
+        found = [one for one in entries if search in for_search(f"{one['by']}\n{one['text']}")]
+        return Rows(found[offset : offset + limit], len(found))
+
+    def _read(self, limit: int, offset: int) -> list[Json]:
+        return [
+            one | {"text": in_words(one, self._sentences)}
+            for one in self._ledger.audit(limit, offset)
+        ]
 
 
 def in_words(entry: Json, sentences: Mapping[str, str]) -> str:

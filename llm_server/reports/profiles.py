@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from itertools import chain, groupby
 from statistics import median
@@ -10,16 +10,18 @@ from statistics import median
 import orjson
 
 from llm_server.accounts.keys import Keys
-from llm_server.accounts.standing import access_end, standing_of
-from llm_server.accounts.users import Users, declared_keys, describe_boosts, describe_user
+from llm_server.accounts.people import person_scope
+from llm_server.accounts.standing import Standing, access_end, standing_of
+from llm_server.accounts.users import Users, describe_boosts, describe_user, set_tier_of
 from llm_server.accounts.values import Clock, missing, time_text
 from llm_server.config.settings import Config
 from llm_server.policy.validation import pick
 from llm_server.protocol.errors import invalid
 from llm_server.protocol.events import Json
 from llm_server.reports.request_ids import request_id_in, tagged
-from llm_server.store.accounts import Accounts
-from llm_server.store.core import Store
+from llm_server.reports.usage import rows_of
+from llm_server.store.accounts import Accounts, User
+from llm_server.store.core import DAY_SECONDS, Store
 from llm_server.store.ledger import Ledger, day_text, sum_counts, usage_rows
 from llm_server.store.queue import Queue, Scope
 
@@ -33,6 +35,7 @@ _ALLOWANCES = {
     "week": "tokens_per_week",
     "month": "tokens_per_month",
     "idle_day": "idle_tokens_per_day",
+    "audio_day": "audio_seconds_per_day",
 }
 _WAITS = {
     "own_limit": "their own limit of requests at once",
@@ -61,9 +64,12 @@ def explain_recent(receipts: Sequence[Json]) -> list[str]:
     """What has made their last requests slow, or fail."""
     if not receipts:
         return ["They have sent no request in the last week."]
-    said, of = [], f"of their last {len(receipts)} requests"
+    said, of = [], f"of their last {_count(receipts)} requests"
     if waited := [one for one in receipts if one["queued_ms"] >= SLOW_MILLISECONDS]:
-        cause = Counter(one.get("waited_for", "turn") for one in waited).most_common(1)[0][0]
+        by_cause = Counter[str]()
+        for one in waited:
+            by_cause[one.get("waited_for", "turn")] += one["queued_ms"]
+        cause = by_cause.most_common(1)[0][0]
         longest = max(one["queued_ms"] for one in waited) / 1000
         said.append(
             f"{len(waited)} {of} waited, up to {longest:.0f} s, mostly for {_WAITS[cause]}."
@@ -78,8 +84,13 @@ def explain_recent(receipts: Sequence[Json]) -> list[str]:
             f"Usually {prompt:,.0f} prompt tokens, and {median(speeds):,.0f} tokens a second."
         )
     if failed := [one for one in receipts if "cause" in one]:
-        said.append(f"{len(failed)} were refused or failed; the latest: {failed[0]['cause']}")
+        said.append(f"{_count(failed)} were refused or failed; the latest: {failed[0]['cause']}")
     return said
+
+
+def _count(receipts: Sequence[Json]) -> int:
+    """One receipt stands for a whole run of the same refusal."""
+    return sum(1 + one.get("repeats", 0) for one in receipts)
 
 
 class Profiles:
@@ -102,13 +113,27 @@ class Profiles:
         limits: Mapping[str, int],
         key_limits: Mapping[str, int] | None,
         scopes: Sequence[Scope],
+        person: User | None = None,
     ) -> Json:
-        """What is left of the tightest limits, and what has been used."""
+        """What is left of the tightest limits, and what has been used; or only by that `person`."""
         state = self._queue.allowance(user, meter, limits, key_limits, scopes)
         today = day_text(state["today"])
         todays = sorted(usage_rows(today, user, state["usage"]), key=lambda row: row.model)
         # Earlier days no longer change, so they can be read at another moment.
-        rows = [row for row in self._ledger.usage(USAGE_DAYS, user) if row.day < today] + todays
+        recorded = list(self._ledger.usage(USAGE_DAYS, user))
+        rows = [row for row in recorded if row.day < today] + todays
+        account = person or self._accounts.user(user)[0]
+        if account and (person or account.front_ends):
+            first = state["today"] - USAGE_DAYS + 1
+            rows = sorted(
+                rows_of(self._ledger, account, first, state["today"]),
+                key=lambda row: (row.day, row.model),
+            )
+            todays = [row for row in rows if row.day == today]
+        elif audio := sum(
+            row.counts.get("audio_seconds", 0) for row in recorded if row.day == today
+        ):
+            todays[0].counts["audio_seconds"] = audio
         tightest: dict[str, int] = {}
         for numbers in (limits, key_limits or {}, *(scope.limits for scope in scopes)):
             tightest |= {name: min(one, tightest.get(name, one)) for name, one in numbers.items()}
@@ -134,9 +159,11 @@ class Profiles:
     def member(self, user: str) -> Json:
         users, config = Users(self._accounts, self._config, self._clock), self._config
         found = users.existing(user)
-        set_tier = next((key.tier for key in declared_keys(config, found.id)), None)
+        set_tier = set_tier_of(config, found.id)
         standing, identity = standing_of(found, config, self._clock(), set_tier), found.identity
         usage = self.usage(found.id, "", standing.tier.numbers, None, standing.scopes)
+        if found.front_end:
+            usage |= self._through_front_end(found, found.front_end, standing)
         invite = self._accounts.invite(found.invite) if found.invite else None
         return {
             **describe_user(found, config, now=self._clock()),
@@ -154,6 +181,25 @@ class Profiles:
             **usage,
         }
 
+    def spent_by_key(self, user: str) -> dict[str, Json]:
+        """Each key's tokens, today and in the last days, with those of the keys it replaced."""
+        today, spent = (
+            day_text(int(self._clock() // DAY_SECONDS)),
+            defaultdict[str, Counter[str]](Counter),
+        )
+        for row in self._ledger.usage(USAGE_DAYS, user):
+            tokens = row.counts.get("prompt_tokens", 0) + row.counts.get("completion_tokens", 0)
+            spent[row.key].update(today=tokens * (row.day == today), last_30_days=tokens)
+        blank = {"today": 0, "last_30_days": 0}
+        return {key.id: blank | spent[key.meter] for key in self._accounts.list_keys(user)}
+
+    def _through_front_end(self, person: User, front_end: str, standing: Standing) -> Json:
+        name = person.name.partition("/")[2]
+        own = Scope(person_scope(front_end, name), "person", standing.tier.numbers)
+        usage = self.usage(own.id, "", own.limits, None, standing.scopes, person)
+        receipts = self._ledger.receipts(front_end)
+        return usage | {"recent": [one for one in receipts if one.get("person") == name]}
+
     def groups(self) -> list[Json]:
         members = Counter(user.group for user in self._accounts.users())
         return [self._budget(name) | {"members": members[name]} for name in self._config.groups]
@@ -162,8 +208,10 @@ class Profiles:
         if not (wanted := request_id_in(request)):
             raise invalid("request", "a request's id has 24 hex digits, as in X-Request-Id")
         secret = self._store.disguise("request ids").encode()
-        for user in chain(self._accounts.user_ids(), self._ledger.anonymous_users()):
-            if tagged(wanted, user, secret) != wanted:
+        members = ((one.id, one.created) for one in self._accounts.users())
+        for user, created in chain(members, ((one, 0) for one in self._ledger.anonymous_users())):
+            is_certain = tagged(wanted, user, secret, created) == wanted
+            if not is_certain and tagged(wanted, user, secret) != wanted:
                 continue
             found = {"id": wanted, "user": self._accounts.names([user])[user]}
             # Tickets come first: a request that ends meanwhile has its receipt by then.
@@ -177,7 +225,13 @@ class Profiles:
             for receipt in self._ledger.receipts(user):
                 if receipt["id"] == wanted:
                     return found | receipt | {"time": time_text(receipt["time"])}
-            return found | {"notice": "Its receipt is no longer kept. The log has its line."}
+            doubt = (
+                " An earlier release gave this id, so it may be of an earlier user of this name."
+            )
+            notice = (
+                f"Its receipt is no longer kept. The log has its line.{doubt * (not is_certain)}"
+            )
+            return found | {"notice": notice}
         raise missing("request with this id, by a user who still exists")
 
     def _budget(self, group: str) -> Json:

@@ -9,9 +9,10 @@ from hashlib import blake2b
 _RANDOM_DIGITS = 16
 
 
-def tagged(request_id: str, user: str, secret: bytes) -> str:
-    start = request_id[:_RANDOM_DIGITS]
-    return start + blake2b(f"{start} {user}".encode(), digest_size=4, key=secret).hexdigest()
+def tagged(request_id: str, user: str, secret: bytes, created: int = 0) -> str:
+    """`created` is when the account was made. It tells apart two who held one name in turn."""
+    start, whose = request_id[:_RANDOM_DIGITS], f"{user} {created}" if created else user
+    return start + blake2b(f"{start} {whose}".encode(), digest_size=4, key=secret).hexdigest()
 
 
 def request_id_in(text: str) -> str | None:

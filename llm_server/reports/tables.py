@@ -72,7 +72,7 @@ def _batches(rows: Iterable[Json], size: int = _BATCH) -> Iterator[list[Json]]:
 
 
 def _printable(text: str) -> str:
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+    return "".join(c if c.isprintable() or c in "\u200c\u200d" else ascii(c)[1:-1] for c in text)
 
 
 def _no_formula(text: str) -> str:

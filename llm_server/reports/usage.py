@@ -1,60 +1,145 @@
 """Sums and sorts usage of any size. SQLite does it in a temporary file, so memory stays bounded."""
 
 import sqlite3
+import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
-from itertools import islice
+from datetime import date, datetime, timedelta
+from itertools import chain, islice
 
 from llm_server.accounts.users import Users
+from llm_server.accounts.values import Clock, parse_time
 from llm_server.config.settings import Config
+from llm_server.protocol.errors import invalid
 from llm_server.protocol.events import Json
-from llm_server.store.accounts import Accounts
+from llm_server.store.accounts import Accounts, User
+from llm_server.store.core import DAY_SECONDS
 from llm_server.store.ledger import MEASURES, Ledger, UsageRow
 
-_GROUPS = ("day", "user", "model", "key")
+COLUMNS = ("day", "month", "user", "person", "group", "tier", "model", "key")
+_SUMMED = (*MEASURES, "audio_seconds")
 _BATCH = 500
 
 
-class UsageReport:
-    """Requests and tokens, summed by day, user, model or key."""
+class Report(Iterator[Json]):
+    """Rows that come one by one, with remarks on all of them."""
 
-    def __init__(self, accounts: Accounts, ledger: Ledger, config: Config) -> None:
+    def __init__(self, rows: Iterator[Json], notices: list[str]) -> None:
+        self._rows = rows
+        self.notices = notices
+
+    def __next__(self) -> Json:
+        return next(self._rows)
+
+
+def rows_of(ledger: Ledger, user: User, first: int, last: int) -> Iterator[UsageRow]:
+    """With what they used through a front end, which is booked under that one."""
+    through = (
+        ledger.usage_between(first, last, one) for one in (user.front_end, *user.front_ends) if one
+    )
+    own = (row for row in chain.from_iterable(through) if row.person == user.id)
+    return chain(ledger.usage_between(first, last, user.id), own)
+
+
+class UsageReport:
+    """Requests and tokens in a range of days, summed by any of COLUMNS."""
+
+    def __init__(
+        self, accounts: Accounts, ledger: Ledger, config: Config, clock: Clock = time.time
+    ) -> None:
         self._accounts = accounts
         self._ledger = ledger
         self._config = config
+        self._clock = clock
 
     def rows(
-        self, days: int = 30, user: str | None = None, by: Sequence[str] = ("day", "user", "model")
-    ) -> Iterator[Json]:
-        owner = Users(self._accounts, self._config).existing(user).id if user else None
-        return summed(self._ledger.usage(days, owner), by, self._accounts)
+        self,
+        days: int | None = None,
+        user: str | None = None,
+        by: Sequence[str] = ("day", "user", "model"),
+        month: str | None = None,
+        first_day: str | None = None,
+        last_day: str | None = None,
+    ) -> Report:
+        if (month and (days or first_day or last_day)) or (days and first_day):
+            raise invalid(
+                "month" if month else "days", "give only one of days, a month and a range"
+            )
+        today = int(self._clock() // DAY_SECONDS)
+        last = self._day(last_day, "last_day") if last_day else today
+        first = self._day(first_day, "first_day") if first_day else last - (days or 30) + 1
+        if month:
+            first, last = _days_of(month)
+        if first > last:
+            raise invalid("first_day", "the first day comes after the last")
+        first, last = max(first, 0), min(last, today + 1)
+        rows = self._ledger.usage_between(first, last)
+        if user:
+            rows = rows_of(
+                self._ledger, Users(self._accounts, self._config).existing(user), first, last
+            )
+        return summed(rows, by, self._accounts)
+
+    def _day(self, text: str, field: str) -> int:
+        return (parse_time(text, field, now=self._clock()) or 0) // DAY_SECONDS
 
 
-def summed(rows: Iterable[UsageRow], by: Sequence[str], accounts: Accounts) -> Iterator[Json]:
+def _days_of(month: str) -> tuple[int, int]:
+    try:
+        start = datetime.strptime(month, "%Y-%m").date()
+        following = (start + timedelta(days=31)).replace(day=1)
+    except (ValueError, OverflowError):
+        raise invalid("month", "write a month as 2030-01") from None
+    return (start - date(1970, 1, 1)).days, (following - date(1970, 1, 2)).days
+
+
+def summed(rows: Iterable[UsageRow], by: Sequence[str], accounts: Accounts) -> Report:
     """Reads all rows now, so that a failure comes before the first result."""
-    by = [name for name in dict.fromkeys(by) if name in _GROUPS]
-    group = ", ".join(["everything", *by])
-    adding = ", ".join(f"{name} = {name} + excluded.{name}" for name in MEASURES)
-    places = ", ".join("?" * (len(by) + len(MEASURES)))
-    database, names, rows = sqlite3.connect(""), dict[str, str](), iter(rows)
+    by = [name for name in dict.fromkeys(by) if name in COLUMNS]
+    group = ", ".join(["everything", *(f"by_{name}" for name in by)])
+    adding = ", ".join(f"{name} = {name} + excluded.{name}" for name in _SUMMED)
+    places = ", ".join("?" * (len(by) + len(_SUMMED)))
+    database, users, rows = sqlite3.connect(""), dict[str, User | None](), iter(rows)
     database.execute(
-        f"CREATE TABLE sums ({group}, {', '.join(MEASURES)}, PRIMARY KEY ({group})) WITHOUT ROWID"
+        f"CREATE TABLE sums ({group}, {', '.join(_SUMMED)}, PRIMARY KEY ({group})) WITHOUT ROWID"
     )
+    statement = (
+        f"INSERT INTO sums VALUES (0, {places}) ON CONFLICT ({group}) DO UPDATE SET {adding}"
+    )
+    unrecorded_until, has_audio = "", False
     while batch := list(islice(rows, _BATCH)):
-        names |= accounts.names(row.user for row in batch if row.user not in names)
+        unknown = {
+            one for row in batch for one in (row.user, row.person) if one and one not in users
+        }
+        users |= dict.fromkeys(unknown) | accounts.users_by_id(unknown)
         values = (
-            [names[row.user] if name == "user" else getattr(row, name) for name in by]
-            + [row.counts.get(name, 0) for name in MEASURES]
+            [_cell(row, name, users) for name in by] + [row.counts.get(name, 0) for name in _SUMMED]
             for row in batch
         )
-        statement = (
-            f"INSERT INTO sums VALUES (0, {places}) ON CONFLICT ({group}) DO UPDATE SET {adding}"
-        )
         database.executemany(statement, values)
+        unrecorded_until = max([unrecorded_until, *(row.day for row in batch if row.tier is None)])
+        has_audio = has_audio or any("audio_seconds" in row.counts for row in batch)
 
     def results() -> Iterator[Json]:
         with closing(database):
             for _, *values in database.execute(f"SELECT * FROM sums ORDER BY {group}"):
-                yield dict(zip([*by, *MEASURES], values, strict=True))
+                yield dict(zip([*by, *(_SUMMED if has_audio else MEASURES)], values, strict=False))
 
-    return results()
+    notice = (
+        f"Some use up to {unrecorded_until} was booked before groups, tiers and people were. It "
+        "goes by each member's present group and tier, and has no person."
+    )
+    return Report(
+        results(), [notice] * bool(unrecorded_until and {"group", "tier", "person"} & set(by))
+    )
+
+
+def _cell(row: UsageRow, column: str, users: dict[str, User | None]) -> str:
+    if column == "month":
+        return row.day[:7]
+    value, user = getattr(row, column), users[row.user]
+    if column in ("user", "person") and value:
+        return found.name if (found := users[value]) else f"({value})"
+    if column in ("tier", "group") and row.tier is None:
+        return (user and getattr(user, column)) or ""
+    return str(value)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from llm_server.policy.costs import service
+from llm_server.policy.costs import AUDIO_TOKENS_PER_SECOND, service
 from llm_server.protocol.events import Usage
 from llm_server.store.queue import Ending, Settlement
 
@@ -18,6 +18,7 @@ class EngineCall:
     expected_cached: int = 0  # what the conversation's last turn left in the engine's cache
     tokens_per_second: float = 0  # of all its sequences together
     output_limit: int = 0  # likewise
+    audio_estimate: int = 0  # seconds
 
 
 def bill(
@@ -39,6 +40,7 @@ def bill(
     # Rounded first, or 0.1 * 30 would be charged as 4.
     counted_prompt = prompt - cached + math.ceil(round(cached * cached_weight, 6))
     tokens = counted_prompt + completion
+    audio = sum(call.usage.audio_seconds or call.audio_estimate for call in calls)
     return Settlement(
         ticket_id,
         end,
@@ -46,7 +48,8 @@ def bill(
         completion,
         cached,
         charged=0 if idle_lane else tokens,
-        service=service(counted_prompt, completion),
+        service=service(counted_prompt + AUDIO_TOKENS_PER_SECOND * audio, completion),
+        audio_seconds=audio,
         idle_tokens=tokens if idle_lane else 0,
         prompt_was_read=bool(calls) and all(call.usage.prompt for call in calls),
         cached_is_known=bool(calls) and all(call.usage.cached_is_known for call in calls),

@@ -29,6 +29,10 @@ _WAIT_AND_RETRY = {
     "week_tokens_held": (*_RATE, _HELD + _TOKEN_LIMITS["tokens_per_week"] + "."),
     "month_tokens_held": (*_RATE, _HELD + _TOKEN_LIMITS["tokens_per_month"] + "."),
     "idle_tokens_held": (*_RATE, _HELD + _TOKEN_LIMITS["idle_tokens_per_day"] + "."),
+    "audio_seconds_per_day": (
+        *_QUOTA,
+        "This recording has about {needed} s, and {left} of your {limit} s a day are left.",
+    ),
     "requests_per_minute": (*_RATE, "You have used your {limit} requests per minute."),
     "networks_per_day": (*_RATE, "This key has been used from {limit} other networks today."),
     "queued": (429, "queue_full", "You have {limit} requests waiting, which is your limit."),
@@ -49,9 +53,14 @@ def duration_text(seconds: float) -> str:
     return f"{math.ceil(seconds)} s"
 
 
-def _whose(refusal: Refusal) -> str:
-    words = {"group": " Your group shares that limit.", "key": " That is this key's own limit."}
-    words["model"] = " All members share that limit on this model."
+def _whose(refusal: Refusal, key: str) -> str:
+    words = {
+        "group": " Your group shares that limit.",
+        "key": f" That is this key's own limit: the cap of {key}."
+        if key
+        else " That is this key's own limit.",
+        "model": " All members share that limit on this model.",
+    }
     return words.get(refusal.scope or "", "")
 
 
@@ -60,13 +69,20 @@ def not_loaded() -> ApiError:
     return ApiError(503, "model_not_loaded", message, "model", retry_after=60)
 
 
-def explain(refusal: Refusal, plan: Plan) -> ApiError:
+def explain(refusal: Refusal, plan: Plan, key: str = "") -> ApiError:
+    """`key` is the name by which its owner knows the key."""
     cause, limit, job = refusal.cause, math.ceil(refusal.limit), plan.job
+    if cause == "audio_seconds_per_day" and not refusal.wait:
+        return invalid(
+            "file", f"it has about {refusal.needed} s, and your limit is {limit} s a day"
+        )
     if cause in _WAIT_AND_RETRY:
         status, code, text = _WAIT_AND_RETRY[cause]
         seconds = max(refusal.wait / 1000, 0.001 if status == 429 and cause != "queued" else 1)
         text = text.format(limit=limit, needed=refusal.needed, left=refusal.left)
-        message = f"{text}{_whose(refusal)} Try again in {duration_text(seconds)}."
+        if refusal.scope in ("group", "model"):  # they may be anybody's
+            text = text.replace(_HELD, "Open requests, also other members', hold the rest of the ")
+        message = f"{text}{_whose(refusal, key)} Try again in {duration_text(seconds)}."
         return ApiError(status, code, message, retry_after=seconds)
     if cause == "no_engine" and plan.model.leaving:
         return engine_unavailable(

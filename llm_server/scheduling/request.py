@@ -183,9 +183,13 @@ class QueuedRequest:
                 return
             job = None
 
+    def bill(self, error: Exception | None) -> Settlement:
+        """What it would cost if it ended so."""
+        return self._bill(*self._ending(error))
+
     def settle(self, error: Exception | None, receipt: Receipt) -> Allowance:
         """Bills the request, and stores its receipt. Returns what is left of the limits."""
-        settlement, now = self._bill(*self._ending(error)), time.monotonic()
+        settlement, now = self.bill(error), time.monotonic()
         forecast = self._admission.forecast
         speed = self._timing.tokens_per_second(settlement.completion, now)
         self.receipt = structs.replace(
@@ -200,13 +204,14 @@ class QueuedRequest:
             cached_tokens=settlement.cached,
             charged_tokens=settlement.charged,
             idle_lane=self.idle_lane,
+            audio_seconds=settlement.audio_seconds or None,
         )
         left = self._tickets.settle(self._ticket, settlement, self.receipt.encode())
         return left or self._left_after(settlement, now)
 
-    def withdraw(self, error: Exception) -> None:
-        """Ends it with no receipt, since another ticket takes its place."""
-        self._tickets.settle(self._ticket, self._bill(*self._ending(error)), b"")
+    def settle_quietly(self, settlement: Settlement) -> None:
+        """With no receipt: it is one of a batch's many lines, or another ticket takes its place."""
+        self._tickets.settle(self._ticket, settlement, b"")
 
     def _wait(self, check_caller: Callable[[], object]) -> Generator[list[Delta], None, Grant]:
         ticket, waited, loads, looked_at = self._ticket, False, False, time.monotonic()
@@ -282,7 +287,9 @@ class QueuedRequest:
         self._fault, self._sent_of_call = None, False
         self._timing.begin_call(time.monotonic())
         rate, limit = self._admission.token_rate * job.sequences, job.max_tokens * job.sequences
-        self._running = EngineCall(self.usage, job.prompt_estimate, grant.cached, rate, limit)
+        self._running = EngineCall(
+            self.usage, job.prompt_estimate, grant.cached, rate, limit, job.audio_seconds
+        )
         return [], set(range(0, job.sequences, job.n)) if job.stream else set()
 
     def _note_first_tokens(self, unbegun: set[int], deltas: list[Delta]) -> None:

@@ -10,6 +10,7 @@ from typing import TypeVar
 import msgspec
 import orjson
 
+from llm_server.protocol.errors import ApiError
 from llm_server.protocol.events import Json, new_id
 from llm_server.store.core import Store, without_none
 
@@ -43,6 +44,9 @@ class Identity:
     tier: str  # what their groups last mapped to
     checked: int  # when the provider last said that they belong
     left: bool = False  # it has since said that they do not
+    linked_by: str | None = (
+        None  # the `meter` of the key that linked it, unless they joined with it
+    )
 
 
 @dataclass(frozen=True)
@@ -62,10 +66,17 @@ class User:
     boosts: dict[str, tuple[int, int]] = field(default_factory=dict)  # limit -> value, and its end
     passing_tier: tuple[str, int] | None = None  # in place of `tier`, until that time
     keys_expire: int | None = None  # from their invite; it also holds for keys that they make
+    tier_is_set: bool = False  # by the operator, and not by an invite, a provider or a front end
+    first_name: str | None = None  # if they were renamed. Their id stays that of this name
+    # Of a person behind a front end:
+    front_end: str | None = None  # the id of its user
+    label: str = ""  # the name and address that it sends
+    joined_to: str | None = None  # the id of the member who is the same person
+    front_ends: tuple[str, ...] = ()  # of that member: the ids of those that they come through
 
     @property
     def id(self) -> str:
-        return user_id(self.name)
+        return user_id(self.first_name or self.name)
 
     def is_banned(self, now: float) -> bool:
         return self.banned and not has_passed(self.banned_until, now)
@@ -88,11 +99,10 @@ class Key:
     lineage: str | None = None  # the first key's id, if this one was made by rotation
     _: KW_ONLY
     role: str | None = None  # viewer or moderator
-    people_tier: str | None = (
-        None  # makes it a front end, whose people each have this tier's limits
-    )
+    people_tier: str | None = None  # makes it a front end, whose people get this tier
     own: bool = False  # the member made it, so its limits are theirs to lift
     session: bool = False  # it stands for a sign-in on the member's page
+    made_by: str | None = None  # the `meter` of the key that it was made or replaced with
 
     @property
     def id(self) -> str:
@@ -135,9 +145,20 @@ Record = TypeVar("Record", User, Key, Invite)
 def encode_record(record: User | Key | Invite) -> bytes:
     """Newer fields are left out while unused, so that a host of an earlier release can read it."""
     newer = {one.name for one in fields(record) if one.kw_only}
-    return orjson.dumps(
-        {name: one for name, one in vars(record).items() if one or name not in newer}
-    )
+    stored = {name: one for name, one in vars(record).items() if one or name not in newer}
+    if "first_name" in stored:  # such a host takes the id from `name`
+        stored["name"], stored["new_name"] = stored.pop("first_name"), stored["name"]
+    return orjson.dumps(stored)
+
+
+def as_user(stored: Json) -> User:
+    if "new_name" in stored:
+        stored = stored | {"name": stored["new_name"], "first_name": stored["name"]}
+    return msgspec.convert(stored, User)
+
+
+def _decode_user(text: bytes | str) -> User:
+    return as_user(orjson.loads(text))
 
 
 def _decode(kind: type[Record], text: bytes | str) -> Record:
@@ -171,28 +192,48 @@ class Accounts:
         key = _decode(Key, found["key"])
         if not hmac.compare_digest(key.hash, digest):
             return None
-        return key, _decode(User, found["user"]), found["version"]
+        return key, _decode_user(found["user"]), found["version"]
 
     def user(self, identifier: str) -> tuple[User | None, str]:
         # The version is read first, so a change in between is seen as a conflict.
-        version, record = self._store.call_all(
-            ("HGET", self._prefix + name, identifier) for name in ("versions", "users")
+        version, member, person = self._store.call_all(
+            ("HGET", self._prefix + name, identifier) for name in ("versions", "users", "people")
         )
-        return _decode(User, record) if record else None, (version or b"").decode()
+        record = member or person
+        return _decode_user(record) if record else None, (version or b"").decode()
 
     def users(self) -> list[User]:
-        return [_decode(User, record) for record in self._store.scan_hash("users").values()]
+        """With the people whom front ends have lately named."""
+        records = self._store.scan_hash("people") | self._store.scan_hash("users")
+        return list(map(_decode_user, records.values()))
+
+    def id_of(self, name: str) -> str:
+        """The id of the user who has this name, or would have it."""
+        renamed = self._store.call("HGET", f"{self._prefix}new_names", user_id(name))
+        return str(renamed.decode()) if renamed else user_id(name)
+
+    def see_person(self, person: User) -> User:
+        """Notes that a front end has named them. Returns their account, if staff changed it."""
+        arguments = {"user": person.id, "record": encode_record(person).decode()}
+        return _decode_user(self._store.run("see_person", arguments)["record"])
 
     def user_ids(self) -> list[str]:
         return list(self._store.scan_hash("versions"))
 
     def names(self, identifiers: Iterable[str]) -> dict[str, str]:
         wanted = list(set(identifiers))
-        records = self._store.call_all(("HGET", f"{self._prefix}users", one) for one in wanted)
-        return {
-            one: orjson.loads(record)["name"] if record else f"({one})"
-            for one, record in zip(wanted, records, strict=True)
-        }
+        found = self.users_by_id(wanted)
+        return {one: found[one].name if one in found else f"({one})" for one in wanted}
+
+    def users_by_id(self, identifiers: Iterable[str]) -> dict[str, User]:
+        wanted, found = set(identifiers), dict[str, User]()
+        for name in ("users", "people"):
+            missing = list(wanted - found.keys())
+            records = self._store.call_all(("HGET", self._prefix + name, one) for one in missing)
+            found |= {
+                one: _decode_user(text) for one, text in zip(missing, records, strict=True) if text
+            }
+        return found
 
     def key(self, identifier: str) -> Key | None:
         record = self._store.call("HGET", f"{self._prefix}keys", identifier)
@@ -224,10 +265,13 @@ class Accounts:
             "expected": version,
             "version": secrets.token_hex(8),
             "invite": invite,
+            "new_name": user_id(user.name) if user.first_name else None,
         }
         result = self._store.run("write_account", without_none(arguments))
         if "conflict" in result:
             raise ConflictError
+        if "name_taken" in result:
+            raise ApiError(409, "name_taken", "This name is taken; choose another.", "user")
         if "no_invite" in result:
             raise InviteSpentError
         if "identity_taken" in result:
@@ -263,6 +307,16 @@ class Accounts:
     def write_invites(self, invites: Iterable[Invite]) -> None:
         name = f"{self._prefix}invites"
         list(self._store.call_all(("HSET", name, one.id, encode_record(one)) for one in invites))
+
+    def spend(self, name: str, amount: int, most: int, seconds: int) -> bool:
+        """Takes `amount` from an allowance of `most` in that time, unless too little is left."""
+        key = f"{self._prefix}allowed:{name}"
+        _, used = self._store.call_all(
+            [("SET", key, 0, "NX", "EX", seconds), ("INCRBY", key, amount)]
+        )
+        if used > most:
+            self._store.call("DECRBY", key, amount)
+        return bool(used <= most)
 
     def count_attempt(self, kind: str, address: str, limit: int, seconds: int) -> float | None:
         """The seconds to wait, if this address has now made too many attempts."""

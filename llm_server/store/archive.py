@@ -3,13 +3,13 @@
 import secrets
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from itertools import islice, tee
+from itertools import islice, product, tee
 
 import msgspec
 import orjson
 
 from llm_server.protocol.events import Json
-from llm_server.store.accounts import Invite, Key, User, encode_record, id_of_hash
+from llm_server.store.accounts import Invite, Key, as_user, encode_record, id_of_hash, user_id
 from llm_server.store.connection import Command
 from llm_server.store.core import FORMAT_VERSION, Store, StoreFormatError, as_dict
 from llm_server.store.ledger import Ledger
@@ -17,7 +17,12 @@ from llm_server.store.ledger import Ledger
 Usage = Iterable[tuple[str, Mapping[str, int]]]  # "DAY:USER", and its counts
 
 SECTIONS = ("users", "keys", "invites", "invite_uses", "spending", "audit")
-_REPLACED = (*SECTIONS, "versions", "identities")  # the Redis keys that change at one moment
+_REPLACED = (
+    *SECTIONS,
+    "versions",
+    "identities",
+    "new_names",
+)  # the Redis keys that change at one moment
 
 
 def export(store: Store) -> Json:
@@ -99,7 +104,7 @@ def _drop_other_usage(store: Store, restored: str) -> None:
     def deletions() -> Iterator[Command]:
         for name, score in zip(names, scores, strict=True):
             if score is None:
-                yield "UNLINK", f"{store.prefix}usage:{name}"
+                yield "UNLINK", *Ledger(store).usage_keys(name)
                 yield "ZREM", f"{store.prefix}usage_index", name
 
     _send(store, deletions())
@@ -107,7 +112,9 @@ def _drop_other_usage(store: Store, restored: str) -> None:
 
 
 def _account_writes(prefix: str, backup: Json) -> Iterator[Command]:
-    for user in msgspec.convert(backup["users"], list[User]):
+    for user in map(as_user, backup["users"]):
+        if user.first_name:
+            yield "HSET", f"{prefix}new_names", user_id(user.name), user.id
         if user.identity:
             yield "HSET", f"{prefix}identities", user.identity.id, user.id
         yield "HSET", f"{prefix}users", user.id, encode_record(user)
@@ -130,12 +137,12 @@ def _usage_writes(prefix: str, draft: str, usage: Usage) -> Iterator[Command]:
         days: list[str | int] = [
             one for name, _ in batch for one in (int(name.partition(":")[0]), name)
         ]
-        yield "UNLINK", *(f"{prefix}usage:{name}" for name, _ in batch)
-        for name, counts in batch:
-            fields: list[str | int] = [
-                one for field, count in counts.items() for one in (field, int(count))
-            ]
+        kinds = ("usage", "usage_details")
+        yield "UNLINK", *(f"{prefix}{kind}:{name}" for name, _ in batch for kind in kinds)
+        for (name, counts), kind in product(batch, kinds):
+            own = (pair for pair in counts.items() if kind == kinds["\t" in pair[0]])
+            fields: list[str | int] = [one for field, count in own for one in (field, int(count))]
             if fields:
-                yield "HSET", f"{prefix}usage:{name}", *fields
+                yield "HSET", f"{prefix}{kind}:{name}", *fields
         yield "ZADD", f"{prefix}usage_index", *days
         yield "ZADD", f"{draft}usage_index", *days

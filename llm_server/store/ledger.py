@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from datetime import date, timedelta
-from itertools import tee
+from itertools import takewhile, tee
 
 import orjson
 
@@ -12,7 +12,8 @@ from llm_server.protocol.events import Json, new_id
 from llm_server.store.core import Store, as_dict
 
 MEASURES = ("requests", "prompt_tokens", "completion_tokens", "cached_tokens", "charged_tokens")
-AUDIT_ENTRIES = 10_000
+AUDIT_ENTRIES = 1_000_000  # entries go by their age; this only keeps Redis from filling up
+AUDIT_DAYS = 400
 LONGEST_PERIOD_DAYS = 31
 HISTORY_MINUTES = 24 * 60
 
@@ -26,6 +27,14 @@ class UsageRow:
     key: str
     model: str
     counts: dict[str, int]
+    tier: str | None = None  # None for use from before these three were recorded
+    group: str = ""
+    person: str = ""  # the id of the account of a front end's person
+
+
+def details_of(tier: str, group: str | None, person: str = "") -> str:
+    """What a request is booked under, beside its key and model."""
+    return f"{tier}\t{group or ''}\t{person}"
 
 
 def day_text(day: int) -> str:
@@ -38,14 +47,29 @@ def usage_rows(day: str, user: str, fields: Mapping[str, bytes | str]) -> list[U
     for field, count in fields.items():
         measure, key, model = field.split(" ", 2)
         rows.setdefault((key, model), {})[measure] = int(count)
-    return [UsageRow(day, user, key, model, counts) for (key, model), counts in rows.items()]
+    found = []
+    for (key, rest), counts in rows.items():
+        model, *details = rest.rsplit("\t", 3)
+        found.append(UsageRow(day, user, key, model, counts, *details))
+    return _without_doubles(found)
+
+
+def _without_doubles(rows: list[UsageRow]) -> list[UsageRow]:
+    """A request is counted with its details and without, so the first is taken from the second."""
+    plain = {(row.key, row.model): row for row in rows if row.tier is None}
+    detailed = [row for row in rows if row.tier is not None]
+    for row in detailed:
+        totals = plain[row.key, row.model].counts if (row.key, row.model) in plain else {}
+        for name in totals:
+            totals[name] = max(0, totals[name] - row.counts.get(name, 0))
+    return detailed + [row for row in plain.values() if any(row.counts.values())]
 
 
 def sum_counts(rows: Iterable[UsageRow]) -> dict[str, int]:
     totals = dict.fromkeys(MEASURES, 0)
     for row in rows:
         for name, count in row.counts.items():
-            totals[name] += count
+            totals[name] = totals.get(name, 0) + count
     return totals
 
 
@@ -57,14 +81,16 @@ class Ledger:
         self._prefix = store.prefix
 
     def usage(self, days: int, user: str | None = None) -> Iterator[UsageRow]:
-        """Day by day."""
         today = self._store.today()
-        first = today - days + 1
-        names = (
-            (f"{day}:{user}" for day in range(first, today + 1))
-            if user
-            else self.usage_names(first)
-        )
+        return self.usage_between(today - days + 1, today, user)
+
+    def usage_between(self, first: int, last: int, user: str | None = None) -> Iterator[UsageRow]:
+        """Day by day. Days are counted from 1970."""
+        names: Iterable[str] = (f"{day}:{user}" for day in range(first, last + 1))
+        if not user:
+            names = takewhile(
+                lambda name: int(name.partition(":")[0]) <= last, self.usage_names(first)
+            )
         for name, flat in self.read_usage(names):
             day, _, owner = name.partition(":")
             yield from usage_rows(day_text(int(day)), owner, as_dict(flat))
@@ -79,14 +105,23 @@ class Ledger:
 
     def read_usage(self, names: Iterable[str]) -> Iterator[tuple[str, list[bytes]]]:
         names, again = tee(names)
-        hashes = self._store.call_all(("HGETALL", f"{self._prefix}usage:{name}") for name in again)
-        return zip(names, hashes, strict=True)
+        hashes = self._store.call_all(
+            ("HGETALL", key) for name in again for key in self.usage_keys(name)
+        )
+        return ((name, next(hashes) + next(hashes)) for name in names)
+
+    def usage_keys(self, name: str) -> tuple[str, str]:
+        """The second has the fields with details. Hosts of earlier releases know only the first."""
+        return f"{self._prefix}usage:{name}", f"{self._prefix}usage_details:{name}"
 
     def prune_usage(self, keep_days: int) -> None:
         index, last = f"{self._prefix}usage_index", self._store.today() - keep_days
         while names := self._store.call("ZRANGEBYSCORE", index, "-inf", last, "LIMIT", 0, 1000):
-            self._store.call("UNLINK", *(f"{self._prefix}usage:{name.decode()}" for name in names))
+            self._store.call(
+                "UNLINK", *(key for name in names for key in self.usage_keys(name.decode()))
+            )
             self._store.call("ZREM", index, *names)
+        self._prune_audit(day_text(self._store.today() - AUDIT_DAYS))
         last = self._store.today() - LONGEST_PERIOD_DAYS
         if old := [one for one in self._store.scan_hash("spending") if int(one.split()[0]) < last]:
             self._store.call("HDEL", f"{self._prefix}spending", *old)
@@ -110,6 +145,13 @@ class Ledger:
         name = f"{self._prefix}audit"
         self._store.call("LPUSH", name, orjson.dumps(entry))
         self._store.call("LTRIM", name, 0, AUDIT_ENTRIES - 1)
+
+    def _prune_audit(self, first_day: str) -> None:
+        name = f"{self._prefix}audit"
+        while (oldest := self._store.call("LINDEX", name, -1)) and orjson.loads(oldest)[
+            "time"
+        ] < first_day:
+            self._store.call("LREM", name, -1, oldest)
 
     def audit(self, limit: int, offset: int = 0) -> list[Json]:
         entries = self._store.call("LRANGE", f"{self._prefix}audit", offset, offset + limit - 1)

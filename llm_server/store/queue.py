@@ -24,7 +24,7 @@ class Scope:
     """Limits beside the user's and the key's: a group's, a front end's person's or a model's."""
 
     id: str
-    kind: Literal["group", "person", "model"]
+    kind: Literal["group", "person", "member", "model"]
     limits: Mapping[str, int]
 
 
@@ -59,6 +59,9 @@ class TicketSpec:
     scopes: Sequence[Scope] | None = None
     person: str | None = None  # the id of that one of its scopes
     stoppable: bool | None = None  # its client gets nothing before the end, so it can start anew
+    in_batch: bool | None = None  # a line of a batch. It counts as no request against any limit
+    audio_seconds: int | None = None  # as estimated
+    details: str | None = None  # what its usage is booked under; see store/ledger.py
 
     def as_stored(self) -> Json:
         """Two fields are stored under their first names, which hosts of earlier releases read."""
@@ -139,6 +142,8 @@ class Settlement:
     prompt_was_read: bool = False  # so `prompt` is the engine's count, and is in its cache
     cached_is_known: bool = False
     speed: float = 0  # not used
+    audio_seconds: int = 0
+    once: tuple[str, int] | Literal[False] = False  # a batch and its line, which pays only once
 
 
 class Queue:
@@ -197,6 +202,10 @@ class Queue:
         )
         self.store.flush()
 
+    def charge_once(self, ticket: TicketSpec, settlement: Settlement) -> None:
+        """Books a batch's line whose ticket was lost, unless that has been done."""
+        self.run("charge_line", {"ticket": ticket.as_stored(), "settlement": settlement})
+
     def first_token(self, ticket_id: str, attempt: int, prompt_tokens: int) -> None:
         """Waits for no answer: the token is on its way to a client."""
         self._start("first_token", {"id": ticket_id, "attempt": attempt, "prompt": prompt_tokens})
@@ -206,9 +215,15 @@ class Queue:
 
     def refuse(self, user: str, version: str | None, receipt: bytes, count: int = 1) -> bool:
         """The receipt stands for `count` refusals. False if the version is stale."""
-        return "stale" not in self.run(
-            "refuse", without_none({"user": user, "version": version, "count": count}), receipt
-        )
+        return self.refuse_with_limits(user, version, receipt, {"count": count}) is not None
+
+    def refuse_with_limits(
+        self, user: str, version: str | None, receipt: bytes, limits: Json
+    ) -> Allowance | None:
+        """Also reads what is left of `limits`, given as for `allowance`. None if it is stale."""
+        arguments = without_none({"user": user, "version": version, "count": 1, **limits})
+        answer = self.run("refuse", arguments, receipt)
+        return None if "stale" in answer else answer.get("left") or {}
 
     def requeue(self, ticket_id: str, attempt: int, next_batch: NextBatch | None = None) -> None:
         arguments = {"id": ticket_id, "attempt": attempt, "next_batch": next_batch}

@@ -3,6 +3,7 @@
 import gc
 import re
 import sys
+from collections.abc import Callable
 from functools import partial
 
 from flask import Flask, Response, request
@@ -18,6 +19,7 @@ from llm_server.protocol.errors import ApiError, shorten
 from llm_server.runtime.process import Process
 from llm_server.runtime.supervised import reporting_start
 from llm_server.telemetry.log import set_up_logging
+from llm_server.web.inference.batch_routes import batch_routes
 from llm_server.web.inference.job_handler import answer_job
 from llm_server.web.inference.routes import api_routes, job_view
 from llm_server.web.server.lean_flask import LeanFlask
@@ -29,7 +31,7 @@ from llm_server.web.site.pages import page_routes
 from llm_server.worker.crashes import crashed
 
 _NOT_OFFERED = re.compile(
-    r"(/v1)?/(assistants|audio|chatkit|containers|conversations|evals|files|fine_tuning|images"
+    r"(/v1)?/(assistants|audio|chatkit|containers|conversations|evals|fine_tuning|images"
     r"|moderations|organization|projects|realtime|skills|threads|uploads|vector_stores|videos"
     r"|responses/.+|chat/completions/(?!chat/|v1/).+)(/|$)"
 )
@@ -50,7 +52,7 @@ def _started_app() -> Flask:
     process = Process(source_from_environment())
     service = Service(process)
     app = LeanFlask("llm_server.web.site")
-    for routes in (api_routes, account_routes, page_routes):
+    for routes in (api_routes, batch_routes, account_routes, page_routes):
         blueprint = routes(service)
         blueprint.before_request(_note_route)
         app.register_blueprint(blueprint)
@@ -61,7 +63,12 @@ def _started_app() -> Flask:
     jobs = {one.path: partial(answer_job, service, one) for one in DIALECTS}
     middleware = RequestMiddleware(app.wsgi_app, process, jobs)
     app.wsgi_app = middleware  # type: ignore[method-assign]
-    app.extensions["llm_server.drain"] = partial(process.drain, lambda: middleware.open_requests)
+
+    def drain(may_linger: Callable[[], bool] = bool) -> None:
+        service.batch_runner.stop()
+        process.drain(lambda: middleware.open_requests, may_linger)
+
+    app.extensions["llm_server.drain"] = drain
     process.start(serves_clients=True)
     service.start_upkeep()
     # While a thread parses a large body, the loop waits this long for its turn after each syscall.
@@ -104,8 +111,8 @@ def _explain_unknown(path: str) -> str:
     message = f"There is no route {shorten(path)}."
     if re.match(r"(/v1)?/engines/", path):
         return f"{message} Send `model` in place of `engine`."
-    if re.match(r"(/v1)?(/messages)?/batches\b", path):
-        return 'Batches are not offered here. For work that can wait, send `service_tier: "flex"`.'
+    if path.startswith("/v1/messages/batches"):
+        return "Anthropic's batches are not offered here. Use /v1/batches, or the `flex` tier."
     if _NOT_OFFERED.match(path):
         return f"{shorten(path)} is not offered here. /openapi.json lists the routes that are."
     base = f"{request.scheme}://{shorten(request.environ.get('HTTP_HOST', 'HOST'))}"

@@ -136,7 +136,7 @@ class JobRun:
         if totals.completion and not cut_short:
             usage.completion = totals.completion
         usage.cached, usage.cached_is_known = totals.cached, totals.cached_is_known
-        usage.reasoning = totals.reasoning
+        usage.reasoning, usage.audio_seconds = totals.reasoning, totals.audio_seconds
 
     def _uncounted_prompt(self, job: Job) -> int:
         """Most engines count only at a reply's end, which a stop of ours cuts off."""

@@ -7,7 +7,8 @@ from contextlib import ExitStack, closing
 import pytest
 import requests
 
-from tests.support.client import CHAT, chat_body, script
+from tests.support.batches import upload
+from tests.support.client import CHAT, Client, chat_body, script
 from tests.support.nginx import SITE, Nginx
 from tests.support.processes import wait_for
 
@@ -86,8 +87,9 @@ def test_its_own_errors_have_openais_shape(front):
     nginx, server, _ = front()
     key = server.key()
     assert nginx.send("POST", CHAT, chat_body(user="x" * 17_000_000), key).status in (200, 400)
-    too_large = nginx.send("POST", CHAT, key=key, Content_Length="30000000")
-    assert own_error(too_large, 413) == "request_too_large"
+    for path, length in ((CHAT, "30000000"), ("/v1/files", "300000000")):
+        too_large = nginx.send("POST", path, key=key, Content_Length=length)
+        assert json.loads(too_large.read())["error"]["code"] == "request_too_large"
     assert own_error(nginx.send("GET", "/", X_Large="x" * 20_000), 400) is None
     assert requests.get(nginx.url.replace("https", "http")).json()["error"]
     moved = requests.get(f"http://127.0.0.1:{nginx.plain_port}/v1", allow_redirects=False)
@@ -106,3 +108,13 @@ def test_the_doctor_sees_whether_streams_are_buffered(front, buffered):
     report = server.cli("doctor", "--url", nginx.url, check=False, env=environ)
     assert (report.returncode, "are buffered" in report.stdout) == (buffered, buffered)
     assert "/admin and /metrics are closed" in report.stdout
+
+
+def test_a_large_file_goes_up_and_comes_down(front):
+    nginx, server, _ = front()
+    server.write(batches={})
+    client, trust = Client(nginx.url, server.key()), {"verify": nginx.certificate}
+    wait_for(lambda: client.get("/v1/files", **trust).ok)
+    content = os.urandom(30_000_000)
+    file = upload(client, content, **trust).json()["id"]
+    assert client.get(f"/v1/files/{file}/content", **trust).content == content

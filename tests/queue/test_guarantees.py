@@ -15,7 +15,7 @@ ENGINES = {
     "small cache, paced": {"slots": 34, "reserved": 4, "kv_tokens": 35_000, "pacer": "on"},
     "large cache, paced": {"slots": 64, "reserved": 8, "kv_tokens": 120_000, "pacer": "on"},
 }
-SEEDS = [0, *(pytest.param(seed, prefix_hashes=pytest.mark.slow) for seed in range(1, 6))]
+SEEDS = [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 6))]
 
 
 def people(count, pause=12):

@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from llm_server.admin import profiles as profiles_module
+from llm_server.reports import profiles as profiles_module
 from llm_server.reports.profiles import Profiles
 from llm_server.store.accounts import Accounts, User
 from llm_server.store.connection import Pipeline

@@ -1,6 +1,7 @@
 """A process that gets no answer sends a script again. No script may act twice."""
 
 import json
+from dataclasses import replace
 
 import pytest
 
@@ -11,6 +12,7 @@ from llm_server.store.adapters import LoadedAdapters
 from llm_server.store.core import Store, read_scripts
 from llm_server.store.jobs import offer_job
 from llm_server.store.ledger import Ledger
+from llm_server.store.queue import Settlement
 from llm_server.store.responses import KeptResponses, ResponseKey
 
 # MessagePack writes a table's fields in any order, so records are compared as JSON.
@@ -77,6 +79,9 @@ def test_every_script_changes_nothing_the_second_time(make_queue, monkeypatch):
     accounts.write_invites([invite := Invite("i" * 64, "default", 1, 0)])
     accounts.write(user, [Key("k" * 64, user.id, 0)], "", invite.id)
     accounts.sign_in("k" * 64)
+    accounts.see_person(User("cai/dee", "default", 0, front_end=user.id))
+    bill = Settlement(spec.id, "done", 10, 5, idle_tokens=15, once=("batch", 3))
+    queue.queue.charge_once(replace(spec, user=user.id), bill)
     assert accounts.count_attempt("tries", "here", 1, 60) is None
     kept, key = KeptResponses(store), ResponseKey.new(user.id, "request")
     kept.keep(key, b"output", b"input", ResponsesSettings(60))

@@ -127,6 +127,11 @@ def test_embeddings(stack, member):
     assert by_ids["data"][0]["embedding"] == pytest.approx(cat, abs=1e-3)
     assert client.post("/v1/token_count", {"prompt": "a cat"}).json()["input_tokens"] == 4
     assert "/v1/embeddings" in error_of(client.chat(), 400)["message"]
+    own_size = sdk.embeddings.create(model=model, input=["", "a cat"], dimensions=384)
+    assert own_size.data[1].embedding == pytest.approx(cat, abs=1e-3)
+    other_size = client.post("/v1/embeddings", {"input": "a", "dimensions": 3})
+    assert "always have 384" in error_of(other_size, 400)["message"]
+    assert client.post("/v1/embeddings", {"input": "a " * 900, "truncate_prompt_tokens": 8191}).ok
     for case in spec.CLIENT_CASES:
         if "embeddings" in case["path"]:
             response = client.post(case["path"], {**case["body"], "model": model})
@@ -168,5 +173,14 @@ def test_rerank_with_a_cross_encoder(stack, member):
     assert scores[0] == pytest.approx(scores[1], abs=1e-3)
     assert client.usage()["today"]["charged_tokens"] == own["usage"]["total_tokens"]
     assert "it serves" in error_of(client.chat(), 400)["message"]
-    too_long = {"query": query, "documents": ["word " * 900]}
-    assert client.post("/v1/rerank", {**too_long, "truncate_prompt_tokens": -1}).ok
+    cut = client.post("/v1/rerank", {"query": query, "documents": ["", documents[-1] * 200]}).json()
+    assert [one["index"] for one in cut["results"]] == [1, 0]
+    raw = body | {"use_activation": True, "max_tokens_per_query": 3}
+    ours, own = (
+        one.post("/v1/rerank", raw).json()["results"][0] for one in (client, direct(server))
+    )
+    assert ours["relevance_score"] == pytest.approx(own["relevance_score"], abs=1e-3)
+    for case in spec.REQUEST_CASES:
+        if "rerank" in case["path"]:
+            response = client.post(case["path"], {**case["body"], "model": RERANK_MODEL})
+            assert response.status_code == case["status"], response.text

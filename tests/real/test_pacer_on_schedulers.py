@@ -34,4 +34,4 @@ def test_chat_stays_fast_behind_the_queue_and_agents_get_more_done(version):
 def test_a_hybrids_cache_is_neither_overfilled_nor_half_empty(gpu):
     runs = [Run(gpu, "many short", way, seconds=60) for way in (UNCOUNTED, OURS)]
     uncounted, ours = simulate(runs)
-    assert uncounted.preemptions > 0 == ours.preemptions and ours.cache_use > 0.5
+    assert uncounted.preemptions > 4 * ours.preemptions and ours.cache_use > 0.65

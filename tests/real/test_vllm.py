@@ -11,7 +11,8 @@ import pytest
 
 from bench.members import prose
 from llm_server.engines.vllm import parse_vitals
-from tests.support import spec
+from tests.support import batch_clients, spec
+from tests.support.batches import charged, ended, lines, results, start, used
 from tests.support.client import CHAT, Client, chat_body, error_of, events, streamed_text
 from tests.support.processes import wait_for
 from tests.support.real_engines import CHAT_MODEL, START_SECONDS, direct, serve_model
@@ -34,7 +35,7 @@ def server(module_stack):
     arguments = ["--max-model-len", CONTEXT, "--max-num-seqs", 8]
     arguments += ["--enable-auto-tool-choice", "--tool-call-parser", "hermes"]
     tiers = {"default": {"max_output_tokens": 80}, "brief": {"max_output_tokens": 3}, "long": {}}
-    return serve_model(module_stack, CHAT_MODEL, *arguments, tiers=tiers)
+    return serve_model(module_stack, CHAT_MODEL, *arguments, tiers=tiers, batches={})
 
 
 @pytest.fixture
@@ -276,3 +277,42 @@ def test_greedy_text_under_load_is_the_same_as_without_the_pacer(server, stack):
     assert [one.admin("engines/list")[0]["pacer"] for one in (server, plain)] == ["on", "off"]
     assert texts(server) == texts(plain)
     assert parse_vitals(direct(server).get("/metrics").text).pacer == "on"
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_the_schemas_and_histories_that_tools_send(client, stream):
+    for case in spec.REQUEST_CASES:
+        if case["name"].startswith(("chat-", "responses-")) and "image" not in case["name"]:
+            reply = client.post(
+                case["path"], case["body"] | {"model": CHAT_MODEL, "stream": stream}
+            )
+            assert reply.ok and '"error":{' not in reply.text, (case["name"], reply.text)
+    shape = {
+        "properties": {"a": {"$ref": "City"}},
+        "required": ["a"],
+        "$defs": {"city": SHAPE | {"$id": "City"}},
+    }
+    wanted = {
+        "type": "json_schema",
+        "json_schema": {"schema": shape | {"type": "object", "additionalProperties": False}},
+    }
+    reply = client.chat(response_format=wanted, max_tokens=60, temperature=0, stream=stream)
+    text = streamed_text(reply) if stream else reply.json()["choices"][0]["message"]["content"]
+    assert json.loads(text)["a"]["city"] in ("Paris", "Rome")
+    # The empty prompt has passed. This model then has no marks for a suffix.
+    assert "FIM" in error_of(client.complete("", suffix="x", stream=stream), 400)["message"]
+
+
+def test_a_batch_is_charged_what_the_engine_counted(server, member):
+    client = member(server, "batcher")
+    body = {"messages": QUESTION, "temperature": 0, "max_tokens": 12}
+    output, errors = results(client, ended(client, start(client, lines(10, body)), 200))
+    assert not errors and all("Paris" in str(one["response"]["body"]) for one in output)
+    assert charged(server, "batcher") == used(output)
+
+
+@pytest.mark.parametrize("run", [batch_clients.inspect_ai, batch_clients.curator])
+def test_a_real_client_of_batches(client, run, tmp_path):
+    answers = run(f"{client.url}/v1", client.key, CHAT_MODEL, tmp_path)
+    assert len(answers) == 2 and "Paris" in answers[0] and "Rome" in answers[1]
+    assert [one["status"] for one in client.get("/v1/batches").json()["data"]] == ["completed"]

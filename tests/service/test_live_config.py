@@ -70,7 +70,7 @@ def test_a_declared_key_is_changed_only_in_the_file(stack):
     server = stack.server(stack.engine(), keys=[{**declared, "admin": True, "tier": "default"}])
     client = Client(server.url, "old")
     for path, body in (
-        ("/member/api/rotate", {}),
+        ("/admin/api/keys/rotate", {"key": "old"}),
         ("/admin/api/users/tier", {"user": "ann", "tier": "default"}),
     ):
         assert "config file" in error_of(client.post(path, body), 400)["message"]

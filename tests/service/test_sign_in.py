@@ -95,9 +95,43 @@ def test_linking_lifts_no_invites_terms_and_revoking_the_invite_frees_no_banned_
     assert "suspended" in sign_in(server, "uni")
 
 
-def test_a_capped_key_may_not_link(uni, member):
-    capped = member(uni[0], limits={"tokens_per_day": 1000})
-    assert error_of(capped.post("/member/api/link/uni", {}), 403)["code"] == "not_allowed"
+@pytest.mark.parametrize(
+    "kind", [{"limits": {"tokens_per_day": 1000}}, {"expires": "4s"}, {"role": "viewer"}]
+)
+def test_a_key_with_a_cap_an_end_or_a_role_may_not_link(uni, member, kind):
+    reply = member(uni[0], **kind).post("/member/api/link/uni", {})
+    assert error_of(reply, 403)["code"] == "not_allowed"
+
+
+def test_a_link_keeps_a_set_tier_and_ends_with_the_leaked_key_that_made_it(uni):
+    server, provider = uni
+    key = server.key("set", tier="special")
+    provider.be("6", groups=["staff"], preferred_username="thief")
+    session = sign_in(server, "uni", link_key=key)
+    made = new_key(session)
+    assert made.usage()["tier"] == "special"
+    server.admin("keys/rotate", key=key, leaked=True)
+    assert [one.chat().status_code for one in (session, made)] == [401, 401]
+    assert sign_in(server, "uni").usage()["user"] != "set"
+
+
+def test_a_member_who_signed_in_before_linking_can_still_link(uni):
+    server, provider = uni
+    key = server.key("early")
+    provider.be("7", groups=["staff"], preferred_username="second")
+    assert sign_in(server, "uni").usage()["user"] == "second"
+    assert sign_in(server, "uni", link_key=key).usage()["user"] == "early"
+    assert sign_in(server, "uni").usage()["user"] == "early"
+
+
+def test_a_link_cannot_be_finished_after_signing_out(uni):
+    server, provider = uni
+    browser, key = requests.Session(), {"Authorization": f"Bearer {server.key('gone')}"}
+    provider.be("8", groups=["staff"])
+    url = browser.post(f"{server.url}/member/api/link/uni", headers=key).json()["url"]
+    browser.post(f"{server.url}/member/api/sign-out", headers=key)
+    browser.get(url)
+    assert "not started here" in browser.post(f"{server.url}/member/api/session").json()["problem"]
 
 
 def until_callback(browser, server):

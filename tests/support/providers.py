@@ -96,11 +96,13 @@ class StandIn:
 
     def _api(self, version, path):
         person = self._grants[request.headers["Authorization"].removeprefix("Bearer ")][0]
-        groups = person["groups"]
+        groups, self.user_agent = person["groups"], request.headers["User-Agent"]
         if self.failing:
             abort(503)
         if path in ("users/@me", "user"):
             return {"id": person["id"], "username": person["name"], "login": person["name"]}
+        if "sso" in person:
+            return {"message": "SAML"}, 403, {"X-GitHub-SSO": f"required; url={person['sso']}"}
         if groups is None or path not in (
             "users/@me/guilds/42/member",
             "user/memberships/orgs/lab",
@@ -111,7 +113,12 @@ class StandIn:
             elsewhere = [{"slug": "777", "organization": {"login": "other"}}] * 100
             teams = elsewhere + [{"slug": one, "organization": {"login": "Lab"}} for one in groups]
             return teams[100 * (int(request.args["page"]) - 1) :][:100]
-        return {"roles": groups, "pending": False, "state": "active"}
+        return {
+            "roles": groups,
+            "pending": False,
+            "state": "active",
+            "flags": person.get("flags", 0),
+        }
 
 
 def sign_in(server, provider, link_key=None):

@@ -23,12 +23,14 @@ CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BASE_MODEL = "distilbert/distilgpt2"
 EMBEDDING_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 RERANK_MODEL = "cross-encoder/ms-marco-MiniLM-L6-v2"
+SPEECH_MODEL = "openai/whisper-tiny"
 # Pinned, as packages are: `main` can move, and a mirror can name a commit that it holds in part.
 REVISIONS = {
     CHAT_MODEL: "12fd25f77366fa6b3b4b768ec3050bf629380bac",
     BASE_MODEL: "2290a62682d06624634c1f46a6ad5be0f47f38aa",
     EMBEDDING_MODEL: "1110a243fdf4706b3f48f1d95db1a4f5529b4d41",
     RERANK_MODEL: "233902d25c440f23af6f7d6e94d2946bac0bee0a",
+    SPEECH_MODEL: "169d4a4341b33bc18d8881c4b69c2e104e1cc0af",
 }
 START_SECONDS = 1200
 

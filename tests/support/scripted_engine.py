@@ -7,6 +7,7 @@ It says "w0 w1 w2 ..." up to max_tokens. A prompt can script its own reply: it e
 import argparse
 import asyncio
 import base64
+import email
 import os
 import struct
 from collections import deque
@@ -27,6 +28,7 @@ SETTINGS = {
     "pause": 0,  # seconds between tokens
     "lockstep": False,  # all streams get their tokens at the same moments, as from vLLM
     "dimensions": 3,  # of an embedding
+    "matryoshka": True,  # else it refuses `dimensions`
     "page": None,  # answer a POST with this status, and HTML
     "reasoning": [],
     "calls": [],  # [name, [pieces of the arguments]]
@@ -58,6 +60,7 @@ SETTINGS = {
     "usage": {},  # replaces counts in the reply
 }
 VOCABULARY = 49152
+SPEECH_ROUTES = {"/v1/audio/transcriptions", "/v1/audio/translations"}
 
 
 def check_like_vllm(body, chat):
@@ -114,10 +117,13 @@ class Engine:
             if self.options.embed
             else {"/v1/completions", "/v1/chat/completions"}
         )
+        routes = SPEECH_ROUTES if self.options.speech else routes
         if method == "GET":
             return peer.reply(*self.get(path, routes))
         if path == "/api/v1/generate":
             return peer.reply(self.petals(dict(parse_qsl(raw.decode()))))
+        if path in SPEECH_ROUTES & routes:
+            return peer.reply(*self.transcribe(path, headers, raw))
         body = orjson.loads(raw)
         if path == "/_set":
             self.settings.update(body)
@@ -209,6 +215,37 @@ class Engine:
             return {"ok": False, "traceback": 'Traceback:\n  File "/home/petals/http_api.py"'}
         return {"ok": True, "outputs": "".join(self.tokens(script, int(form["max_new_tokens"]))[0])}
 
+    def transcribe(self, path, headers, raw):
+        message = email.message_from_bytes(
+            f"Content-Type: {headers['content-type']}\n\n".encode() + raw
+        )
+        form = {
+            part.get_param("name", header="content-disposition"): part.get_payload(decode=True)
+            for part in message.get_payload()
+        }
+        seconds = round(len(form.pop("file")) / 32000)
+        self.requests.append(
+            {"path": path, "body": {name: one.decode() for name, one in form.items()}}
+        )
+        if form["response_format"] == b"json":
+            return {"text": " One. Two.", "usage": {"type": "duration", "seconds": seconds}}, 200
+        segments = [
+            {
+                "id": at,
+                "start": at * 1.5,
+                "end": at * 1.5 + 1.5,
+                "text": text,
+                "no_speech_prob": None,
+            }
+            for at, text in enumerate([" One.", " Two."])
+        ]
+        return {
+            "text": " One. Two.",
+            "duration": str(seconds),
+            "language": "en",
+            "segments": segments,
+        }, 200
+
     @staticmethod
     def rerank(body):
         """A document's score is how often it holds the query."""
@@ -218,6 +255,10 @@ class Engine:
         return {"results": results, "usage": {"total_tokens": sum(map(size_of, body["documents"]))}}
 
     def embed(self, body):
+        if "dimensions" in body and not self.settings["matryoshka"]:
+            raise Refusal(
+                "Model 'a' does not support Matryoshka embeddings; dimensions must be unset"
+            )
         sizes = list(map(size_of, prompts_of(body["input"])))
         more = [-0.012345678901234567] * (self.settings["dimensions"] - 3)
         vectors = [[float(size), 0.5, -1.0, *more] for size in sizes]
@@ -310,6 +351,7 @@ async def main():
     parser.add_argument("--context", type=int, default=4096)
     parser.add_argument("--load", type=float, default=0)
     parser.add_argument("--embed", action="store_true")
+    parser.add_argument("--speech", action="store_true")
     parser.add_argument("--settings", default="{}")
     engine = Engine(parser.parse_args())
     await asyncio.sleep(engine.options.load)

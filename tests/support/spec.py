@@ -9,6 +9,7 @@ from jsonschema.exceptions import best_match
 
 DATA = Path(__file__).parents[1] / "data"
 CLIENT_CASES = json.loads((DATA / "client-cases.json").read_text())
+REQUEST_CASES = json.loads((DATA / "request-cases.json").read_text())
 
 
 def _modernize(node):

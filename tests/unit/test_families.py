@@ -138,7 +138,7 @@ def test_slots_scale_with_the_ranks_and_keep_within_the_mamba_blocks():
 def test_the_fixed_cost_of_a_request_follows_from_what_vllm_tells():
     assert capacity_of(1, 12.5, 16).layout is None
     mamba = capacity_of(2, 11.36364, 800, mamba="800")
-    assert (mamba.kv_tokens, mamba.layout) == (800_000, CacheLayout(3200, 1, 800))
+    assert (mamba.kv_tokens, mamba.layout) == (800_000, CacheLayout(2400, 1, 800))
     windows = capacity_of(1, 7, 16, window=1024, window_layers=5)
     assert windows.layout == CacheLayout(5200, 1024, 16) and 380_000 < windows.kv_tokens < 400_000
 

@@ -240,7 +240,7 @@ def names(prompts, adapters=(), now=1):
 
 def test_short_prompts_go_first_and_long_ones_not_for_ever_last():
     def order(priority, *arrivals):
-        prompts = [prompt(priority, name=name, arrived=at) for name, at, _ in arrivals]
+        prompts = [prompt(priority, name=name, arrived=at, due=1e9) for name, at, _ in arrivals]
         for one, (_, _, seconds) in zip(prompts, arrivals, strict=True):
             one.due = due_at(one, seconds)
         return names(prompts, now=arrivals[-1][1])

@@ -170,7 +170,7 @@ def valid_values(rules):
 
 def check_accepted(outcome):
     job, sent = outcome.job, outcome.sent
-    allowed = set() if job.operation.generates else {"truncate_prompt_tokens"}
+    allowed = set() if job.operation.generates else {"truncate_prompt_tokens", "truncation_side"}
     assert sent.keys() & NEVER_SENT <= allowed and None not in sent.values()
     assert sent["cache_salt"] == "salt"
     assert job.min_tokens <= job.max_tokens <= CAP and 1 <= outcome.plan.width <= 4

@@ -12,6 +12,7 @@ from llm_server.launch.engines.installation import Installation, check_program, 
 from llm_server.launch.engines.model_files import read_files, read_traits
 from llm_server.launch.engines.pacing import fixed_chunk_flags, pacer_flags, wants_pacer
 from llm_server.policy.images import MAX_PIXELS
+from llm_server.policy.speech import MAX_AUDIO_SECONDS
 
 LORA_RANKS = (16, 32, 64, 128, 256, 320, 512)  # what --max-lora-rank takes, from its default up
 UNKNOWN_LORA_RANK = 64
@@ -49,6 +50,7 @@ def plan_start(
     command, env = _program(vllm, launch.model)
     model = read_traits(launch, vllm.python)
     env["VLLM_MAX_IMAGE_PIXELS"] = str(MAX_PIXELS)  # for those whose header we cannot read
+    env["VLLM_MAX_AUDIO_DECODE_DURATION_S"] = str(MAX_AUDIO_SECONDS)  # likewise
     command += ["--host", "127.0.0.1", "--port", port]
     if os.path.isabs(launch.model) and not launch.given_names:
         command += ["--served-model-name", *launch.names]

@@ -14,6 +14,7 @@ from llm_server.protocol.replies.openai import (
     EmbeddingsReply,
 )
 from llm_server.protocol.replies.responses import ResponsesCountReply, ResponsesReply
+from llm_server.protocol.replies.speech import SpeechReply
 from llm_server.protocol.replies.vllm import RerankReply, TextReply, TokensReply
 
 
@@ -60,4 +61,6 @@ DIALECTS = (
     Dialect("/tokenize", "tokenize", Operation.TOKENIZE, TokensReply),
     Dialect("/detokenize", "detokenize", Operation.DETOKENIZE, TextReply),
     Dialect("/v1/rerank", "rerank", Operation.RERANK, RerankReply, _to_rerank),
+    Dialect("/v1/audio/transcriptions", "speech", Operation.TRANSCRIBE, SpeechReply),
+    Dialect("/v1/audio/translations", "speech", Operation.TRANSLATE, SpeechReply),
 )

@@ -1,5 +1,6 @@
 """Estimates what a request will cost, and refuses one that would cost too much."""
 
+from llm_server.config.settings import Tier
 from llm_server.policy import tools
 from llm_server.policy.grammar_cost import MAX_READING_MS, QUICK_READING_MS
 from llm_server.policy.prompt_size import PromptSizes, tokens_by_bytes
@@ -18,9 +19,10 @@ def bound_grammars(draft: Draft) -> None:
     """vLLM stops all its streams while it reads a grammar, and reads it anew for each prompt."""
     if not draft.model.abilities.takes("structured_outputs"):  # the estimates are vLLM's
         return
-    job, each = draft.job, tools.grammar_reading_ms(draft.fields)
+    factor = max((one.grammar_factor for one in draft.limits if isinstance(one, Tier)), default=1)
+    job, each = draft.job, tools.grammar_reading_ms(draft.fields, factor)
     if each > QUICK_READING_MS:
-        if job.prompts > 1 and each * job.prompts > MAX_READING_MS:
+        if job.prompts > 1 and each * job.prompts > factor * MAX_READING_MS:
             raise invalid(job.input_field, "this output format is too slow for so many prompts")
         draft.grammar_ms = each * job.prompts
     elif each:

@@ -26,6 +26,7 @@ class Draft:
     reply: ReplyOptions
     fields: Json = field(default_factory=dict)  # what the engine will get
     sizes: PromptSizes = field(default_factory=PromptSizes)
+    width: int = 0  # the slots that one of its prompts takes, if that is not its `n`
     new_images: int = 0  # in the user's latest message
     limit_field: str | None = None  # the field that set the output limit, if the client did
     prompt_format: Json | None = None  # if we make the prompt of its messages

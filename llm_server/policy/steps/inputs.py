@@ -20,7 +20,8 @@ _TEMPLATE_SWITCHES = frozenset(
     {"enable_thinking", "thinking", "preserve_thinking", "clear_thinking"}
 )
 _OF_INPUTS = (
-    *("encoding_format", "dimensions", "truncate_prompt_tokens", "query", "max_tokens_per_doc"),
+    *("encoding_format", "dimensions", "query", "instruction", "use_activation", "padding"),
+    *("truncate_prompt_tokens", "truncation_side", "max_tokens_per_doc", "max_tokens_per_query"),
     *TOKENIZER_OPTIONS,
 )
 
@@ -43,17 +44,23 @@ def _read_prompts(draft: Draft) -> None:
     prompts = _as_list(name, body[name], MAX_PROMPTS if job.operation.generates else MAX_INPUTS)
     if not model.abilities.batches and not isinstance(prompts[0], str):
         raise invalid(name, "this model's engine takes text, not token ids")
+    if job.operation.generates and "" in prompts and not body.get("suffix"):
+        raise invalid(name, "a prompt may be empty only beside a `suffix`")
     job.prompts = len(prompts)
     draft.sizes = PromptSizes.of_prompts(prompts, body.get("suffix", "").encode())
     if not job.operation.generates:
         cut = body.get("truncate_prompt_tokens")
         most = model.context if cut == -1 else cut
-        draft.sizes = draft.sizes.pooled(body.get("query", "").encode(), most)
+        beside = body.get("query", "") + body.get("instruction", "")
+        padded = (model.context or 0) if body.get("padding") == "max_length" else 0
+        draft.sizes = draft.sizes.pooled(beside.encode(), most, padded)
         if job.operation.uses_model:
             job.prompts_at_once = min(job.prompts, model.widest, MAX_INPUTS_AT_ONCE)
     if body.get("echo"):
         job.echoed = [len(prompt) if isinstance(prompt, str) else None for prompt in prompts]
     draft.fields = pick(body, name, *_OF_INPUTS)
+    if job.operation.generates and body[name] == "" and model.abilities.batches:
+        draft.fields[name] = prompts  # vLLM takes an empty prompt only in a list
 
 
 def _as_list(name: str, value: str | list[object], most: int) -> list[str] | list[list[int]]:

@@ -24,6 +24,8 @@ class ReplyOptions:
 class Reply:
     """One reply. `whole` writes a plain one; the other methods write the parts of a stream."""
 
+    text: str | None = None  # `whole` sets it if the reply is to be plain text, and not its JSON
+
     def __init__(self, request_id: str, created: int, options: ReplyOptions, usage: Usage) -> None:
         self.request_id = request_id
         self.created = created

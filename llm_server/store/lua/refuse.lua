@@ -1,10 +1,11 @@
 -- Writes the receipt of a request that was never admitted. It replaces the one before it if that was
 -- the same refusal, and counts it in `repeats`.
--- In:  user, version, count (of the refusals that it stands for); ARGV[4] is the receipt
--- Out: stale, if the caller judged the request by an old record of its key
+-- In:  user, version, count (of the refusals that it stands for); ARGV[4] is the receipt;
+--      key, limits, key_limits and scopes (as in a ticket), if `left` is wanted
+-- Out: stale, if the caller judged the request by an old record of its key; else left (see allowance.lua)
 -- Sent twice, it writes once.
 
-local call, receipts = require('call'), require('receipts')
+local call, meter, receipts = require('call'), require('meter'), require('receipts')
 local prefix, args, now, first_time = call.prefix, call.args, call.now, call.first_time
 
 local function kind_of(receipt)
@@ -26,4 +27,4 @@ if last and new.cause and kind_of(new) == kind_of(last) then
   count = count + 1 + (last.repeats or 0)
 end
 receipts.add(args.user, count > 1 and ('%s,"repeats":%d}'):format(text:sub(1, -2), count - 1) or text)
-return '{}'
+return cjson.encode({left = args.limits and meter.allowance(args)})

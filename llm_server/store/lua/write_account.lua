@@ -1,16 +1,19 @@
 -- Writes a user and some of their keys, if nobody else has since the caller read them.
 -- In:  user (id), record, keys {id: record}, expected (version; '' for a new user), version,
---      remove (key ids), and invite (id), to take one of its uses
--- Out: conflict | no_invite | identity_taken | nothing
+--      remove (key ids), new_name (its hash, if they were renamed), and invite (id), to take one of its uses
+-- Out: conflict | name_taken | no_invite | identity_taken | nothing
 -- The new version makes every process read this user's keys again. Sent twice, it writes once.
 
-local call = require('call')
+local call, people = require('call'), require('people')
 local prefix, args = call.prefix, call.args
 
 local version = redis.call('HGET', prefix .. 'versions', args.user) or ''
 if version == args.version then return '{}' end
 if version ~= args.expected then return cjson.encode({conflict = true}) end
-local identity = cjson.decode(args.record).identity
+local record, name = cjson.decode(args.record), args.new_name or args.user
+local name_holder = redis.call('HGET', prefix .. 'new_names', name) or redis.call('HEXISTS', prefix .. 'users', name) == 1 and name
+if name_holder and name_holder ~= args.user then return cjson.encode({[version == '' and 'conflict' or 'name_taken'] = true}) end
+local identity = record.identity
 local holder = identity and redis.call('HGET', prefix .. 'identities', identity.id)
 if holder and holder ~= args.user then
   local theirs = cjson.decode(redis.call('HGET', prefix .. 'users', holder) or '{}').identity
@@ -25,6 +28,9 @@ if args.invite then
   end
   redis.call('HINCRBY', prefix .. 'invite_uses', args.invite, 1)
 end
+if (redis.call('HGET', prefix .. 'users', args.user) or ''):find('"new_name":', 1, true) then people.forget_new_name(args.user) end
+if args.new_name then redis.call('HSET', prefix .. 'new_names', args.new_name, args.user) end
+people.account_changed(args.user, record)
 redis.call('HSET', prefix .. 'users', args.user, args.record)
 redis.call('HSET', prefix .. 'versions', args.user, args.version)
 if identity then redis.call('HSET', prefix .. 'identities', identity.id, args.user) end
@@ -32,8 +38,8 @@ for _, id in ipairs(args.remove) do
   redis.call('HDEL', prefix .. 'keys', id)
   redis.call('SREM', prefix .. 'user_keys:' .. args.user, id)
 end
-for id, record in pairs(args.keys) do
-  redis.call('HSET', prefix .. 'keys', id, record)
+for id, key in pairs(args.keys) do
+  redis.call('HSET', prefix .. 'keys', id, key)
   redis.call('SADD', prefix .. 'user_keys:' .. args.user, id)
 end
 return '{}'

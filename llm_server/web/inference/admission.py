@@ -6,6 +6,7 @@ from contextlib import suppress
 from wsgiref.types import WSGIEnvironment
 
 from llm_server.accounts.callers import Caller, ticket_for
+from llm_server.accounts.keys import name_of
 from llm_server.config.settings import ModelSettings
 from llm_server.engines.control import Cancellation
 from llm_server.policy.changes import Changes
@@ -13,6 +14,7 @@ from llm_server.policy.dialects.base import Dialect
 from llm_server.policy.fallback import fallback_of, may_move, settings_of
 from llm_server.policy.grammar_cost import QUICK_READING_MS
 from llm_server.policy.plan import Plan, plan_request
+from llm_server.policy.speech import MAX_AUDIO_BYTES
 from llm_server.protocol.errors import ApiError, invalid
 from llm_server.protocol.events import Json
 from llm_server.protocol.json_body import parse_object
@@ -22,11 +24,10 @@ from llm_server.store.connection import StoreUnavailableError
 from llm_server.store.queue import Allowance
 from llm_server.web.server.addresses import client_address
 from llm_server.web.server.bodies import Body
+from llm_server.web.server.forms import MAX_FORM_BYTES, read_speech_form
 from llm_server.web.server.kept_responses import ResponseMemory
 from llm_server.web.server.middleware import context_of
 from llm_server.web.server.service import Service
-
-ENGINE_LOOP_SHARE = 0.03  # of the time of an engine's API server, for one user's slower grammars
 
 
 class _StaleCallerError(Exception):
@@ -44,6 +45,7 @@ class Admitter:
         self._dialect = dialect
         self._environ = environ
         self._context = context_of(environ)
+        self._takes_audio = dialect.operation.takes_audio
         self.cancellation = Cancellation()
         self.changes = Changes()
         self.memory: ResponseMemory | None = None
@@ -60,7 +62,7 @@ class Admitter:
         self.body = Body(self._environ, caller.config.http, self._service.budget, caller.user)
         raw: bytes | ApiError
         try:
-            raw = self.body.read()
+            raw = self.body.read(MAX_AUDIO_BYTES + MAX_FORM_BYTES if self._takes_audio else None)
         except ApiError as error:
             raw = error
         while True:
@@ -77,6 +79,17 @@ class Admitter:
                     raise
             self._service.authenticator.identify(self._environ)
             caller = self._service.caller(self._environ, cached=True)
+
+    def check_caller(self) -> None:
+        """Raises if their key, or the person that it names, has lost its access."""
+        authenticator = self._service.authenticator
+        caller = authenticator.identify(self._environ)
+        authenticator.as_person(caller, self._environ, {"user": self._caller.person})
+
+    @property
+    def caller(self) -> Caller | None:
+        """None until the body has been read."""
+        return getattr(self, "_caller", None)
 
     @property
     def may_move(self) -> bool:
@@ -135,6 +148,9 @@ class Admitter:
 
     def _parsed(self, raw: bytes) -> Json:
         assert self.body
+        if self._takes_audio:
+            self._size, kind = len(raw), self._environ.get("CONTENT_TYPE", "")
+            return self._service.budget.compute(len(raw), read_speech_form, raw, kind)
         raw = self.body.decoded(raw)
         self._size = len(raw)
         return self._service.budget.compute(len(raw), parse_object, raw)
@@ -158,8 +174,6 @@ class Admitter:
         catalog, config = self._service.catalog, caller.config
         request = self._dialect, fields, caller.limits, caller.salt, catalog, config, changes
         plan = budget.compute(size, plan_request, *request)
-        if plan.grammar_ms > QUICK_READING_MS:
-            budget.rest(caller.user, plan.grammar_ms / 1000, ENGINE_LOOP_SHARE)
         # A reply that is under way keeps the ids that it has.
         if memory and plan.job.operation.generates and not hasattr(self, "plan"):
             budget.compute(size, memory.prepare, self._context.id, fields, plan.reply, changes)
@@ -169,6 +183,8 @@ class Admitter:
 
     def _enter(self, plan: Plan, ticket_id: str, over_quota: str) -> None:
         caller = self._caller
+        if plan.grammar_ms > QUICK_READING_MS:
+            self._service.slow_schemas.take_turn(caller.owner, caller.user, plan.grammar_ms / 1000)
         if self.body and plan.bulk_bytes > BULKY_BYTES and not plan.job.stream:
             self.body.await_reply_room(plan.bulk_bytes, caller.config.queue.max_plain_wait_seconds)
         address = client_address(self._environ, caller.config.trusted_networks)
@@ -182,7 +198,8 @@ class Admitter:
             raise _StaleCallerError
         self.left = admission.left or {}
         if admission.refused:
-            raise self._dialect.in_own_words(explain(admission.refused, plan))
+            key = name_of(caller.key.label, caller.key.hint) if caller.key else ""
+            raise self._dialect.in_own_words(explain(admission.refused, plan, key))
         self.request, self.plan, self._context.model = request, plan, plan.model.id
         if admission.output < plan.job.max_tokens:
             what = f"lowered to {admission.output}, to fit your tokens left"

@@ -15,7 +15,7 @@ from llm_server.policy.dialects.base import Dialect
 from llm_server.policy.validation import request_schema
 from llm_server.protocol import bulk
 from llm_server.protocol.errors import ApiError, engine_unavailable
-from llm_server.protocol.events import Delta
+from llm_server.protocol.events import Delta, Json
 from llm_server.protocol.job import Operation
 from llm_server.protocol.receipt import Receipt, free_receipt
 from llm_server.protocol.replies.base import Reply
@@ -81,6 +81,8 @@ class JobHandler:
             payload = reply.whole([choice for choices in self._events for choice in choices])
             self._keep(reply)
             self._finish(None)
+            if reply.text is not None:
+                return Response(reply.text, 200, self._headers(), mimetype="text/plain")
             if self._bulk_bytes:
                 pieces = in_turns(bulk.written(payload))
                 return Response(pieces, 200, self._headers(), content_type="application/json")
@@ -118,17 +120,17 @@ class JobHandler:
                 yield deltas
                 yield from events
                 return
-        first.withdraw(cause)
+        first.settle_quietly(first.bill(cause))
         self._unsettled, reply.usage = admitter.request, admitter.request.usage
         reply.options.model = admitter.plan.model.id
         yield from self._pieces()
 
     def _check_caller(self) -> None:
-        self._service.authenticator.identify(self._environ)
+        self._admitter.check_caller()
 
     def _brake(self, caller: Caller) -> None:
         """Before the body is read, so that a sender who does not wait for answers gains nothing."""
-        person = self._service.authenticator.as_person(caller, self._environ, {}).person
+        person = self._service.authenticator.person_in_headers(caller, self._environ)
         sender = self._sender = f"{caller.user} {person}" if person else caller.user
         try:
             self._context.braked = sender if self._service.refusals.wait(sender) else None
@@ -229,6 +231,8 @@ class JobHandler:
             counters.add(f"waits\t{receipt.waited_for}")
         counters.add(f"tokens\t{receipt.model}\tprompt", receipt.prompt_tokens or 0)
         counters.add(f"tokens\t{receipt.model}\tcompletion", receipt.completion_tokens or 0)
+        if receipt.audio_seconds:
+            counters.add(f"audio_seconds\t{receipt.model}", receipt.audio_seconds)
         if receipt.cached_tokens:
             counters.add(f"cached_tokens\t{receipt.model}", receipt.cached_tokens)
         for field in self._admitter.changes.fields:
@@ -246,7 +250,18 @@ class JobHandler:
         """False if the caller's key has changed, so that the request must be judged again."""
         receipt, queue = self._receipt(error).encode(), self._service.queue
         if not self._context.braked:
-            return queue.refuse(caller.user, caller.version, receipt)
+            sender = self._admitter.caller or caller  # it may know the person by now
+            key_limits = sender.key_limits and sender.key_limits.numbers
+            limits: Json = {
+                "key": sender.meter,
+                "limits": sender.tier.numbers,
+                "key_limits": key_limits,
+            }
+            left = queue.refuse_with_limits(
+                caller.user, caller.version, receipt, limits | {"scopes": sender.scopes}
+            )
+            self._admitter.left = self._admitter.left or left or {}
+            return left is not None
 
         def write(count: int) -> None:
             with suppress(ApiError):

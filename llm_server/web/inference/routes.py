@@ -7,8 +7,10 @@ import gevent
 from flask import Blueprint, Response, request
 
 from llm_server.accounts.values import time_text
+from llm_server.config.settings import Limits
 from llm_server.policy.catalog import EngineCard, Model, not_found
 from llm_server.policy.dialects.base import Dialect
+from llm_server.policy.model_list import limits_and_capabilities
 from llm_server.protocol.errors import engine_unavailable
 from llm_server.protocol.events import Json
 from llm_server.protocol.sse import data_event
@@ -30,25 +32,26 @@ def api_routes(service: Service) -> Blueprint:
     routes = Blueprint("api", __name__)
     started = int(time.time())
 
-    def card(model: Model, name: str) -> Json:
+    def card(model: Model, name: str, limits: Sequence[Limits]) -> Json:
         return {
             "id": name,
             "object": "model",
             "created": started,
             "owned_by": service.config.site.name,
-            "max_model_len": model.context,
+            **limits_and_capabilities(model, limits),
             # Anthropic's fields.
             "type": "model",
             "display_name": name,
             "created_at": time_text(started),
-            "max_input_tokens": model.context,
         }
 
     @routes.get("/v1/models")
     def models() -> Response:
-        listed = service.catalog.listed(service.caller(request.environ).limits)
-        cards = [card(model, model.id) for model in listed]
-        cards += [card(model, alias) for model in listed for alias in model.settings.aliases]
+        listed = service.catalog.listed(limits := service.caller(request.environ).limits)
+        cards = [card(model, model.id, limits) for model in listed]
+        cards += [
+            card(model, alias, limits) for model in listed for alias in model.settings.aliases
+        ]
         ends = {"first_id": cards[0]["id"], "last_id": cards[-1]["id"]} if cards else {}
         page = {"has_more": False, "first_id": None, "last_id": None, **ends}
         return json_response({"object": "list", "data": cards, **page})
@@ -58,12 +61,14 @@ def api_routes(service: Service) -> Blueprint:
         limits = service.caller(request.environ).limits
         for meant in (name, f"/{name}"):  # an id that is a path has lost its first slash
             if found := service.catalog.find(meant, limits):
-                return json_response(card(found, meant))
+                return json_response(card(found, meant, limits))
         raise not_found(name)
 
     @routes.route("/v1/responses/<identifier>", methods=["GET", "DELETE"])
     def kept_response(identifier: str) -> Response:
-        memory = service.response_memory(service.caller(request.environ))
+        caller, environ = service.caller(request.environ), request.environ
+        person = service.authenticator.as_person(caller, environ, request.args.to_dict())
+        memory = service.response_memory(person)
         if request.method != "DELETE":
             return json_response(memory.get(identifier), headers=[("Cache-Control", "no-store")])
         memory.delete(identifier)

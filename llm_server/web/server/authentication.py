@@ -2,18 +2,17 @@
 
 import math
 import time
-from dataclasses import replace
+from urllib.parse import unquote
 from wsgiref.types import WSGIEnvironment
 
-from llm_server.accounts.callers import Caller
-from llm_server.accounts.keys import KEY_PREFIX, Keys, is_usable
-from llm_server.accounts.standing import refuse_if_banned, refuse_if_lapsed, standing_of
-from llm_server.config.settings import Config, Limits
+from llm_server.accounts.callers import Caller, Callers
+from llm_server.accounts.keys import KEY_PREFIX, is_usable
+from llm_server.config.settings import Config
+from llm_server.config.text import tidy_name
 from llm_server.protocol.errors import ApiError, invalid
 from llm_server.protocol.events import Json
 from llm_server.runtime.process import Process
 from llm_server.store.accounts import Accounts, has_passed, hash_secret
-from llm_server.store.queue import Scope
 from llm_server.web.server.addresses import client_address, subscriber
 
 MAX_CACHED = 20_000
@@ -29,7 +28,10 @@ class Authenticator:
     def __init__(self, process: Process) -> None:
         self._process = process
         self._accounts = Accounts(process.store)
+        self._callers = Callers(process.store)
         self._cache: dict[str, Caller] = {}
+        # A change to a person's account also changes their front end's version.
+        self._people: dict[str, tuple[str | None, Caller]] = {}
 
     def identify(self, environ: WSGIEnvironment, cached: bool = False) -> Caller:
         """A `cached` caller may be out of date; the queue's scripts check its version."""
@@ -41,7 +43,7 @@ class Authenticator:
             caller = self._cache.get(digest) if cached else None
             if caller is None or caller.config is not config or caller.good_until <= time.time():
                 self._cache.pop(digest, None)
-                caller = self._look_up(digest, config)
+                caller = self._callers.with_key(digest, config)
             if caller is None or caller.key is None:
                 cause = cause or ("is not valid" if secret.startswith(KEY_PREFIX) else None)
             elif caller.key.session and not is_usable(caller.key, now=time.time()):
@@ -69,52 +71,28 @@ class Authenticator:
         if caller.key:
             self._cache.pop(caller.key.hash, None)
 
+    def person_in_headers(self, caller: Caller, environ: WSGIEnvironment) -> str | None:
+        return _person_named(environ, {}) if caller.key and caller.key.people_tier else None
+
     def as_person(self, caller: Caller, environ: WSGIEnvironment, body: Json) -> Caller:
         """The caller, narrowed to the person that it names if its key is a front end."""
         if not caller.key or not caller.key.people_tier:
             return caller
-        name, config = _person_named(environ, body), caller.config
-        tier = config.tiers.get(caller.key.people_tier) or config.tiers[config.default_tier]
-        salt = self._process.store.disguise(f"person {caller.user} {name}")
-        identifier = hash_secret(f"{caller.user} {name}")[:16]  # the same after a restore
-        scope = Scope(f"person:{identifier}", "person", tier.numbers)
-        scopes = (*caller.scopes, scope)
-        return replace(caller, scopes=scopes, salt=salt, person=name, person_tier=tier)
+        name, label = _person_named(environ, body), _label_of(environ)
+        index = f"{caller.key.hash} {name}"
+        version, found = self._people.get(index, (None, None))
+        is_old = not found or found.config is not caller.config or found.good_until <= time.time()
+        if not found or is_old or version != caller.version:
+            if len(self._people) >= MAX_CACHED:
+                self._people.clear()
+            found = self._callers.as_person(caller, name, label)
+            self._people[index] = caller.version, found
+        return found
 
     def limit_attempts(self, kind: str, address: str, limit: int, seconds: int) -> None:
         if wait := self._accounts.count_attempt(kind, address, limit, seconds):
             message = f"Too many {kind} from you. Try again in {math.ceil(wait)} s."
             raise ApiError(429, "rate_limit_exceeded", message, retry_after=wait)
-
-    def _look_up(self, digest: str, config: Config) -> Caller | None:
-        declared = config.keys.get(digest)
-        if declared:
-            Keys(self._accounts, self._process.ledger, config).adopt(declared)
-        found = self._accounts.sign_in(digest)
-        if found is None or (found[0].declared and not declared):
-            return None
-        key, user, version = found
-        now, admin = time.time(), declared.admin if declared else key.admin
-        if not key.revoked:
-            refuse_if_banned(user, now)
-            if not admin:  # a provider's fault must not lock the operator out
-                refuse_if_lapsed(user, config, now)
-        standing = standing_of(user, config, now, declared.tier if declared else None)
-        return Caller(
-            user.id,
-            user.name,
-            key,
-            version,
-            standing.tier_name,
-            standing.tier,
-            Limits(**key.limits) if key.limits else None,
-            self._process.store.disguise(f"salt {user.id}"),
-            admin,
-            config,
-            standing.scopes,
-            "admin" if admin else declared.role if declared else key.role,
-            standing.until,
-        )
 
     def _anonymous(self, address: str, tier: str, config: Config) -> Caller:
         user = f"anonymous-{self._process.store.disguise(address)[:12]}"
@@ -149,3 +127,10 @@ def _person_named(environ: WSGIEnvironment, body: Json) -> str:
     if len(name) > MAX_PERSON_CHARACTERS:
         raise invalid("user", f"a person's name has {MAX_PERSON_CHARACTERS} characters at most")
     return name
+
+
+def _label_of(environ: WSGIEnvironment) -> str:
+    """The name and address that Open WebUI sends beside a person's id."""
+    texts = (environ.get(f"HTTP_X_OPENWEBUI_USER_{what}", "") for what in ("NAME", "EMAIL"))
+    words = (unquote(text.encode("latin-1").decode(errors="replace"))[:60] for text in texts)
+    return tidy_name(", ".join(filter(None, words))) or ""

@@ -9,6 +9,8 @@ from llm_server.protocol.errors import ApiError
 
 LONGEST_DELAY_SECONDS = 5.0
 REPORT_SECONDS = 1.0
+ENGINE_LOOP_SHARE = 0.03  # of the time of an engine's API server, for one user's slower schemas
+FRONT_END_SHARES = 4
 _FORGET_ABOVE = 10_000
 
 
@@ -61,6 +63,22 @@ class Brake:
         if not (waited := self.wait(sender)):
             self.count(sender)
         return waited
+
+
+class SchemaPauses:
+    """Spaces out requests whose schemas stop the engine's streams. No others wait here."""
+
+    def __init__(self) -> None:
+        self._free_at: dict[str, float] = {}
+
+    def take_turn(self, owner: str, user: str, seconds: float) -> None:
+        """A front end has a larger share than each of its people, since it can make them up."""
+        shares = {user: FRONT_END_SHARES * ENGINE_LOOP_SHARE, owner: ENGINE_LOOP_SHARE}
+        while (wait := max(self._free_at.get(one, 0) for one in shares) - time.monotonic()) > 0:
+            gevent.sleep(wait)
+        now = time.monotonic()
+        self._free_at = {one: at for one, at in self._free_at.items() if at > now}
+        self._free_at |= {one: now + seconds / share for one, share in shares.items()}
 
 
 class RepeatCounter:

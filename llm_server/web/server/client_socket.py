@@ -48,6 +48,10 @@ class ClientSocket:
             self._timer = gevent.get_hub().loop.timer(_SAMPLE_SECONDS, _SAMPLE_SECONDS)
             self._timer.start(self._sample)
 
+    def allow_for(self, seconds: float) -> None:
+        """A large download takes longer than any reply."""
+        self._limit += seconds
+
     def finish(self) -> None:
         self.stop_watching_for_leaving()
         if self._timer:

@@ -13,7 +13,10 @@ from prometheus_client.core import (
 )
 from prometheus_client.registry import Collector
 
+from llm_server.batches.folder import off_loop
+from llm_server.batches.library import AllBatches
 from llm_server.runtime.process import Process
+from llm_server.store.accounts import Accounts
 from llm_server.store.connection import StoreUnavailableError
 from llm_server.store.health import check_writable
 from llm_server.store.registry import engine_load
@@ -23,6 +26,8 @@ _COUNTERS = {
     "requests": ("Requests, by how they ended", ["route", "outcome"]),
     "tokens": ("Tokens served", ["model", "kind"]),
     "cached_tokens": ("Prompt tokens that the engine had in its cache", ["model"]),
+    "audio_seconds": ("Seconds of speech that were transcribed", ["model"]),
+    "batch_lines": ("Lines of batches that were answered, by their result file", ["file"]),
     "waits": ("Requests that waited, by what was short", ["resource"]),
     "policy_changes": ("Request fields that were changed or dropped", ["field"]),
     "config_reloads": ("Edits of the config file", ["result"]),
@@ -64,6 +69,7 @@ class _StoreCollector(Collector):
         with suppress(StoreUnavailableError):
             metrics += self._counts()
             metrics += self._gauges()
+            metrics += self._batches()
             check_writable(self._process.store)
             up = 1
         yield GaugeMetricFamily("llm_server_store_up", "Whether Redis answers and takes writes", up)
@@ -91,6 +97,15 @@ class _StoreCollector(Collector):
             yield HistogramMetricFamily(
                 f"llm_server_{name}", description, buckets, counts.get(f"{name}\tsum", 0)
             )
+
+    def _batches(self) -> Iterator[Metric]:
+        process = self._process
+        if process.config.batches:
+            totals = off_loop(AllBatches(process.config.data_dir, Accounts(process.store)).totals)
+            for name, value in totals.items():
+                yield GaugeMetricFamily(
+                    f"llm_server_batches_{name}", "Of this host's batches", value
+                )
 
     def _gauges(self) -> Iterator[Metric]:
         pools = self._process.queue.snapshot()["pools"]

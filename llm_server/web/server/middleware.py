@@ -27,6 +27,9 @@ _API_ROOTS = (
     "usage",
     "token_count",
     "rerank",
+    "audio",
+    "files",
+    "batches",
 )
 _OTHER_PATHS = {
     "/v1/tokenize": "/tokenize",

@@ -11,6 +11,9 @@ from llm_server.accounts.own_keys import OwnKeys
 from llm_server.accounts.providers import Provider, provider_for
 from llm_server.accounts.values import missing
 from llm_server.admin.operations import Admin
+from llm_server.batches.folder import BatchFolder
+from llm_server.batches.library import Library
+from llm_server.batches.runner import LOOK_SECONDS, BatchRunner, host_name
 from llm_server.config.settings import Config
 from llm_server.engines.control import Cancellation
 from llm_server.policy.catalog import Catalog
@@ -24,6 +27,7 @@ from llm_server.reports.request_ids import tagged
 from llm_server.runtime.process import Process, shutting_down
 from llm_server.scheduling.request import QueuedRequest
 from llm_server.store.accounts import Accounts
+from llm_server.store.batches import BatchBooks
 from llm_server.store.connection import StoreUnavailableError
 from llm_server.store.health import check_writable
 from llm_server.store.queue import TicketSpec
@@ -31,7 +35,7 @@ from llm_server.store.responses import KeptResponses
 from llm_server.web.server.addresses import Address, client_address, network, subscriber
 from llm_server.web.server.authentication import Authenticator
 from llm_server.web.server.bodies import Body, BodyBudget
-from llm_server.web.server.brakes import Brake, BrakedError, RepeatCounter
+from llm_server.web.server.brakes import Brake, BrakedError, RepeatCounter, SchemaPauses
 from llm_server.web.server.kept_responses import ResponseMemory
 from llm_server.web.server.metrics import render_metrics
 from llm_server.web.server.middleware import context_of
@@ -52,6 +56,8 @@ class Service:
         self.authenticator = Authenticator(process)
         self.accounts = Accounts(process.store)
         self._providers: dict[str, Provider] = {}
+        self.batch_runner = BatchRunner(process)
+        self.slow_schemas = SchemaPauses()
         self.budget = BodyBudget()
         self.refusals = Brake("requests that are refused", REFUSALS_PER_SECOND, REFUSALS_PER_SECOND)
         self.reads = Brake("requests for information", READS_PER_SECOND, 4 * READS_PER_SECOND)
@@ -83,7 +89,20 @@ class Service:
         return QueuedRequest(self._process, plan, spec, cancellation)
 
     def response_memory(self, caller: Caller) -> ResponseMemory:
-        return ResponseMemory(KeptResponses(self._store), caller.user, caller.config)
+        return ResponseMemory(KeptResponses(self._store), caller.owner, caller.config)
+
+    def library(self, environ: WSGIEnvironment) -> Library:
+        """The caller's files and batches."""
+        if not (settings := self.config.batches):
+            advice = 'For work that can wait, send `service_tier: "flex"`.'
+            raise ApiError(404, "not_found", f"Files and batches are not offered here. {advice}")
+        caller = self.authenticator.as_person(self.caller(environ), environ, {})
+        if not caller.key:
+            raise ApiError(401, "invalid_api_key", "Files and batches need an API key.")
+        if BatchBooks(self._store).claim_host(own := host_name(self.config)) != own:
+            message = "Another host keeps the files. The operator must send these routes there."
+            raise ApiError(503, "overloaded", message, retry_after=5)
+        return Library(BatchFolder(self.config.data_dir), settings, caller)
 
     def metrics(self) -> bytes:
         return render_metrics(self._process)
@@ -101,7 +120,7 @@ class Service:
                 self._pace(self.refusals, self.address_of(environ), environ)
             raise
         context.user, context.key_id = caller.name, caller.key.id if caller.key else None
-        context.id = tagged(context.id, caller.user, self._id_secret)
+        context.id = tagged(context.id, caller.user, self._id_secret, caller.created)
         return caller
 
     def pace_stranger(self, environ: WSGIEnvironment) -> None:
@@ -118,8 +137,13 @@ class Service:
 
     def usage(self, caller: Caller) -> Json:
         key_limits = caller.key_limits.numbers if caller.key_limits else None
-        report = Profiles(self._store, self.queue, self.config).usage(
-            caller.user, caller.meter, caller.tier.numbers, key_limits, caller.scopes
+        report = self.profiles().usage(
+            caller.user,
+            caller.meter,
+            caller.tier.numbers,
+            key_limits,
+            caller.scopes,
+            caller.account if caller.person else None,
         )
         if caller.person:
             report["recent"] = [
@@ -133,6 +157,9 @@ class Service:
             "key": key,
             **report,
         }
+
+    def profiles(self) -> Profiles:
+        return Profiles(self._store, self.queue, self.config)
 
     def own_keys(self, caller: Caller) -> OwnKeys:
         if not caller.key:
@@ -157,6 +184,7 @@ class Service:
     def start_upkeep(self) -> None:
         self._process.repeat(10, lambda: keep_history(self.ledger, now=time.time()))
         self._process.repeat(2, self._recheck_members)
+        self._process.repeat(LOOK_SECONDS, self.batch_runner.look)
 
     def _recheck_members(self) -> None:
         if self.config.sign_in:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from itertools import chain
 
+import orjson
 from flask import Blueprint, Response, request
 from werkzeug.exceptions import MethodNotAllowed, NotFound
 
@@ -15,7 +16,7 @@ from llm_server.protocol.events import Json
 from llm_server.reports.tables import as_csv, csv_pieces, json_pieces
 from llm_server.web.server.responses import PRIVATE, in_turns, json_response
 from llm_server.web.server.service import Service
-from llm_server.web.site.member_api import member_routes
+from llm_server.web.site.member_api import member_routes, retry_seed
 from llm_server.web.site.sign_in import sign_in_routes
 
 
@@ -40,7 +41,8 @@ def account_routes(service: Service) -> Blueprint:
         most = 8 * MIB if role == "admin" else 65536
         arguments = service.small_body(request.environ, caller.user, most)
         actor = f"{caller.name} ({caller.key.id})"
-        result = service.admin().start(operation, arguments, actor, role)
+        seed = retry_seed(service, caller.key.id, arguments)
+        result = service.admin().asked_by(caller.key, seed).start(operation, arguments, actor, role)
         if row.streams:
             return _streamed(result)
         if isinstance(result, list) and request.accept_mimetypes.best == "text/csv":
@@ -59,7 +61,8 @@ def _streamed(rows: Iterator[Json]) -> Response:
     if request.accept_mimetypes.best == "text/csv":
         pieces: Iterator[bytes] = map(str.encode, csv_pieces(rows))
         return Response(in_turns(pieces), mimetype="text/csv", headers=list(PRIVATE))
-    pieces = chain([b'{"data":'], json_pieces(rows), [b"}"])
+    notices = orjson.dumps(getattr(rows, "notices", []))
+    pieces = chain([b'{"data":'], json_pieces(rows), [b',"notices":%b}' % notices])
     return Response(in_turns(pieces), mimetype="application/json", headers=list(PRIVATE))
 
 
@@ -73,6 +76,7 @@ def _session(caller: Caller, role: str) -> Json:
         "tiers": {name: tier.numbers for name, tier in config.tiers.items()},
         "hidden_tiers": [name for name, tier in config.tiers.items() if tier.hidden],
         "default_tier": config.default_tier,
+        "batches": bool(config.batches),
         "groups": list(config.groups),
         "public_url": config.public_url,
     }

@@ -5,7 +5,7 @@ import time
 from flask import Blueprint, Response, request
 from werkzeug.exceptions import NotFound
 
-from llm_server.accounts.keys import KEY_PREFIX, Keys
+from llm_server.accounts.keys import KEY_PREFIX
 from llm_server.accounts.own_keys import made_before, may_manage, member_schemas
 from llm_server.policy.validation import pick
 from llm_server.protocol.errors import ApiError, invalid
@@ -19,17 +19,22 @@ KEY_CHANGES_PER_HOUR = 60
 MAX_BODY_BYTES = 16384
 
 
+def retry_seed(service: Service, *context: object) -> str | None:
+    """A retry with the same Idempotency-Key comes to the same secret, though we store none."""
+    if not (attempt := request.headers.get("Idempotency-Key")):
+        return None
+    if not 16 <= len(attempt) <= 256:
+        raise invalid("Idempotency-Key", "this header must be 16 to 256 random characters")
+    seed = ascii((request.path, attempt, *context))
+    return "".join(service.secret_for(f"key {half} {seed}") for half in "ab")[:48]
+
+
 def member_routes(service: Service) -> Blueprint:
     routes = Blueprint("members", __name__)
 
     def repeatable_secret(*context: object) -> str | None:
-        """A retry with the same Idempotency-Key comes to the same key, though we store none."""
-        if not (attempt := request.headers.get("Idempotency-Key")):
-            return None
-        if not 16 <= len(attempt) <= 256:
-            raise invalid("Idempotency-Key", "this header must be 16 to 256 random characters")
-        seed = ascii((request.path, attempt, *context))
-        return KEY_PREFIX + "".join(service.secret_for(f"key {half} {seed}") for half in "ab")[:48]
+        seed = retry_seed(service, *context)
+        return seed and KEY_PREFIX + seed
 
     @routes.get("/member/api/account")
     def account() -> Response:
@@ -37,8 +42,10 @@ def member_routes(service: Service) -> Blueprint:
         keys = service.own_keys(caller).listing(caller.name)
         user = service.accounts.user(caller.user)[0]
         identity = user.identity if user else None
+        spent = service.profiles().spent_by_key(caller.user)
         report = service.usage(caller) | {
-            "keys": keys,
+            "keys": [key | {"spent": spent.get(key["id"])} for key in keys],
+            "batches": bool(caller.config.batches),
             "max_keys": caller.tier.max_keys,
             "may_manage": bool(caller.key and may_manage(caller.key)),
             "signed_in": bool(caller.key and caller.key.session),
@@ -69,11 +76,15 @@ def member_routes(service: Service) -> Blueprint:
         if not caller.key:
             raise ApiError(401, "invalid_api_key", "Send the key that you want to replace.")
         service.authenticator.limit_attempts("rotations", caller.user, ROTATIONS_PER_HOUR, 3600)
-        result = Keys(service.accounts, service.ledger, service.config).rotate(
-            caller.key.id, secret
-        )
-        service.admin().record("keys/rotate", pick(result, "id", "user"), caller.name)
+        leaked = service.small_body(request.environ, caller.user, 4096).get("leaked") is True
+        result = service.own_keys(caller).rotate(caller.key, secret, leaked)
+        service.admin().record("keys/rotate", pick(result, "id", "user", "ended"), caller.name)
         return json_response(result, headers=PRIVATE)
+
+    @routes.get("/member/api/keys/<key_id>/made")
+    def made_with(key_id: str) -> Response:
+        own = service.own_keys(service.caller(request.environ))
+        return json_response({"data": own.made_with(key_id)}, headers=PRIVATE)
 
     @routes.post("/member/api/keys/<action>")
     def change_keys(action: str) -> Response:
@@ -82,12 +93,13 @@ def member_routes(service: Service) -> Blueprint:
         caller = service.caller(request.environ)
         own = service.own_keys(caller)
         arguments = service.small_body(request.environ, caller.user, MAX_BODY_BYTES)
-        secret = repeatable_secret(caller.user, arguments)
+        # With the key that asks: else a capped key could repeat the request, and get the secret.
+        secret = repeatable_secret(caller.key and caller.key.id, arguments)
         if made := made_before(service.accounts, secret, now=time.time()):
             return json_response(made, headers=PRIVATE)
         service.authenticator.limit_attempts("key changes", caller.user, KEY_CHANGES_PER_HOUR, 3600)
         result = own.perform(name, arguments, secret)
-        details = pick(arguments, "label", "limits") | pick(result, "id", "user")
+        details = pick(arguments, "label", "limits") | pick(result, "id", "user", "ended")
         service.admin().record(name, details, caller.name)
         return json_response(result, headers=PRIVATE)
 

@@ -6,6 +6,7 @@ import orjson
 
 from llm_server.accounts.own_keys import member_schemas
 from llm_server.admin.operations import argument_schemas
+from llm_server.batches.library import NEW_BATCH
 from llm_server.config.bundled import bundled_schema
 from llm_server.policy.dialects import DIALECTS
 from llm_server.protocol.events import Json
@@ -23,6 +24,13 @@ _READS = {
     "/healthz": "The process is up",
     "/readyz": "Redis takes writes, and an engine serves: any, or the one of `?model=`",
 }
+_OF_ONE_FILE_OR_BATCH = (
+    ("get", "/v1/files/{id}", "One file"),
+    ("delete", "/v1/files/{id}", "Delete a file"),
+    ("get", "/v1/files/{id}/content", "A file's content"),
+    ("get", "/v1/batches/{id}", "One batch"),
+    ("post", "/v1/batches/{id}/cancel", "Cancel a batch"),
+)
 
 
 def _json(schema: Json) -> Json:
@@ -57,6 +65,18 @@ def openapi_document() -> bytes:
         }
         for operation in paths[path].values():
             operation["parameters"] = [{"name": name, **text_in_path}]
+    paths["/v1/files"] = {
+        "get": _operation("The caller's files"),
+        "post": _operation("Upload a file, as a multipart form"),
+    }
+    paths["/v1/batches"] = {
+        "get": _operation("The caller's batches"),
+        "post": _operation("Start a batch", NEW_BATCH),
+    }
+    for method, path, summary in _OF_ONE_FILE_OR_BATCH:
+        paths.setdefault(path, {})[method] = _operation(summary) | {
+            "parameters": [{"name": "id", **text_in_path}]
+        }
     schemas: Json = {}
     for dialect in DIALECTS:
         place = f"#/components/schemas/{dialect.schema}"
@@ -70,6 +90,9 @@ def openapi_document() -> bytes:
         }
         streams = dialect.operation.generates
         paths[dialect.path] = {"post": _operation(dialect.path, {"$ref": place}, streams)}
+        if dialect.operation.takes_audio:
+            content = paths[dialect.path]["post"]["requestBody"]["content"]
+            content["multipart/form-data"] = content.pop("application/json")
     for name, arguments in argument_schemas().items():
         path = "/member/api/redeem" if name == "redeem" else f"/admin/api/{name}"
         paths[path] = {"post": _operation(name, arguments)}

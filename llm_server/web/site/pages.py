@@ -110,7 +110,9 @@ def _status(model: Model, pools: Json | None) -> Json:
         "id": model.id,
         "aliases": model.settings.aliases,
         "context": model.context,
-        "task": {"embed": "Embeddings", "rerank": "Reranking"}.get(model.task or "", "Text"),
+        "task": {"embed": "Embeddings", "rerank": "Reranking", "speech": "Speech to text"}.get(
+            model.task or "", "Text"
+        ),
         "status": _word_for(model) if pools is not None else "down",
         "message": stopped.message if stopped and not up else "",
         "wait": math.ceil(pool.get("wait_seconds", 0)) if up else None,

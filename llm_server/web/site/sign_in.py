@@ -12,7 +12,8 @@ from flask import Blueprint, Response, request
 from itsdangerous import BadData, URLSafeTimedSerializer
 
 from llm_server.accounts.keys import is_usable
-from llm_server.accounts.own_keys import may_manage
+from llm_server.accounts.leaks import maker_id
+from llm_server.accounts.own_keys import check_may_link
 from llm_server.accounts.providers import Provider, ProviderError
 from llm_server.protocol.errors import ApiError, shorten
 from llm_server.protocol.events import Json
@@ -56,13 +57,18 @@ def sign_in_routes(service: Service) -> Blueprint:
         service.authenticator.limit_attempts("sign-ins", address, ATTEMPTS_PER_MINUTE, 60)
         return service.provider(name), f"{site_url(service)}/member/callback/{name}"
 
-    def begin(name: str, key_id: str | None) -> tuple[str, Json]:
+    def begin(name: str, key_id: str | None, offline: bool = True) -> tuple[str, Json]:
         provider, callback = provider_named(name)
         try:
-            begun = provider.begin(callback)
+            begun = provider.begin(callback, offline)
         except ProviderError as error:
             raise _failed(provider, error) from None
-        return begun.pop("url"), begun | {"provider": name, "link": key_id}
+        return begun.pop("url"), begun | {"provider": name, "link": key_id, "offline": offline}
+
+    def to_provider(url: str, begun: Json) -> Response:
+        return with_cookie(
+            Response(status=303, headers=[("Location", url), *PRIVATE]), _BEGUN, begun
+        )
 
     def to_page(outcome: Json) -> Response:
         response = Response(status=303, headers=[("Location", "/member"), *PRIVATE])
@@ -74,36 +80,41 @@ def sign_in_routes(service: Service) -> Blueprint:
             url, begun = begin(name, None)
         except ApiError as error:
             return to_page({"problem": error.message})
-        return with_cookie(
-            Response(status=303, headers=[("Location", url), *PRIVATE]), _BEGUN, begun
-        )
+        return to_provider(url, begun)
 
     @routes.post("/api/link/<name>")
     def link(name: str) -> Response:
-        key = service.caller(request.environ).key
-        if not key or not may_manage(key):
-            raise ApiError(
-                403, "not_allowed", "A key with limits of its own cannot link a sign-in."
-            )
+        caller = service.caller(request.environ)
+        if not (key := caller.key):
+            raise ApiError(401, "invalid_api_key", "Send the key that you want to link.")
+        check_may_link(key, caller.account, caller.config)
         url, begun = begin(name, key.id)
         return with_cookie(json_response({"url": url}, headers=PRIVATE), _BEGUN, begun)
 
     @routes.get("/callback/<name>")
     def callback(name: str) -> Response:
+        begun = read_cookie(_BEGUN)
         try:
-            return to_page({"key": finish(name, read_cookie(_BEGUN))})
+            check_state(name, begun)
+            if request.args.get("error") == "invalid_scope" and begun.get("offline"):
+                # Authelia offers refresh tokens to all, and refuses them to most clients.
+                return to_provider(*begin(name, begun["link"], offline=False))
+            return to_page({"key": finish(name, begun)})
         except ApiError as error:
             return to_page({"problem": error.message})
 
-    def finish(name: str, begun: Json) -> str:
+    def check_state(name: str, begun: Json) -> None:
         state = request.args.get("state", "").encode(errors="replace")
         if begun.get("provider") != name or not hmac.compare_digest(state, begun["state"].encode()):
             raise ApiError(
                 400, None, "This sign-in was not started here, or took too long. Try again."
             )
+
+    def finish(name: str, begun: Json) -> str:
         provider, callback_url = provider_named(name)
         if not (code := request.args.get("code")):
-            cause = shorten(request.args.get("error", "no code"), 60)
+            said = (request.args.get(part) for part in ("error", "error_description"))
+            cause = shorten(": ".join(filter(None, said)) or "no code", 300).rstrip(".")
             raise ApiError(403, None, f"{provider.settings.title} did not sign you in: {cause}.")
         key = service.accounts.key(begun["link"]) if begun["link"] else None
         if begun["link"] and not (key and is_usable(key, now=time.time())):
@@ -112,17 +123,23 @@ def sign_in_routes(service: Service) -> Blueprint:
             profile, token = provider.finish(callback_url, code, begun)
         except ProviderError as error:
             raise _failed(provider, error) from None
-        return service.identities().sign_in(provider, profile, token, key.user if key else None)
+        link_to, linked_by = (key.user, maker_id(key)) if key else (None, None)
+        return service.identities().sign_in(provider, profile, token, link_to, linked_by)
 
     @routes.post("/api/session")
     def collect() -> Response:
-        return with_cookie(json_response(read_cookie(_OUTCOME), headers=PRIVATE), _OUTCOME, None)
+        response = with_cookie(
+            json_response(read_cookie(_OUTCOME), headers=PRIVATE), _OUTCOME, None
+        )
+        # The page loads anew after a sign-out, also one that never reached us.
+        return with_cookie(response, _BEGUN, None) if read_cookie(_BEGUN).get("link") else response
 
     @routes.post("/api/sign-out")
     def sign_out() -> Response:
         if key := service.caller(request.environ).key:
             service.identities().sign_out(key)
-        return json_response({}, headers=PRIVATE)
+        # Else whoever sits there next could finish a link that was begun.
+        return with_cookie(json_response({}, headers=PRIVATE), _BEGUN, None)
 
     return routes
 

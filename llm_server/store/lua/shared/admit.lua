@@ -31,7 +31,8 @@ local function refusal_by_queue(ticket, pool, args, place, seconds)
   for i, scope in ipairs(scopes) do
     -- One person's backlog must not use up a front end's whole line.
     local exempt = ticket.person and rules[i].kind ~= 'person' and records.scope(ticket.person).waiting == 1
-    if not exempt and meter.count_in(scope, rules[i], 'waiting', ticket.lane) > (rules[i].limits.queued or math.huge) then
+    local is_counted = not exempt and not ticket.in_batch
+    if is_counted and meter.count_in(scope, rules[i], 'waiting', ticket.lane) > (rules[i].limits.queued or math.huge) then
       return {cause = 'queued', limit = rules[i].limits.queued, wait = 1000 * seconds / place, scope = rules[i].kind}
     end
   end

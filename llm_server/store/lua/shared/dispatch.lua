@@ -67,6 +67,9 @@ local function try_grant(ticket, firsts, only_id)
   local engine_id, parts, shortage = choose_engine(ticket, firsts, only_id)
   if not engine_id then
     if shortage and (ticket.waited_for ~= shortage or ticket.blocking_since ~= blocking) then records.keep_ticket(ticket) end
+    if shortage and ticket.waited_for and shortage ~= ticket.waited_for then
+      ticket.waited_most, ticket.waited_since = records.longest_wait(ticket), call.now
+    end
     pool.shortage, ticket.waited_for = shortage or pool.shortage, shortage or ticket.waited_for
     return
   end

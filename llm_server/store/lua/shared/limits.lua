@@ -80,11 +80,18 @@ end
 
 local function check_requests(scope, rules, networks_used)
   local limit, most_networks = rules.limits.requests_per_minute, rules.limits.networks_per_day
-  local excess = limit and scope.requests + 1 - limit or 0
+  local excess = limit and not ticket.in_batch and scope.requests + 1 - limit or 0
   if excess > 0 then refuse('requests_per_minute', limit, meter.wait_for(scope, meter.REQUESTS, excess)) end
   if networks_used and checked ~= 'person' and networks_used >= (most_networks or math.huge) then
     refuse('networks_per_day', most_networks, until_midnight())
   end
+end
+
+local function check_audio(scope, rules)
+  local limit, used = rules.limits.audio_seconds_per_day, scope.audio or 0
+  if not limit or used + ticket.audio_seconds <= limit then return end
+  local wait = ticket.audio_seconds <= limit and until_midnight() or nil
+  refuse('audio_seconds_per_day', limit, wait, ticket.audio_seconds, math.max(0, limit - used))
 end
 
 local function has_idle_lane()
@@ -107,6 +114,7 @@ function limits.check(args, networks_used)
   end
   if not refusal and args.strict and ticket.output < asked then refuse('strict', ticket.output) end
   each_scope(check_requests, networks_used)
+  if ticket.audio_seconds then each_scope(check_audio) end
   return refusal
 end
 

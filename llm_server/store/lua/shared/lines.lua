@@ -19,14 +19,14 @@ end
 
 -- The parts of the ticket that one scope's `concurrent` limit leaves room for.
 local function parts_within(ticket, limit, running)
-  if not limit or (records.counts_as_one(ticket) and running < limit) then return math.huge end
+  if not limit or ticket.in_batch or (records.counts_as_one(ticket) and running < limit) then return math.huge end
   return records.counts_as_one(ticket) and 0 or math.max(math.floor((limit - running) / ticket.width), running == 0 and 1 or 0)
 end
 
 -- The same for all its scopes; and its key or person, if that one allows none.
 function lines.parts_by_limits(ticket)
   local scopes, rules = meter.scopes_of(ticket)
-  local parts = parts_within(ticket, scopes[1].concurrent, records.in_lane(scopes[1], 'running', ticket.lane))
+  local parts = parts_within(ticket, scopes[1].concurrent, meter.count_in(scopes[1], rules[1], 'running', ticket.lane))
   for i = 2, #scopes do
     local own = parts_within(ticket, rules[i].limits.concurrent, meter.count_in(scopes[i], rules[i], 'running', ticket.lane))
     if own < 1 then return 0, scopes[i] end
@@ -124,7 +124,7 @@ local function count_waiting(ticket, change)
   local line, pool = records.line_of(ticket), records.pool(ticket.pool)
   line.waiting, pool.contended_at = line.waiting + change, call.now
   records.add_in_lane(pool, 'waiting', ticket.lane, change)
-  for _, scope in ipairs((meter.scopes_of(ticket))) do records.add_in_lane(scope, 'waiting', ticket.lane, change) end
+  meter.add_to_counts(ticket, 'waiting', change)
 end
 
 function lines.join(ticket)

@@ -14,15 +14,23 @@ meter.REQUESTS, meter.TOKENS = REQUESTS, TOKENS
 local metered = {}
 
 -- The scopes whose limits hold for a ticket; and for each, those limits and its kind: user (always
--- the first), key, group, person or model. `user` and `row` say where its usage is, if it has any.
+-- the first), key, group, person, model, or member (whom that person is). `user` and `row` say where its usage is, if it has any.
 function meter.scopes_of(ticket)
   if not metered[ticket] then
     local scopes, rules = {records.scope(ticket.user)}, {{kind = 'user', limits = ticket.limits, user = ticket.user, row = ''}}
     if ticket.key_limits then
       scopes[2] = records.scope('key:' .. ticket.key)
       rules[2] = {kind = 'key', limits = ticket.key_limits, user = ticket.user, row = ticket.key .. ' '}
+      if not ticket.version or scopes[2].caught_up ~= ticket.version then
+        meter.age(scopes[2])
+        periods.catch_up(scopes[2], rules[2])
+        scopes[2].caught_up = ticket.version
+      end
     end
-    for _, one in ipairs(ticket.scopes or {}) do scopes[#scopes + 1], rules[#rules + 1] = records.scope(one.id), one end
+    for _, one in ipairs(ticket.scopes or {}) do
+      scopes[#scopes + 1] = records.scope(one.id)
+      rules[#rules + 1] = one.kind == 'member' and {kind = one.kind, limits = one.limits, user = one.id, row = ''} or one
+    end
     metered[ticket] = {scopes, rules}
   end
   return metered[ticket][1], metered[ticket][2]
@@ -30,12 +38,28 @@ end
 
 -- A key's, a group's and a model's limits count both lanes together. A tier has a limit for each.
 function meter.holds_in_both_lanes(kind)
-  return kind ~= 'user' and kind ~= 'person'
+  return kind == 'key' or kind == 'group' or kind == 'model'
 end
 
 -- A scope's `running` or `waiting`, as its limit counts them.
 function meter.count_in(scope, rules, what, lane)
-  return meter.holds_in_both_lanes(rules.kind) and scope[what] or records.in_lane(scope, what, lane)
+  local both = meter.holds_in_both_lanes(rules.kind)
+  local of_batches = (both or lane == 'idle') and scope['batch_' .. what] or 0
+  return (both and scope[what] or records.in_lane(scope, what, lane)) - math.min(of_batches, scope['idle_' .. what])
+end
+
+-- Changes `running` or `waiting` in each of the ticket's scopes.
+function meter.add_to_counts(ticket, what, change)
+  local scopes, rules = meter.scopes_of(ticket)
+  for i, scope in ipairs(scopes) do
+    -- A member's own line would not be woken by the end of a front end's ticket.
+    if rules[i].kind ~= 'member' then
+      if ticket.in_batch then
+        scope['batch_' .. what] = math.max(0, math.min(scope['batch_' .. what] or 0, scope['idle_' .. what]) + change)
+      end
+      records.add_in_lane(scope, what, ticket.lane, change)
+    end
+  end
 end
 
 function meter.age(scope)
@@ -48,7 +72,7 @@ function meter.age(scope)
   if at > 1 then scope.log = scope.log:sub(at) end
   if scope.day ~= today then
     -- Requests that run over midnight bring their reservations along, and count on the new day.
-    scope.day, scope.spent, scope.idle_spent = today, scope.held, scope.idle_held
+    scope.day, scope.spent, scope.idle_spent, scope.audio = today, scope.held, scope.idle_held, nil
   end
 end
 
@@ -98,14 +122,15 @@ function meter.reserve(ticket)
   for i, scope in ipairs(scopes) do
     local amount = limited_tokens(rules[i], ticket.reserved, idle)
     meter.age(scope)
-    book_now(scope, 1, amount)
+    book_now(scope, ticket.in_batch and 0 or 1, amount)
+    if ticket.audio_seconds then scope.audio = (scope.audio or 0) + ticket.audio_seconds end
     scope.spent, scope.held = scope.spent + amount, scope.held + amount
     scope.idle_spent, scope.idle_held = scope.idle_spent + idle, scope.idle_held + idle
   end
 end
 
 -- Replaces the reservation by the real tokens. What goes beyond it is debt, booked now.
-function meter.settle(ticket, tokens, idle_tokens, counts_as_request)
+function meter.settle(ticket, tokens, idle_tokens, counts_as_request, audio_seconds)
   local idle_reserved = ticket.idle_reserved or 0
   local scopes, rules = meter.scopes_of(ticket)
   for i, scope in ipairs(scopes) do
@@ -114,7 +139,8 @@ function meter.settle(ticket, tokens, idle_tokens, counts_as_request)
     meter.age(scope)
     periods.book_spending(scope, rules[i], reserved + excess)
     local at = (excess < 0 or not counts_as_request) and entry_at(scope, ticket.admitted)
-    if at then add_to_entry(scope, at, counts_as_request and 0 or -1, math.min(excess, 0)) end
+    if at then add_to_entry(scope, at, not counts_as_request and not ticket.in_batch and -1 or 0, math.min(excess, 0)) end
+    if ticket.audio_seconds then scope.audio = math.max(0, (scope.audio or 0) + (audio_seconds or 0) - ticket.audio_seconds) end
     if excess > 0 then book_now(scope, 0, excess) end
     scope.spent, scope.held = math.max(0, scope.spent + excess), math.max(0, scope.held - reserved)
     scope.idle_spent = math.max(0, scope.idle_spent + idle_tokens - idle_reserved)
@@ -147,6 +173,9 @@ function meter.allowance(ticket)
     for _, period in ipairs(periods.NAMES) do
       local limit = limits['tokens_per_' .. period]
       if limit then offer(period, limit, periods.spent_in(period, scope, rules[i]), periods.until_next(period)) end
+    end
+    if limits.audio_seconds_per_day then
+      offer('audio_day', limits.audio_seconds_per_day, scope.audio or 0, DAY - now % DAY)
     end
     if limits.idle_tokens_per_day then
       offer('idle_day', limits.idle_tokens_per_day, scope.idle_spent, DAY - now % DAY)

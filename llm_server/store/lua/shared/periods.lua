@@ -26,7 +26,7 @@ end
 
 -- A user's spending is in their usage. Other scopes have books only where they are needed.
 function periods.book_spending(scope, rules, tokens)
-  local needed = rules.kind == 'group' or rules.limits.tokens_per_week or rules.limits.tokens_per_month
+  local needed = rules.kind == 'group' or rules.kind == 'member' or rules.limits.tokens_per_week or rules.limits.tokens_per_month
   if tokens > 0 and needed and rules.kind ~= 'user' then
     redis.call('HINCRBY', prefix .. 'spending', today .. ' ' .. scope.id, tokens)
   end
@@ -38,7 +38,14 @@ local function booked(day, scope, rules)
   for i = 1, #flat, 2 do
     if flat[i]:find('charged_tokens ' .. rules.row, 1, true) == 1 then sum = sum + flat[i + 1] end
   end
-  return math.max(sum, tonumber(redis.call('HGET', prefix .. 'spending', day .. ' ' .. scope.id)) or 0)
+  local spending = tonumber(redis.call('HGET', prefix .. 'spending', day .. ' ' .. scope.id)) or 0
+  -- A member's `spending` is what they used through a front end, which is in that one's usage.
+  return rules.user == scope.id and sum + spending or math.max(sum, spending)
+end
+
+-- A key is metered only while it has limits, so a new cap must learn what was spent today before it.
+function periods.catch_up(scope, rules)
+  scope.spent = math.max(scope.spent, booked(today, scope, rules) + scope.held)
 end
 
 -- With what live tickets have reserved. The scope must have been aged.

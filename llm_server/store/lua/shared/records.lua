@@ -5,10 +5,15 @@
 --   format                    string  the store's format version
 --   secret                    string  the key of the hashes that disguise addresses and salts
 --   users, keys, invites      hash    id -> JSON
+--   people                    hash    the same, of those whom a front end has named and staff have not touched
+--   people_seen               zset    those, by when they were last named
+--   new_names                 hash    the hash of a name -> the user who was renamed to it
+--   allowed:NAME              string  what a moderator has used of an allowance
 --   versions                  hash    user -> a token that changes with each write to the account
 --   user_keys:USER            set     the user's key ids
 --   invite_uses               hash    invite -> times used
 --   usage:DAY:USER            hash    "MEASURE KEY MODEL" -> count; DAY is days since 1970
+--   usage_details:DAY:USER    hash    the same, by tier, group and person too (store/ledger.py)
 --   usage_index               zset    "DAY:USER", by day
 --   receipts:USER             list    JSON (protocol/receipt.py), newest first
 --   networks:DAY:KEY          set     the disguised networks that the key was used from
@@ -49,6 +54,10 @@
 --   response:ENTRY            string  compressed and encrypted
 --   responses, responses:USER zset    entry, by when it ends
 --   response_bytes            hash    entry, USER or "all" -> its size
+-- BATCHES (their files and journals are on disk; see batches/folder.py)
+--   batch_paid:BATCH          bitmap  the lines that have been charged
+--   batches:host              string  the folder and host that serve them, while that host runs
+--   batches:deleted           set     users whose files are yet to be deleted
 -- THE QUEUE (LANE is main or idle)
 --   tickets                   hash    id -> ticket
 --   state:SCOPE               string  scope. SCOPE is USER, key:KEY, group:NAME, person:HASH or model:HASH
@@ -63,6 +72,7 @@
 -- TICKET: one request. TicketSpec in store/queue.py describes what its process gives:
 --     id user key version model pool prompt output sequences width limits key_limits weight lane
 --     only attempt size exact_size marks parts packs least_output chat scopes person stoppable
+--     in_batch audio_seconds details
 --   (there, `marks` is called prefix_hashes and `packs` counts_as_one), and the scripts add:
 --   process         the process that owns it
 --   admitted        when its tokens were reserved
@@ -73,6 +83,7 @@
 --   history         what the engine holds of its prompt: engine, tokens, size, total and safe_until
 --                   of that conversation; id, if it continues it; expected, the tokens at its grant
 --   waited_for      what was last short for it: slots, memory, prompt_lane, own_limit or turn
+--   waited_since    since when; waited_most: the cause that has lasted longest so far, and how long
 --   blocking_since  since when room has been saved for it; blocked_slots: how much, in slots
 --   stay_ends       until when its conversation keeps its memory between turns
 --   failed_on       the engine that failed it
@@ -94,11 +105,14 @@
 --   id
 --   running, waiting   slots in use and tickets in line; idle_running, idle_waiting: those of them
 --                      in the idle lane
+--   batch_running, batch_waiting  those of the idle lane's that are lines of batches
+--   audio              today's seconds of speech, with those that live tickets have reserved
 --   log                the last minute's requests and tokens (meter.lua); requests, tokens: its sums
 --   day                the day of the next four
 --   spent, held        tokens against the day's limit, and the part of them that live tickets hold
 --                      as reservations; idle_spent, idle_held: the same for the idle lane
 --   earlier            day; and week, month: what was spent in that period before that day
+--   caught_up          of a key: the version of its user at which `spent` was checked against the books
 --   concurrent, weight of the user's latest ticket
 --   holds              there may be tickets in its `held` sets
 --   lanes              "LANE:POOL" -> one table with three parts, each with its own function below:
@@ -318,6 +332,12 @@ function records.live_tickets(ticket)
   return records.running_tickets(ticket) + records.in_lane(records.scope(ticket.person), 'waiting', ticket.lane)
 end
 
+-- What a ticket has waited for longest, and for how long.
+function records.longest_wait(ticket)
+  local present = (ticket.granted or call.now) - (ticket.waited_since or ticket.admitted or call.now)
+  return ticket.waited_most and ticket.waited_most[2] > present and ticket.waited_most or {ticket.waited_for, present}
+end
+
 -- "ATTEMPT ENGINE JSON", read by Grant in store/queue.py. The attempt lets a process ignore a late
 -- message about an earlier grant. A ticket with no size is from a host that reads no JSON here.
 local function grant_text(ticket)
@@ -329,7 +349,8 @@ local function grant_text(ticket)
   -- The first token of any prompt that is not small is wanted too, as it corrects its size.
   local corrects = ticket.memory and ticket.tokens - ticket.cached > N.SMALL_PROMPT and 1 or nil
   return text .. ' ' .. cjson.encode({
-    parts = ticket.batch, prompt_lanes = ticket.prompt_lanes or corrects, waited_for = ticket.waited_for,
+    parts = ticket.batch, prompt_lanes = ticket.prompt_lanes or corrects,
+    waited_for = ticket.waited_for and records.longest_wait(ticket)[1],
     priority = (engine.kv_tokens or engine.paced) and (ticket.chat and 0 or ticket.lane == 'main' and 1 or 2),
     cached = pool.reports_cache and ticket.cached or nil, paced = engine.paced,
   })

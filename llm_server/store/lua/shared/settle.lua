@@ -5,8 +5,8 @@
 
 local call, conversations, habits, maths = require('call'), require('conversations'), require('habits'), require('maths')
 local meter, N, receipts, records = require('meter'), require('numbers'), require('receipts'), require('records')
-local tickets, warm = require('tickets'), require('warm')
-local prefix, today = call.prefix, call.today
+local books, tickets, warm = require('books'), require('tickets'), require('warm')
+local prefix = call.prefix
 
 local MEASURABLE_OUTPUT = 8 -- a shorter reply says little about the token rate
 local MAX_TOKEN_RATE = 10000
@@ -42,20 +42,11 @@ local function learn(ticket, args)
   warm.end_turn(ticket, engine, args.prompt, args.completion)
 end
 
-local function book_usage(ticket, args)
-  local key, row = prefix .. 'usage:' .. today .. ':' .. ticket.user, ticket.key .. ' ' .. ticket.model
-  if redis.call('HINCRBY', key, 'requests ' .. row, '1') == 1 then
-    redis.call('ZADD', prefix .. 'usage_index', today, today .. ':' .. ticket.user)
-  end
-  for _, name in ipairs({'prompt', 'completion', 'cached', 'charged'}) do
-    if args[name] > 0 then redis.call('HINCRBY', key, name .. '_tokens ' .. row, args[name]) end
-  end
-end
-
 return function(args, receipt)
   local ticket = records.find_ticket(args.id)
   if not ticket then return {[redis.call('SISMEMBER', call.done_key, args.id) == 1 and 'settled' or 'missing'] = true} end
   call.first_time(ticket.id)
+  if books.has_paid(args) then args['end'], args.idle_tokens = 'failed', 0 end
 
   local pool, standing = records.pool(ticket.pool), records.standing_of(ticket)
   local counts = args['end'] == 'done' or args['end'] == 'aborted'
@@ -75,10 +66,10 @@ return function(args, receipt)
     local slots = (ticket.blocked_slots or ticket.width) - 1
     tickets.charge(ticket, tickets.slot_service(ticket, slots / 2, ticket.blocking_since))
   end
-  if counts and user_exists and (reached or args.prompt > 0) then book_usage(ticket, args) end
+  if counts and user_exists and (reached or args.prompt > 0) then books.add_usage(ticket, args) end
   tickets.withdraw(ticket, pays and ticket.service or 0)
   -- Else prompts that the engine refuses could be sent without end.
-  meter.settle(ticket, args.charged, args.idle_tokens, counts or reached and args['end'] == 'refused')
+  meter.settle(ticket, args.charged, args.idle_tokens, counts or reached and args['end'] == 'refused', args.audio_seconds)
   if user_exists then receipts.add(ticket.user, receipt) end
   tickets.depart(ticket, args.service)
   if #records.touched_pools() > 1 or pool.waiting > 0 then require('dispatch').run() end

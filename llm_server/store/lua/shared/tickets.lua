@@ -32,7 +32,7 @@ end
 
 local function count_running(ticket, change)
   local slots = change * (records.counts_as_one(ticket) and 1 or records.slots_taken(ticket))
-  for _, scope in ipairs((meter.scopes_of(ticket))) do records.add_in_lane(scope, 'running', ticket.lane, slots) end
+  meter.add_to_counts(ticket, 'running', slots)
 end
 
 -- The ticket becomes one of its user's live ones.

@@ -2,18 +2,20 @@
 
 import { api, readSession, session } from "./admin/api.js";
 import { audit } from "./admin/audit.js";
+import { batches } from "./admin/batches.js";
 import { engines } from "./admin/engines.js";
 import { invites } from "./admin/invites.js";
 import { member } from "./admin/member.js";
 import { members } from "./admin/members.js";
 import { overview } from "./admin/overview.js";
 import { queue } from "./admin/queue.js";
+import { usage } from "./admin/usage.js";
 import { byId, fill } from "./lib/dom.js";
 import { poll } from "./lib/notices.js";
 import { signOut, startSession } from "./lib/session.js";
 
 // Each returns {content, refresh, seconds}: its nodes, what fills them, and how often.
-const VIEWS = { overview, queue, members, member, invites, engines, audit };
+const VIEWS = { overview, queue, members, member, usage, invites, batches, engines, audit };
 
 let stopPolling;
 

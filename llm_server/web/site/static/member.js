@@ -1,13 +1,16 @@
 import { showSecret } from "./lib/dialog.js";
 import { byId, copyButton, fill } from "./lib/dom.js";
-import { moment } from "./lib/format.js";
+import { moment, withLocalTimes } from "./lib/format.js";
 import { onSubmit, poll, showProblem } from "./lib/notices.js";
 import { call, callOnce, isUnanswered, setKey, signOut, startSession, tidySecret } from "./lib/session.js";
 import { daysChart, quotas, receiptsTable } from "./lib/usage.js";
+import { Batches } from "./member/batches.js";
 import { Chat } from "./member/chat.js";
 import { Keys, replacePresentKey } from "./member/keys.js";
 
-const receipts = receiptsTable();
+let ownKeys = [];
+const receipts = receiptsTable((id) => ownKeys.find((key) => key.id === id));
+const batches = new Batches();
 const keys = new Keys(refresh);
 const chat = new Chat(refreshOnceSettled);
 
@@ -35,7 +38,9 @@ function show(account) {
   byId("link").hidden = Boolean(identity) || !account.may_manage || !byId("link").querySelector("button");
   fill(byId("quota"), quotas(account));
   fill(byId("days"), daysChart(account));
+  ownKeys = account.keys;
   receipts.show(account.recent);
+  if (account.batches) batches.start();
   keys.show(account);
   chat.offer(account.models);
   return account;
@@ -75,7 +80,7 @@ if (arrival.key) {
   sessionStorage.clear();
   setKey(arrival.key);
 }
-if (arrival.problem) showProblem(new Error(arrival.problem));
+if (arrival.problem) showProblem(new Error(withLocalTimes(arrival.problem)));
 
 const redeem = byId("redeem");
 const signIn = startSession(readAccount, open);

@@ -1,12 +1,14 @@
 // The dialogs that change a member or a key. Each names its subject, and shows what holds now.
 
 import { showSecret } from "../lib/dialog.js";
+import { el } from "../lib/dom.js";
 import * as fields from "../lib/fields.js";
 import { moment } from "../lib/format.js";
 import { showProblem } from "../lib/notices.js";
 import { setKey } from "../lib/session.js";
-import { api, options, perform, session, tierOptions } from "./api.js";
+import { api, memberHash, options, perform, session, tierOptions } from "./api.js";
 
+const ENCODINGS = ["windows-1252", "windows-1250", "windows-1251", "windows-1256", "shift_jis", "gbk", "big5", "euc-kr"];
 const ROLES = [["", "Member"], ["viewer", "Viewer: reads these pages"], ["moderator", "Moderator: also bans and invites"], ["admin", "Admin: everything"]];
 const keyName = (key) => `${key.label ? `“${key.label}”` : key.id}${key.ends_with && ` (…${key.ends_with})`} of ${key.user}`;
 const label = (value = "") => fields.text("label", "Label", { value, maxLength: 200 });
@@ -23,13 +25,16 @@ function frontEnd(present) {
 export async function ban(user) {
   const member = await api.read("users/show", { user }).catch(showProblem);
   if (!member) return;
+  const until = fields.when("until", "Ends", { present: member.until, resend: true });
+  const closeInvite = fields.tick("close_invite", "Also revoke their invite code. It is still open, so they could join again.", !member.until);
+  // Others may share that code, so a ban that ends leaves it alone unless asked.
+  until.input.addEventListener("change", () => (closeInvite.input.checked = until.input.value === "never"));
   perform("users/ban", { user }, {
     title: `Ban ${user}`, verb: `Ban ${user}`, danger: true, done: `${user} is banned.`,
     text: "All their keys stop working, and their waiting requests leave the queue.",
     fields: [
       fields.text("reason", "Reason, which they see", { value: member.reason, maxLength: 500 }),
-      fields.when("until", "Ends", { present: member.until, resend: true }),
-      member.invite_is_open && fields.tick("close_invite", "Also revoke their invite code. It is still open, so they could join again.", true),
+      until, member.invite_is_open && closeInvite,
     ],
   });
 }
@@ -51,17 +56,26 @@ export const changeGroup = ({ user, group }) => perform("users/group", { user },
 
 export function boost({ user, boosts, tier_limits: tier }) {
   const present = Object.fromEntries(Object.entries(boosts).map(([name, { value }]) => [name, value]));
-  const end = Object.values(boosts).map(({ until }) => until).sort().at(-1);
   const names = fields.LIMITS.filter((name) => name in tier || name in present);
   perform("users/boost", { user }, {
     title: `Boost ${user}`, verb: "Save", done: `The boosts of ${user} are saved.`,
     text: !names.length && "Their tier has no limit to raise.",
     fields: [
-      fields.limits(present, tier, { names, models: false, empty: "Fill in what to raise. Empty a box to end its boost.", resend: true }),
-      fields.when("until", "Ends", { never: null, present: end, resend: true, chosen: end ?? "7d" }),
+      fields.limits(present, tier, { names, models: false, empty: "Fill in what to raise. Empty a box to end its boost. One that you leave as it is keeps its end." }),
+      fields.when("until", "What you have changed ends", { never: null, chosen: "7d" }),
     ],
   });
 }
+
+export const rename = ({ user }) => perform("users/rename", { user }, {
+  title: `Rename ${user}`, verb: "Rename", text: "Their keys, usage and limits stay.", done: ({ data }) => (location.hash = memberHash(data.user)),
+  fields: [fields.text("name", "New name", { value: user, required: true, maxLength: 128 })],
+});
+
+export const join = ({ user: person }) => perform("users/join", { person }, {
+  title: `Join ${person} to a member`, verb: "Join", text: "They then have one quota and one ban.", done: ({ data }) => (location.hash = memberHash(data.user)),
+  fields: [fields.text("user", "The member who is the same person", { required: true, maxLength: 128 })],
+});
 
 export const unlink = ({ user, identity }) => perform("users/unlink", { user }, {
   title: `Unlink ${user}`, verb: "Unlink", danger: true, done: `${user} is unlinked.`,
@@ -91,9 +105,12 @@ export const editKey = (key, tier) => perform("keys/update", { key: key.id }, {
   fields: [label(key.label), fields.when("expires", "Expires", { present: key.expires }), frontEnd(key.people_tier), fields.limits(key.limits, tier)],
 });
 
-export const replaceKey = (key) => perform("keys/rotate", { key: key.id }, {
+export const replaceKey = (key) => api.read("keys/made_with", { key: key.id }).then((made) => askToReplace(key, made), showProblem);
+
+const askToReplace = (key, made) => perform("keys/rotate", { key: key.id }, {
   title: `Replace the key ${keyName(key)}`, verb: "Replace", danger: true,
-  text: "It stops working at once. The new one has its label, limits and role.",
+  text: `${key.status === "expired" ? "The new one lasts as long as this one did, and" : "It stops working at once. The new one"} has its label, limits and role.`,
+  fields: [fields.leaked(made)],
   done: (reply) => {
     if (key.id === session.key) {
       setKey(reply.data.key);
@@ -108,15 +125,32 @@ export const revokeKey = (key) => perform("keys/revoke", { key: key.id }, {
   text: key.id === session.key ? "You are signed in with it." : "It stops working at once.",
 });
 
+// Null if the bytes are not text in that encoding. With none, they must be Unicode.
+function decoded(bytes, encoding) {
+  const wide = { 0xfffe: "utf-16le", 0xfeff: "utf-16be" }[(bytes[0] << 8) | bytes[1]];
+  try {
+    return new TextDecoder(encoding || wide || "utf-8", { fatal: true }).decode(bytes);
+  } catch {
+    return null;
+  }
+}
+
 export function importMembers() {
   const csv = fields.text("csv", "Or paste it", { tag: "textarea", rows: 6, required: true, placeholder: "user,tier,label,expires" });
   const file = fields.text("file", "CSV file", { type: "file", accept: ".csv,.tsv,.txt" });
-  file.input.onchange = async () => (csv.input.value = await file.input.files[0].text());
+  const encoding = fields.choice("encoding", "Its encoding", [["", "Unicode (UTF-8 or UTF-16)"], ...options(ENCODINGS)]);
+  const unreadable = el("p.problem", { role: "alert", hidden: true }, "This file is not Unicode. Save it as CSV UTF-8, or choose its encoding, such as windows-1252.");
+  file.input.onchange = encoding.input.onchange = async () => {
+    if (!file.input.files[0]) return;
+    const text = decoded(new Uint8Array(await file.input.files[0].arrayBuffer()), encoding.input.value);
+    unreadable.hidden = text !== null;
+    csv.input.value = text ?? "";
+  };
   const cell = (value) => `"${String(value ?? "").replace(/^[=+@-]/, "'$&").replaceAll('"', '""')}"`;
   const asCsv = (rows) => [["user", "tier", "expires", "key"], ...rows.map(Object.values)].map((row) => row.map(cell).join(",")).join("\n");
   perform("keys/import", {}, {
     title: "Import members", verb: "Import", text: "Each row gets a new key, unless it brings one in a sha256 or key column.",
-    fields: [{ node: file.node, read: () => ({}) }, csv, fields.choice("tier", "Tier, for rows that name none", [["", "Unchanged, or the default"], ...tierOptions()])],
+    fields: [{ node: el("div", file.node, encoding.node, unreadable), read: () => ({}) }, csv, fields.choice("tier", "Tier, for rows that name none", [["", "Unchanged, or the default"], ...tierOptions()])],
     done: ({ data, notices }) => showSecret(`${data.length} imported`, asCsv(data), { file: "keys.csv", notices }),
   });
 }

@@ -1,7 +1,7 @@
 import { ask } from "../lib/dialog.js";
 import { el } from "../lib/dom.js";
 import { say } from "../lib/notices.js";
-import { call, send } from "../lib/session.js";
+import { call, callOnce, send } from "../lib/session.js";
 
 const BASE = `${location.pathname.replace(/\/+$/, "")}/api`;
 
@@ -19,11 +19,12 @@ export const api = {
 };
 
 // A dialog for one operation. `fixed` is its subject; `done` is words, or gets the reply.
-export function perform(operation, fixed, { done, ...dialog }) {
+// With `once`, a second try after a lost reply does not do it twice.
+export function perform(operation, fixed, { done, once = false, ...dialog }) {
   ask({
     ...dialog,
     act: async (values) => {
-      const reply = await api.page(operation, { ...fixed, ...values });
+      const reply = await (once ? callOnce : call)(`${BASE}/${operation}`, { ...fixed, ...values });
       const { notice } = reply.data;
       if (typeof done === "function") done(reply);
       else say([done, notice].filter(Boolean).join(" "), notice ? "warn" : "good");

@@ -1,5 +1,6 @@
 import { el, heading } from "../lib/dom.js";
-import { capital, moment } from "../lib/format.js";
+import * as fields from "../lib/fields.js";
+import { capital, moment, withLocalTimes } from "../lib/format.js";
 import { showProblem } from "../lib/notices.js";
 import { Table } from "../lib/table.js";
 import { api } from "./api.js";
@@ -7,16 +8,24 @@ import { Pager } from "./pager.js";
 
 export function audit() {
   const table = new Table("audit", {
-    Time: (entry) => el("span.nowrap", moment(entry.time)), Who: (entry) => entry.by, What: (entry) => capital(entry.text),
+    Time: (entry) => el("span.nowrap", moment(entry.time)), Who: (entry) => entry.by, What: (entry) => capital(withLocalTimes(entry.text)),
   }, { key: (entry) => entry.number, empty: "Nothing yet." });
   const pager = new Pager(50, () => refresh().catch(showProblem));
 
+  const search = fields.text("search", "Find", { type: "search", maxLength: 128, placeholder: "A name, or a word" });
+  let typing;
+  search.input.oninput = () => {
+    pager.offset = 0;
+    clearTimeout(typing);
+    typing = setTimeout(() => refresh().catch(showProblem), 300);
+  };
+
   async function refresh() {
     const { limit, offset } = pager;
-    const { data, total } = await api.page("audit", { limit, offset });
+    const { data, total } = await api.page("audit", { limit, offset, ...search.read() });
     table.show(data.map((entry, at) => ({ ...entry, number: total - offset - at })));
     pager.show(total);
   }
 
-  return { content: [heading("h1", "Audit trail"), el("p.muted", "The latest 10,000 entries are kept."), table.node, pager.node], refresh, seconds: 30 };
+  return { content: [heading("h1", "Audit trail"), el("p.muted", "Entries are kept for 400 days."), el("div.filters", search.node), table.node, pager.node], refresh, seconds: 30 };
 }

@@ -1,7 +1,8 @@
 import { showSecret } from "../lib/dialog.js";
 import { badge, button, el, heading } from "../lib/dom.js";
 import * as fields from "../lib/fields.js";
-import { count, moment } from "../lib/format.js";
+import { count, moment, withLocalTimes } from "../lib/format.js";
+import { showProblem } from "../lib/notices.js";
 import { Table } from "../lib/table.js";
 import { api, isAdmin, mayModerate, memberLink, options, perform, session, tierOptions } from "./api.js";
 import { Pager } from "./pager.js";
@@ -12,7 +13,7 @@ function create() {
   const tiers = tierOptions().filter(([tier]) => isAdmin() || tier === session.default_tier || !session.hidden_tiers.includes(tier));
   const page = `${session.public_url ?? location.origin}/member`;
   perform("invites/create", {}, {
-    title: "New invites", verb: "Make invites",
+    title: "New invites", verb: "Make invites", once: true,
     fields: [
       fields.text("label", "Label", { maxLength: 200, hint: "Who they are for" }),
       fields.integer("count", "Codes", { value: 1, max: 10000 }),
@@ -43,9 +44,9 @@ export function invites() {
     Batch: (batch) => [batch.label || "(no label)", el("small", `${count(batch.codes, "code")} · ${moment(batch.created)}`)],
     Tier: (batch) => [batch.tier, batch.group && el("small", `group ${batch.group}`)],
     Status: (batch) => [badge(batch.status), batch.open > 0 && el("small", `${count(batch.open, "place")} left`)],
-    Expires: (batch) => [moment(batch.expires) ?? "never", batch.keys_expire && el("small", `keys: ${batch.keys_expire.slice(0, 10)}`)],
+    Expires: (batch) => [moment(batch.expires) ?? "never", batch.keys_expire && el("small", `keys: ${withLocalTimes(batch.keys_expire)}`)],
     Joined: joined,
-    "": ({ batch }) => mayModerate() && button("Revoke", () => revoke(batches.find((one) => one.batch === batch))),
+    "": ({ batch }) => mayModerate() && button("Revoke", () => refresh().then(() => revoke(batches.find((one) => one.batch === batch)), showProblem)),
   }, { key: (batch) => batch.batch, empty: "No invites yet." });
   const pager = new Pager(25, () => table.show(pager.slice(batches)));
 

@@ -1,5 +1,6 @@
 import { badge, button, el, facts, fill, heading } from "../lib/dom.js";
 import { describeLimits, moment, number, words } from "../lib/format.js";
+import { showProblem } from "../lib/notices.js";
 import { Table } from "../lib/table.js";
 import { daysChart, quotas, receiptsTable } from "../lib/usage.js";
 import * as actions from "./actions.js";
@@ -11,6 +12,7 @@ function about(member) {
     Status: [badge(member.status), member.until && ` until ${moment(member.until)}`, member.reason && ` ${member.reason}`],
     Tier: member.tier_until ? `${member.tier} until ${moment(member.tier_until)}, then ${member.usual_tier}` : member.tier,
     Boosts: boosts.join("; "),
+    "Known as": member.label,
     Group: member.group,
     "Signs in as": member.identity && `${member.identity} (${member.subject})`,
     Access: member.identity && (member.access_until === "ended" ? "ended: they left the group" : `confirmed ${moment(member.confirmed)}`),
@@ -22,9 +24,9 @@ function about(member) {
 export function member(user) {
   let found;
   const on = (action) => () => action(found);
-  const onKey = (id, action) => () => action(found.keys.find((key) => key.id === id), found.limits);
+  const onKey = (id, action) => () => refresh().then(() => action(found.keys.find((key) => key.id === id), found.limits), showProblem);
   const [tools, profile, summary, quota, days] = [el("div.tools"), el("div.card", { id: "profile" }), el("div.card"), el("div.grid"), el("div")];
-  const receipts = receiptsTable();
+  const receipts = receiptsTable((id) => found.keys.find((key) => key.id === id));
   const keys = new Table("keys", {
     Key: (key) => [key.label || "(no label)", el("small.id", key.id, key.ends_with && ` · …${key.ends_with}`)],
     Status: (key) => [badge(key.status), key.role && el("small", key.role), key.people_tier && el("small", `front end for ${key.people_tier}`)],
@@ -42,6 +44,7 @@ export function member(user) {
   function showTools() {
     const wanted = el("div",
       isAdmin() && [button("Tier", on(actions.changeTier)), button("Boost", on(actions.boost)), button("Group", on(actions.changeGroup))],
+      isAdmin() && (found.user.includes("/") ? button("Join", on(actions.join)) : button("Rename", on(actions.rename))),
       isAdmin() && found.identity && button("Unlink", on(actions.unlink)),
       mayModerate() && (!actions.isBanned(found) ? button("Ban", () => actions.ban(found.user)) : button("Unban", on(actions.unban))),
       isAdmin() && button("Delete", on(actions.remove)));

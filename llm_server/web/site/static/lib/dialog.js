@@ -26,11 +26,14 @@ export function ask({ title, text, fields = [], verb, danger = false, staysOpen 
 // Only its own button closes it: what it shows cannot be shown again.
 export function showSecret(title, secret, { file, notices = [] } = {}) {
   const source = el("pre", { id: "secret-text", tabIndex: 0 }, secret);
-  const done = button("I have saved it", (event) => event.detail > 1 || dialog.close(), "plain");
+  const done = button("I have saved it", (event) => event.detail > 1 || dialog.remove(), "plain");
   const save = file && button("Download", () => download(file, new Blob([secret])));
   const dialog = open(title, [
     el("p", "Copy it now: it is shown only once."), source, notices.filter(Boolean).map((notice) => el("p.warn", notice)),
     el("div.tools", copyButton(source), save, done),
   ]);
+  dialog.closedBy = "none";
   dialog.oncancel = (event) => event.preventDefault();
+  // A browser that lacks `closedBy` gives in to a second Esc.
+  dialog.onclose = () => dialog.isConnected && dialog.showModal();
 }

@@ -6,7 +6,7 @@ import { capital, moment, number, words } from "./format.js";
 const SPANS = { "1h": "1 hour", "1d": "1 day", "7d": "7 days", "30d": "30 days", "90d": "90 days", "365d": "1 year" };
 export const LIMITS = [
   "requests_per_minute", "tokens_per_minute", "tokens_per_day", "tokens_per_week", "tokens_per_month", "idle_tokens_per_day",
-  "concurrent", "queued", "max_output_tokens", "max_prompt_tokens", "networks_per_day",
+  "concurrent", "queued", "max_output_tokens", "max_prompt_tokens", "networks_per_day", "audio_seconds_per_day",
 ];
 
 const labelled = (label, input, hint) => el("label", label, input, hint && el("small", hint));
@@ -46,7 +46,7 @@ export function when(name, label, { never = "Never", present, resend = false, ch
   picker.input.onchange = () => (date.hidden = !(date.required = picker.input.value === "date"));
   const read = () => (date.hidden ? picker.read() : { [name]: new Date(`${date.value}T00:00`).toISOString() });
   picker.node.append(date);
-  return { node: picker.node, read };
+  return { input: picker.input, node: picker.node, read };
 }
 
 // One box for each limit, with its present value. Only those that were changed are sent, unless `resend`.
@@ -62,4 +62,11 @@ export function limits(present, tier, { names = LIMITS, empty = "An empty box le
     return { limits: Object.fromEntries(Object.entries(values).filter(([name, value]) => (resend && value !== null) || String(value) !== String(present[name] ?? null))) };
   };
   return { node: el("fieldset", el("legend", "Limits"), el("p.muted", empty), el("div.pairs", boxes.map((box) => box.node), allowed && allowed.node)), read };
+}
+
+// Asks whether a key has leaked. `made` is what would then end with it.
+export function leaked(made) {
+  const box = tick("leaked", "It has leaked: also end all that was made with it");
+  const rows = made.map(({ user, what }) => el("li", `${capital(what)}, of ${user}`));
+  return { node: el("div", box.node, rows.length ? el("ul.muted", rows) : el("p.muted", "Nothing was made with it.")), read: box.read };
 }

@@ -18,7 +18,26 @@ export function duration(seconds) {
 }
 
 // A refusal's advice holds only at the moment that it was given.
-export const withoutAdvice = (cause) => cause?.replace(/ Try again in [^.]*\.$/, "");
+export const withoutAdvice = (cause) => withLocalTimes(cause)?.replace(/ Try again in [^.]*\.$/, "");
 
 export const describeLimits = (limits) =>
   Object.entries(limits).map(([name, value]) => (name === "models" ? `models: ${value.join(", ")}` : `${number(value)} ${words(name)}`)).join("; ");
+
+// The server writes its times in UTC.
+export const withLocalTimes = (text) => text?.replace(/\d{4}-\d\d-\d\dT[\d:.]+Z/g, moment);
+
+const PLAIN_CAUSES = [
+  [/.* is shorter than 1 character.*|.* is a required property/, "fill this in"],
+  [/.* is longer than (\d+) characters/, "at most $1 characters"],
+  [/.* is less than the minimum of (\d+)/, "at least $1"],
+  [/.* is greater than the maximum of (\d+)/, "at most $1"],
+  [/.* is not of types? .*"integer".*/, "a whole number, please"],
+  [/.* has less than 1 propert.*/, "change at least one"],
+];
+
+// An error about a field is written for programs: "CAUSE - 'limits.queued'".
+export function plainError(message) {
+  const [, cause, field] = /^(.*) - '(?:.*\.)?(\w+)'$/s.exec(message) ?? [];
+  if (!cause) return withLocalTimes(message);
+  return withLocalTimes(`${capital(words(field))}: ${PLAIN_CAUSES.reduce((text, pair) => text.replace(...pair), cause)}.`);
+}

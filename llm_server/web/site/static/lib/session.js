@@ -1,6 +1,7 @@
 // The key lives in this tab's session storage. A sign-out loads the page anew, so nothing outlives it.
 
 import { byId } from "./dom.js";
+import { plainError } from "./format.js";
 import { onSubmit, poll, showProblem } from "./notices.js";
 
 const ENDS_SESSION = ["invalid_api_key", "account_suspended", "access_ended"];
@@ -20,15 +21,16 @@ export function signOut(reason) {
 async function refusalIn(response) {
   const { error } = await response.json().catch(() => ({}));
   const retryAfter = Number(response.headers.get("Retry-After"));
-  return Object.assign(new Error(error?.message ?? `The server answered ${response.status}.`), { code: error?.code, status: response.status, retryAfter });
+  return Object.assign(new Error((error?.message && plainError(error.message)) ?? `The server answered ${response.status}.`), { code: error?.code, status: response.status, retryAfter });
 }
 
-export async function send(path, body, { key = sessionStorage.getItem(KEY), signal, headers } = {}) {
+export async function send(path, body, { key = sessionStorage.getItem(KEY), signal, headers, method } = {}) {
+  const isForm = body instanceof FormData;
   const response = await fetch(path, {
-    method: body ? "POST" : "GET",
-    body: body && JSON.stringify(body),
+    method: method ?? (body ? "POST" : "GET"),
+    body: isForm ? body : body && JSON.stringify(body),
     signal,
-    headers: { "Content-Type": "application/json", ...(key && { Authorization: `Bearer ${key}` }), ...headers },
+    headers: { ...(!isForm && { "Content-Type": "application/json" }), ...(key && { Authorization: `Bearer ${key}` }), ...headers },
   }).catch((error) => {
     throw error.name === "AbortError" ? error : new Error("The server could not be reached.");
   });
@@ -44,7 +46,7 @@ export const call = async (...request) => (await send(...request)).json();
 
 export const isUnanswered = (path) => sessionStorage.getItem(`attempt:${path}`) !== null;
 
-// For a request that makes a key. Until it is answered, each try gets the same key.
+// For a request that makes a secret. Until it is answered, each try gets the same one.
 export async function callOnce(path, body) {
   const name = `attempt:${path}`;
   if (!isUnanswered(path)) sessionStorage.setItem(name, crypto.getRandomValues(new Uint32Array(6)).join("-"));

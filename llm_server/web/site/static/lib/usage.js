@@ -11,6 +11,7 @@ const QUOTAS = {
   tokens_per_month: "Tokens left this month",
   tokens_per_minute: "Tokens left this minute",
   requests_per_minute: "Requests left this minute",
+  audio_seconds_per_day: "Seconds of speech left today",
 };
 
 export function quotaCards(remaining, owner) {
@@ -36,6 +37,7 @@ export function daysChart({ days, today }) {
 }
 
 const notes = (one) => [
+  one.audio_seconds && `${duration(one.audio_seconds)} of speech.`,
   one.person && `For ${one.person}.`,
   withoutAdvice(one.cause),
   one.repeats && `And ${number(one.repeats)} more like it.`,
@@ -43,10 +45,12 @@ const notes = (one) => [
   Object.entries(one.changed).map((pair) => pair.join(" ")).join("; "),
 ].filter(Boolean).join(" ");
 
-export const receiptsTable = () => new Table("recent", {
+// `keyOf` gives the key that has an id, if it is known.
+export const receiptsTable = (keyOf) => new Table("recent", {
   Time: (one) => [el("span.nowrap", moment(one.time)), el("small.id", one.id)],
   Result: (one) => el(one.status === 200 ? "span.up" : "span.refused", words(one.outcome)),
   Model: (one) => one.model,
+  Key: ({ key_id: id }) => keyOf(id)?.label || (keyOf(id)?.ends_with ? `…${keyOf(id).ends_with}` : id && el("small.id", id)),
   Queued: (one) => el("span.nowrap", duration(one.queued_ms / 1000)),
   Charged: (one) => one.charged_tokens,
   Notes: notes,

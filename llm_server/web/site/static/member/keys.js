@@ -1,8 +1,8 @@
 import { ask, showSecret } from "../lib/dialog.js";
-import { button, byId, el } from "../lib/dom.js";
+import { badge, button, byId, el } from "../lib/dom.js";
 import * as fields from "../lib/fields.js";
-import { count, describeLimits, moment } from "../lib/format.js";
-import { say } from "../lib/notices.js";
+import { count, describeLimits, moment, number } from "../lib/format.js";
+import { say, showProblem } from "../lib/notices.js";
 import { call, callOnce, setKey, signOut } from "../lib/session.js";
 import { Table } from "../lib/table.js";
 
@@ -12,8 +12,8 @@ const nameOf = (key) => (key.label ? `“${key.label}”` : `…${key.ends_with}
 let replacing;
 
 // However many ask at once, there is one request, and the new key is shown once.
-export function replacePresentKey() {
-  replacing ??= callOnce("/member/api/rotate", {}).then(({ key }) => {
+export function replacePresentKey(values = {}) {
+  replacing ??= callOnce("/member/api/rotate", values).then(({ key }) => {
     setKey(key);
     document.querySelector("dialog")?.close();
     showSecret("Your new key", key);
@@ -29,7 +29,8 @@ export class Keys {
   #table = new Table("keys", {
     Key: (key) => [key.label || "(no label)", el("small.id", `…${key.ends_with}`, key.in_use && " · signed in with it")],
     Caps: (key) => describeLimits(key.limits) || "none",
-    Expires: (key) => moment(key.expires) ?? "never",
+    Spent: ({ spent }) => spent && [`${number(spent.today)} today`, el("small", `${number(spent.last_30_days)} in 30 days`)],
+    Expires: (key) => [moment(key.expires) ?? "never", key.status === "expired" && el("small", badge("expired"))],
     "": ({ id }) => [
       this.#account.may_manage && button("Edit", () => this.#edit(this.#find(id))),
       button("Replace", () => this.#replace(this.#find(id))),
@@ -89,20 +90,23 @@ export class Keys {
     });
   }
 
-  #replace(key) {
+  async #replace(key) {
+    const made = await call(`/member/api/keys/${key.id}/made`).catch(showProblem);
+    if (!made) return;
     ask({
       title: `Replace the key ${nameOf(key)}`, verb: "Replace", danger: true,
       text: "It stops working at once. You get a new one with the same label and caps.",
-      act: async () => {
-        if (key.in_use) await replacePresentKey();
-        else showSecret("Your new key", (await callOnce("/member/api/keys/rotate", { key: key.id })).key);
+      fields: [fields.leaked(made.data)],
+      act: async (values) => {
+        if (key.in_use) await replacePresentKey(values);
+        else showSecret("Your new key", (await callOnce("/member/api/keys/rotate", { key: key.id, ...values })).key);
         this.#showChange();
       },
     });
   }
 
   #revoke(key) {
-    const lastWayIn = key.in_use && !this.#account.identity && !this.#account.keys.some((one) => !one.in_use && !Object.keys(one.limits).length);
+    const lastWayIn = key.in_use && !this.#account.identity && !this.#account.keys.some((one) => !one.in_use && one.status === "active" && !Object.keys(one.limits).length);
     ask({
       title: `Revoke the key ${nameOf(key)}`, verb: "Revoke", danger: true,
       text: lastWayIn ? "Without it, only the operator can give you a new one. If it has leaked, replace it instead." : "It stops working at once.",

@@ -1,0 +1,108 @@
+"""What is kept on disk about a file and a batch, and how OpenAI's API shows each. No I/O."""
+
+import secrets
+from typing import Any, ClassVar
+
+import msgspec
+
+from llm_server.protocol.events import Json
+
+ENDPOINTS = ("/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/embeddings")
+MAX_FILE_BYTES = 200 * 1024 * 1024
+MAX_LINES = 50_000
+WINDOW_SECONDS = 86400
+FINAL = ("completed", "failed", "expired", "cancelled")
+_MOMENTS = ("in_progress", "finalizing", "cancelling", *FINAL)
+
+
+def new_name(now: float) -> str:
+    """Later names sort after earlier ones, so a page of a list needs only its own records read."""
+    return f"{round(now * 1e6):014x}{secrets.token_hex(5)}"
+
+
+class File(msgspec.Struct):
+    """An uploaded file, or one of a batch's results."""
+
+    ID_START: ClassVar[str] = "file-"
+
+    id: str
+    filename: str
+    purpose: str
+    bytes: int
+    created_at: int
+    expires_at: int
+
+    def for_openai(self) -> Json:
+        # OpenAI's SDK waits for this status, though the spec calls it deprecated.
+        return msgspec.structs.asdict(self) | {"object": "file", "status": "processed"}
+
+
+class Batch(msgspec.Struct):
+    """One batch. Only the runner changes it, once it is made."""
+
+    ID_START: ClassVar[str] = "batch_"
+
+    id: str
+    owner: str  # the id of the member, or of a front end's person
+    user: str  # the id of the key's user
+    key: str | None  # its id. None for a sign-in on the member's page, which the batch outlasts
+    person: str | None  # as a front end named them
+    endpoint: str
+    input_file_id: str
+    created_at: int
+    keep_seconds: int  # of its results
+    metadata: Json | None = None
+    status: str = "validating"
+    moments: dict[str, int] = {}  # by status
+    errors: list[Json] = []  # what is wrong with its file
+    total: int = 0
+    completed: int = 0
+    failed: int = 0
+    input_tokens: int = 0
+    output_tokens: int = 0
+    cached_tokens: int = 0
+    paused: str | None = None  # why it does not go on just now
+    expected_end: int | None = None
+
+    @property
+    def expires_at(self) -> int:
+        return self.created_at + WINDOW_SECONDS
+
+    def result_id(self, kind: str) -> str:
+        """`kind` is output or errors."""
+        return f"file-{self.id.removeprefix('batch_')}{kind[0]}"
+
+    def enter(self, status: str, now: float) -> None:
+        self.status, self.moments = status, {**self.moments, status: int(now)}
+
+    def for_openai(self) -> Json:
+        is_final, tokens = self.status in FINAL, self.input_tokens + self.output_tokens
+        shown: dict[str, Any] = {
+            "id": self.id,
+            "object": "batch",
+            "endpoint": self.endpoint,
+            "errors": {"object": "list", "data": self.errors} if self.errors else None,
+            "input_file_id": self.input_file_id,
+            "completion_window": "24h",
+            "status": self.status,
+            "output_file_id": self.result_id("output") if is_final and self.completed else None,
+            "error_file_id": self.result_id("errors") if is_final and self.failed else None,
+            "created_at": self.created_at,
+            "expires_at": self.expires_at,
+            **{f"{status}_at": self.moments.get(status) for status in _MOMENTS},
+            "request_counts": {
+                "total": self.total,
+                "completed": self.completed,
+                "failed": self.failed,
+            },
+            "usage": {
+                "input_tokens": self.input_tokens,
+                "input_tokens_details": {"cached_tokens": self.cached_tokens},
+                "output_tokens": self.output_tokens,
+                "output_tokens_details": {"reasoning_tokens": 0},
+                "total_tokens": tokens,
+            },
+            "metadata": self.metadata,
+        }
+        ours = {"paused": self.paused, "expected_end_at": self.expected_end}
+        return shown | {name: None if is_final else value for name, value in ours.items()}

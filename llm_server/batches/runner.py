@@ -1,0 +1,152 @@
+"""Runs this host's batches. Each web process has a runner; the one with the lock does the work.
+
+Each owner's batches take their turns in order. Between owners, the queue's fair order decides.
+"""
+
+import fcntl
+import logging
+import socket
+import time
+from contextlib import suppress
+from typing import BinaryIO
+
+import gevent
+
+from llm_server.batches.folder import BatchFolder, off_loop, open_private
+from llm_server.batches.records import Batch
+from llm_server.batches.run import BatchRun
+from llm_server.config.settings import BatchSettings, Config
+from llm_server.protocol.errors import ApiError
+from llm_server.runtime.process import Process
+from llm_server.store.batches import BatchBooks
+from llm_server.store.connection import StoreUnavailableError
+from llm_server.telemetry.log import surviving
+
+LOOK_SECONDS = 0.25
+MEASURE_SECONDS = 2.0
+SWEEP_SECONDS = 60.0
+RETRY_SECONDS = 2.0
+AT_ONCE = 3  # of one owner's batches: one that is ending, one that runs, and the next
+
+_log = logging.getLogger(__name__)
+
+
+def host_name(config: Config) -> str:
+    return f"{socket.gethostname()}:{config.data_dir}"
+
+
+def lack_of_room(
+    sizes: dict[str, int], owner: str, settings: BatchSettings, more: int = 0
+) -> str | None:
+    if sizes.get(owner, 0) + more > settings.user_bytes:
+        return f"Your files may take {settings.user_bytes:,} bytes in all. Delete some."
+    if sum(sizes.values()) + more > settings.total_bytes:
+        return "The server's room for files is full. Delete some of yours, or try again later."
+    return None
+
+
+class BatchRunner:
+    """Starts a run for each batch in the folder's queue, and deletes what is old."""
+
+    def __init__(self, process: Process) -> None:
+        self._process = process
+        self._folder = BatchFolder(process.config.data_dir)
+        self._books = BatchBooks(process.store)
+        self._lock: BinaryIO | None = None
+        self._runs: dict[str, BatchRun] = {}
+        self._sizes: dict[str, int] = {}
+        self._measured_at = self._swept_at = -SWEEP_SECONDS
+        self._stopped = False
+
+    def look(self) -> None:
+        config = self._process.config
+        is_ours = bool(config.batches) and not self._stopped
+        if not (is_ours and self._books.claim_host(host_name(config)) == host_name(config)):
+            self._leave()
+        elif self._take_lock():
+            self._tidy(config.batches or BatchSettings())
+            self._start_runs()
+
+    def stop(self) -> None:
+        """The next process goes on with the batches."""
+        self._stopped = True
+        self._leave()
+
+    def _leave(self) -> None:
+        for run in self._runs.values():
+            run.leave()
+        if self._lock and not self._runs:
+            self._lock.close()
+            self._lock = None
+
+    def _take_lock(self) -> bool:
+        if not self._lock:
+            lock = open_private(self._folder.make().with_name("runner.lock"), "ab")
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                self._lock = lock
+            except BlockingIOError:
+                lock.close()
+        return bool(self._lock)
+
+    def _tidy(self, settings: BatchSettings) -> None:
+        folder, now = self._folder, time.monotonic()
+        for user in self._books.deleted_users():
+            for run in (runs := [one for one in self._runs.values() if one.batch.owner == user]):
+                run.leave()
+            if not runs:
+                off_loop(folder.delete_owner, user)
+                self._books.files_are_deleted(user)
+        keep_seconds = settings.keep_days * 86400
+        if now - self._swept_at > min(SWEEP_SECONDS, keep_seconds):
+            self._swept_at = now
+            off_loop(folder.delete_old, keep_seconds, time.time())
+        if self._runs and now - self._measured_at > MEASURE_SECONDS:
+            self._measured_at, self._sizes = now, off_loop(folder.sizes)
+
+    def _start_runs(self) -> None:
+        """A batch that waits behind its owner's others is looked at only if it is cancelled."""
+        busy: dict[str, int] = {}
+        for identifier, owner in off_loop(self._folder.queued):
+            run = self._runs.get(identifier)
+            is_cancelled = (self._folder.root / owner / f"{identifier}.cancel").exists
+            if not run and not self._stopped and (busy.get(owner, 0) < AT_ONCE or is_cancelled()):
+                run = self._start(identifier, owner)
+            busy[owner] = busy.get(owner, 0) + bool(run and run.wants_turn)
+        self._hand_out_turns()
+
+    def _start(self, identifier: str, owner: str) -> BatchRun | None:
+        try:
+            batch = self._folder.read(Batch, owner, identifier)
+        except ApiError:  # it is being made, or was never whole, or went with its owner
+            if (
+                time.time() - int(identifier[6:20], 16) / 1e6 > 60
+                or owner not in self._folder.owners()
+            ):
+                self._folder.dequeue(identifier, owner)
+            return None
+
+        def lacks_room() -> str | None:
+            return lack_of_room(self._sizes, owner, self._process.config.batches or BatchSettings())
+
+        run = self._runs[identifier] = BatchRun(self._process, self._folder, batch, lacks_room)
+        gevent.spawn(self._run, run)
+        return run
+
+    def _hand_out_turns(self) -> None:
+        served = set()
+        for _, run in sorted(self._runs.items()):
+            run.has_turn = run.wants_turn and run.batch.owner not in served
+            served |= {run.batch.owner} if run.wants_turn else set()
+
+    def _run(self, run: BatchRun) -> None:
+        """After a failure it is started anew, from what is on disk."""
+        with surviving("a batch"), suppress(StoreUnavailableError):
+            try:
+                run.run()
+                del self._runs[run.batch.id]
+                return
+            except OSError as error:
+                _log.error("%s cannot go on for now: %s", run.batch.id, error.strerror)
+        gevent.sleep(RETRY_SECONDS)
+        del self._runs[run.batch.id]

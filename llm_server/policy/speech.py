@@ -1,0 +1,63 @@
+"""Steps for a recording that is to be transcribed. We read its header, but decode no audio."""
+
+import io
+import math
+import re
+from contextlib import suppress
+
+from tinytag import TinyTag
+
+from llm_server.config.settings import MIB
+from llm_server.policy.costs import AUDIO_TOKENS_PER_SECOND
+from llm_server.policy.steps.draft import Draft
+from llm_server.policy.validation import pick
+from llm_server.protocol.errors import ApiError, invalid
+
+MAX_AUDIO_BYTES = 25 * MIB
+MAX_AUDIO_SECONDS = 3900  # an hour's meeting, and a little more
+CLIP_SECONDS = 30  # Whisper works on pieces of this length, each a sequence of its own
+_BYTES_PER_SECOND = 16_000  # what browsers record at, where the header tells no length
+_CONTAINERS = re.compile(
+    rb"(?s)(?P<wav>RIFF....WAVE)|(?P<mp3>ID3|\xff[\xe0-\xff])|(?P<ogg>OggS)|(?P<flac>fLaC)"
+    rb"|(?P<m4a>....ftyp)|(?P<webm>\x1a\x45\xdf\xa3)"
+)
+
+
+def read_recording(draft: Draft) -> None:
+    body, job, changes = draft.body, draft.job, draft.changes
+    job.audio, job.audio_seconds = body["file"], _seconds_of(body["file"])
+    wanted = draft.reply.echo["response_format"] = body.get("response_format", "json")
+    job.stream = body.get("stream", False)
+    if job.stream and wanted not in ("json", "text"):
+        raise invalid("stream", f"{wanted} cannot be streamed")
+    if "word" in body.get("timestamp_granularities", ()):
+        changes.change("timestamp_granularities", "without `word`: only segments have times")
+    draft.fields = pick(body, "language", "prompt", "temperature")
+    if language := draft.fields.pop("language", "").lower().partition("-")[0]:  # as in en-US
+        draft.fields["language"] = language
+    # Only that format tells how long a translated recording was.
+    is_plain = wanted in ("json", "text") and job.operation == "transcribe"
+    draft.fields["response_format"] = "json" if is_plain else "verbose_json"
+    draft.reply.echo["task"] = str(job.operation)
+    draft.sizes.likely = [min(job.audio_seconds, CLIP_SECONDS) * AUDIO_TOKENS_PER_SECOND]
+    draft.width = min(math.ceil(job.audio_seconds / CLIP_SECONDS), max(draft.model.widest // 2, 1))
+
+
+def _seconds_of(audio: bytes) -> int:
+    """A file's name and its declared type are never trusted."""
+    if len(audio) > MAX_AUDIO_BYTES:
+        raise ApiError(413, "request_too_large", f"A recording may have {MAX_AUDIO_BYTES:,} bytes.")
+    if not (container := _CONTAINERS.match(audio)):
+        raise invalid("file", "this audio cannot be decoded; send WAV, MP3, WebM, Ogg, M4A or FLAC")
+    seconds = 0.0
+    with suppress(Exception):  # a damaged header raises all sorts; the engine has the last word
+        name = f"audio.{container.lastgroup}"
+        seconds = TinyTag.get(name, file_obj=io.BytesIO(audio), tags=False).duration or 0
+    # A WAV that was written as a stream claims the largest size there is.
+    if not 0 < seconds < len(audio) / (8000 if container["wav"] else 100) + 1:
+        seconds = len(audio) / (2 * _BYTES_PER_SECOND if container["wav"] else _BYTES_PER_SECOND)
+    if seconds > MAX_AUDIO_SECONDS:
+        raise invalid(
+            "file", f"it is too long: {seconds:,.0f} s, where {MAX_AUDIO_SECONDS:,} s is the most"
+        )
+    return max(math.ceil(seconds), 1)

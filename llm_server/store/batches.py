@@ -1,0 +1,39 @@
+"""The little that Redis knows of batches. Their files and journals are on disk."""
+
+from llm_server.store.core import Store
+
+HOST_SECONDS = 30
+
+
+class BatchBooks:
+    """Which lines have been paid for, and which host serves batches."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._host_key = f"{store.prefix}batches:host"
+
+    def unpaid(self, batch: str, lines: list[int]) -> list[int]:
+        bits = self._store.call("GET", f"{self._store.prefix}batch_paid:{batch}") or b""
+        bits = bits.ljust(max(lines, default=0) // 8 + 1, b"\0")
+        return [line for line in lines if not bits[line // 8] & (128 >> line % 8)]
+
+    def forget(self, batch: str) -> None:
+        # Not at once: after a power cut, the batch may not be as finished on disk as it seemed.
+        self._store.call("EXPIRE", f"{self._store.prefix}batch_paid:{batch}", 7 * 86400)
+
+    def claim_host(self, name: str) -> str:
+        """The host that serves batches, which is this one unless another does."""
+        self._store.call("SET", self._host_key, name, "NX", "EX", HOST_SECONDS)
+        if (host := self.host() or name) == name:
+            self._store.call("EXPIRE", self._host_key, HOST_SECONDS)
+        return host
+
+    def host(self) -> str | None:
+        return (self._store.call("GET", self._host_key) or b"").decode() or None
+
+    def deleted_users(self) -> list[str]:
+        found = self._store.call("SMEMBERS", f"{self._store.prefix}batches:deleted")
+        return [user.decode() for user in found]
+
+    def files_are_deleted(self, user: str) -> None:
+        self._store.call("SREM", f"{self._store.prefix}batches:deleted", user)

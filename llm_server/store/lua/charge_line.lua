@@ -1,0 +1,12 @@
+-- Books a batch's line that is in its journal on disk, but that Redis has never seen settled.
+-- In:  ticket, settlement
+-- Sent twice, it books once.
+
+local books, call, meter, records = require('books'), require('call'), require('meter'), require('records')
+local ticket, bill = call.args.ticket, call.args.settlement
+
+if books.has_paid(bill) or redis.call('HEXISTS', call.prefix .. 'versions', ticket.user) == 0 then return '{}' end
+ticket.admitted, ticket.reserved = call.now, 0
+books.add_usage(ticket, bill)
+meter.settle(ticket, 0, bill.idle_tokens, true)
+return records.finish({})

@@ -1,0 +1,30 @@
+-- What a change to the account of a person behind a front end needs, beside that account.
+
+local call = require('call')
+local people, prefix = {}, call.prefix
+
+-- Processes keep a front end's people for as long as its version stays. So that changes too.
+function people.account_changed(user_id, record)
+  local passing = redis.call('HGET', prefix .. 'people', user_id)
+  local front_ends = record.front_ends or {}
+  front_ends[#front_ends + 1] = record.front_end or passing and cjson.decode(passing).front_end or nil
+  for _, id in ipairs(front_ends) do
+    local version = redis.call('HGET', prefix .. 'versions', id)
+    if version then
+      redis.call('HSET', prefix .. 'versions', id, redis.sha1hex(version):sub(1, 16))
+      redis.call('PUBLISH', prefix .. 'all', 'account ' .. id)
+    end
+  end
+  redis.call('HDEL', prefix .. 'people', user_id)
+  redis.call('ZREM', prefix .. 'people_seen', user_id)
+end
+
+-- Frees the name that the user was renamed to.
+function people.forget_new_name(user_id)
+  local flat = redis.call('HGETALL', prefix .. 'new_names')
+  for i = 1, #flat, 2 do
+    if flat[i + 1] == user_id then redis.call('HDEL', prefix .. 'new_names', flat[i]) end
+  end
+end
+
+return people

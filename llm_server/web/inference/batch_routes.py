@@ -1,0 +1,146 @@
+"""/v1/files and /v1/batches."""
+
+import os
+from collections.abc import Iterator
+
+import gevent
+from flask import Blueprint, Response, request
+
+from llm_server.batches.folder import off_loop
+from llm_server.batches.library import Upload
+from llm_server.batches.records import MAX_FILE_BYTES, Batch, File
+from llm_server.protocol.errors import ApiError, invalid
+from llm_server.protocol.events import Json
+from llm_server.web.server.forms import MAX_FORM_BYTES, read_form
+from llm_server.web.server.middleware import context_of
+from llm_server.web.server.responses import PRIVATE, json_response
+from llm_server.web.server.service import Service
+
+UPLOAD_SECONDS = 3600  # for 200 MiB, that is 60 kB a second
+_PIECE = 256 * 1024
+
+
+class _BoundedInput:
+    """The request's body, which may be chunked. Its size and its pauses are limited."""
+
+    def __init__(self, pause_seconds: float) -> None:
+        self._input = request.environ["wsgi.input"]
+        self._pause_seconds = pause_seconds
+        self._left = MAX_FILE_BYTES + MAX_FORM_BYTES
+
+    def read(self, size: int = _PIECE) -> bytes:
+        with gevent.Timeout(self._pause_seconds, _too_slow()):
+            try:
+                piece: bytes = self._input.read(size)
+            except ApiError:
+                raise
+            except Exception:  # gunicorn has an exception for each way to break chunked framing
+                raise ApiError(
+                    400, None, "The request body is cut off, or wrongly chunked."
+                ) from None
+        self._left -= len(piece)
+        if self._left < 0:
+            raise _too_large()
+        gevent.sleep(0.0001)  # else a fast sender would keep the loop to itself
+        return piece
+
+
+def batch_routes(service: Service) -> Blueprint:
+    routes = Blueprint("batches", __name__, url_prefix="/v1")
+
+    def answer(payload: Json) -> Response:
+        return json_response(payload, headers=PRIVATE)
+
+    @routes.errorhandler(OSError)
+    def disk_failed(error: OSError) -> Response:
+        failure = ApiError(507, "storage_full", f"The server cannot store this: {error.strerror}.")
+        context_of(request.environ).outcome = failure.outcome
+        return json_response(failure.for_openai(), failure.status)
+
+    @routes.post("/files")
+    def upload() -> Response:
+        library, declared = service.library(request.environ), request.content_length or 0
+        if declared > MAX_FILE_BYTES + MAX_FORM_BYTES:
+            raise _too_large()
+
+        def read(file: Upload) -> tuple[Json, str | None]:
+            body = _BoundedInput(service.config.http.read_timeout_seconds)
+            with gevent.Timeout(UPLOAD_SECONDS, _too_slow()):
+                return read_form(body, request.content_type or "", lambda: file)
+
+        return answer(library.upload(read, declared))
+
+    @routes.get("/files")
+    def list_files() -> Response:
+        library, asked = service.library(request.environ), request.args
+        newest_first = asked.get("order") != "asc"
+        return answer(
+            library.page(
+                File, _limit(10_000, 10_000), asked.get("after"), newest_first, asked.get("purpose")
+            )
+        )
+
+    @routes.get("/files/<identifier>")
+    def file(identifier: str) -> Response:
+        return answer(service.library(request.environ).file(identifier).for_openai())
+
+    @routes.delete("/files/<identifier>")
+    def delete(identifier: str) -> Response:
+        return answer(service.library(request.environ).delete(identifier))
+
+    @routes.get("/files/<identifier>/content")
+    def content(identifier: str) -> Response:
+        opened = service.library(request.environ).open_content(identifier)
+
+        def pieces() -> Iterator[bytes]:
+            while piece := off_loop(opened.read, _PIECE):
+                yield piece
+
+        headers = [
+            *PRIVATE,
+            ("X-Content-Type-Options", "nosniff"),
+            ("Content-Length", str(os.fstat(opened.fileno()).st_size)),
+        ]
+        response = Response(pieces(), headers=headers, mimetype="application/octet-stream")
+        response.call_on_close(opened.close)
+        context_of(request.environ).client.allow_for(
+            os.fstat(opened.fileno()).st_size / MAX_FILE_BYTES * UPLOAD_SECONDS
+        )
+        return response
+
+    @routes.post("/batches")
+    def create() -> Response:
+        library = service.library(request.environ)
+        fields = service.small_body(request.environ, service.address_of(request.environ), 65536)
+        return answer(library.create_batch(fields))
+
+    @routes.get("/batches")
+    def list_batches() -> Response:
+        return answer(
+            service.library(request.environ).page(Batch, _limit(20, 100), request.args.get("after"))
+        )
+
+    @routes.get("/batches/<identifier>")
+    def batch(identifier: str) -> Response:
+        return answer(service.library(request.environ).batch(identifier).for_openai())
+
+    @routes.post("/batches/<identifier>/cancel")
+    def cancel(identifier: str) -> Response:
+        return answer(service.library(request.environ).cancel(identifier))
+
+    return routes
+
+
+def _limit(default: int, most: int) -> int:
+    limit = request.args.get("limit", type=int) if "limit" in request.args else default
+    if not limit or not 1 <= limit <= most:
+        raise invalid("limit", f"this must be a whole number from 1 to {most:,}")
+    return limit
+
+
+def _too_slow() -> ApiError:
+    return ApiError(408, "request_timeout", "The file took too long to arrive.")
+
+
+def _too_large() -> ApiError:
+    return ApiError(413, "request_too_large", f"A file may have {MAX_FILE_BYTES:,} bytes.")

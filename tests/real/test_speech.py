@@ -1,0 +1,90 @@
+"""Whisper on real vLLM, with speech from espeak-ng."""
+
+import os
+import subprocess
+
+import openai
+import pytest
+
+from tests.support.client import error_of
+from tests.support.real_engines import SPEECH_MODEL, START_SECONDS, serve_model
+
+pytestmark = pytest.mark.timeout(START_SECONDS + 300)
+
+CONVERT = """
+import sys, av
+with av.open(sys.argv[1]) as source, av.open(sys.argv[2], "w") as target:
+    stream = target.add_stream(sys.argv[3], rate=48000, layout="mono")
+    for frame in [*source.decode(audio=0), None]:
+        target.mux(stream.encode(frame))
+"""
+
+
+@pytest.fixture(scope="module")
+def server(module_stack):
+    return serve_model(module_stack, SPEECH_MODEL, "--max-num-seqs", 8)
+
+
+@pytest.fixture
+def say(need, tmp_path):
+    def record(text):
+        subprocess.run(
+            [need("espeak-ng"), "-s", "140", "-w", tmp_path / "said.wav", text], check=True
+        )
+        return tmp_path / "said.wav"
+
+    return record
+
+
+def audio_of(client):
+    return openai.OpenAI(
+        base_url=f"{client.url}/v1", api_key=client.key, _strict_response_validation=True
+    ).audio
+
+
+@pytest.mark.parametrize(
+    ("kind", "codec"),
+    [
+        ("wav", "pcm_s16le"),
+        ("mp3", "libmp3lame"),
+        ("webm", "libopus"),
+        ("ogg", "libopus"),
+        ("m4a", "aac"),
+    ],
+)
+def test_each_container(server, member, say, kind, codec):
+    source, client = say("Hello world, this is a test."), member(server)
+    target = source.with_name(f"converted.{kind}")
+    subprocess.run(
+        [os.environ["LLM_SERVER_VLLM_PYTHON"], "-c", CONVERT, source, target, codec], check=True
+    )
+    reply = audio_of(client).transcriptions.create(
+        file=("blob", target.read_bytes()), model="whisper-1", language="en"
+    )
+    assert "test" in reply.text.lower() and 2 <= reply.usage.seconds <= 4
+    assert client.usage()["recent"][0]["audio_seconds"] == reply.usage.seconds
+
+
+def test_formats_a_stream_a_translation_and_a_recording_of_several_clips(server, member, say):
+    audio, asked = (
+        audio_of(member(server)),
+        {"model": "whisper-1", "file": say("Hello world, this is a test.")},
+    )
+    assert "-->" in audio.transcriptions.create(response_format="srt", **asked)
+    assert "test" in list(audio.transcriptions.create(stream=True, **asked))[-1].text.lower()
+    assert "test" in audio.translations.create(**asked).text.lower()
+    long = say(" ".join(f"This is sentence number {at}." for at in range(1, 19)))
+    reply = audio.transcriptions.create(
+        model="whisper-1", file=long, response_format="verbose_json", language="en"
+    )
+    assert 30 < reply.segments[-1].end <= reply.duration + 2
+
+
+def test_audio_that_only_the_engine_finds_broken(server, member):
+    client = member(server)
+    reply = client.request(
+        "POST", "/v1/audio/transcriptions", files={"file": b"OggS" + bytes(9000)}
+    )
+    assert "cannot be decoded" in error_of(reply, 400)["message"]
+    assert not client.usage()["today"].get("audio_seconds")
+    assert "FAIL" not in server.cli("doctor").stdout

@@ -1,0 +1,121 @@
+"""The people behind a front end are members: Open WebUI's calls, and what staff can do to them."""
+
+import json
+
+import pytest
+import yaml
+
+from llm_server.config.starter import starter_config
+from tests.support.client import Client, error_of, script
+from tests.support.processes import wait_for
+
+TIERS = yaml.safe_load(starter_config(None, "a", None, None, None))["tiers"]
+
+
+@pytest.fixture(scope="module")
+def server(module_stack):
+    engines = {
+        "main": {"url": module_stack.engine().url},
+        "embed": {"url": module_stack.engine("--model", "embedder", "--embed").url},
+    }
+    server = module_stack.server(
+        engines=engines,
+        tiers=TIERS | {"tiny": {"requests_per_minute": 2}},
+        default_tier="chat",
+        groups={"class": {"tokens_per_day": 10**6}},
+        responses={"keep_seconds": 60},
+        processes=2,
+    )
+    server.wait_for_engines("up", "up")
+    return server
+
+
+@pytest.fixture(scope="module")
+def person(server):
+    made = server.cli("keys", "create", "--user", "webui", "--tier", "front_end", "--front-end")
+
+    def client(identifier, name="Zo%C3%AB"):
+        about = {
+            "Id": identifier,
+            "Name": name,
+            "Email": f"{identifier}@uni.example",
+            "Role": "user",
+        }
+        return Client(
+            server.url,
+            made.stdout.strip(),
+            {f"X-OpenWebUI-User-{one}": text for one, text in about.items()},
+        )
+
+    return client
+
+
+def test_an_upload_and_a_chat_about_it(server, person, background):
+    ann = person("ann")
+    chunks = [
+        background.submit(ann.post, "/v1/embeddings", {"input": [f"chunk {at} " * 100]})
+        for at in range(120)
+    ]
+    assert [one.result().status_code for one in chunks] == [200] * 120
+    assert ann.post("/v1/rerank", {"query": "a", "documents": ["a", "b"], "top_n": 2}).ok
+    tasks = [
+        background.submit(ann.chat, stream=not at) for at in range(4)
+    ]  # and title, tags, follow-ups
+    assert all(one.result().ok for one in tasks)
+    left = ann.usage()["remaining"]["requests_per_minute"]["remaining"]
+    assert left == TIERS["chat"]["requests_per_minute"] - 4
+    (row,) = server.admin("users/list", search="zoe, ann@")
+    assert (row["user"], row["label"]) == ("webui/ann", "Zoë, ann@uni.example")
+
+
+def test_a_moderator_bans_one_person_and_an_admin_moves_one(server, person, member):
+    bob, cai, staff = person("bob"), person("cai"), member(server, role="moderator")
+    assert bob.chat().ok and cai.chat().ok
+    assert staff.post("/admin/api/users/ban", {"user": "webui/bob", "reason": "Spam"}).ok
+    assert all("Spam" in error_of(bob.chat(), 403)["message"] for _ in range(4)) and cai.chat().ok
+    server.cli("users", "tier", "webui/cai", "tiny")
+    assert cai.chat().status_code == 429
+    server.admin("users/boost", user="webui/cai", limits={"requests_per_minute": 9}, until="1h")
+    server.admin("users/group", user="webui/cai", group="class")
+    assert cai.chat().ok
+    assert "class" in server.cli("users", "show", "webui/cai").stdout
+    report = json.loads(server.cli("usage", "--by", "group,person", "--json").stdout)
+    assert [(row["person"], row["requests"]) for row in report if row["group"]] == [
+        ("webui/cai", 1)
+    ]
+
+
+def test_a_joined_person_and_member_have_one_quota_and_one_ban(server, person, member):
+    own, through = member(server, "dee", tier="tiny"), person("d")
+    assert through.chat().ok
+    server.cli("users", "join", "webui/d", "dee")
+    assert [one.chat().status_code for one in (own, through, own, through)] == [200, 200, 429, 429]
+    server.admin("users/ban", user="webui/d")
+    assert [one.chat().status_code for one in (own, through)] == [403, 403]
+
+
+def test_kept_responses_and_usage_are_the_persons_own(person):
+    eve, fay = person("eve"), person("fay")
+    kept = eve.post("/v1/responses", {"input": script(length=3)}).json()["id"]
+    assert fay.get(f"/v1/responses/{kept}").status_code == 404
+    assert fay.request("DELETE", f"/v1/responses/{kept}").status_code == 404
+    assert not fay.post("/v1/responses", {"input": "a", "previous_response_id": kept}).ok
+    assert eve.get(f"/v1/responses/{kept}").ok
+    bare = Client(eve.url, eve.key)
+    assert [
+        bare.get(f"/v1/usage?user={one}").json()["today"]["requests"] for one in ("eve", "fay")
+    ] == [1, 0]
+
+
+def test_a_front_end_cannot_act_as_a_member_of_such_a_name(server, person, member):
+    victim = member(server, "webui/gus")
+    kept = victim.post("/v1/responses", {"input": script(length=1)}).json()["id"]
+    assert person("gus").get(f"/v1/responses/{kept}").status_code == 404
+
+
+def test_people_who_were_seen_once_are_forgotten(server, person, module_stack):
+    redis, prefix = module_stack.redis.client, module_stack.prefix
+    assert person("once").chat().ok
+    redis.zadd(f"{prefix}people_seen", {redis.zrange(f"{prefix}people_seen", -1, -1)[0]: 0})
+    assert person("new").chat().ok
+    wait_for(lambda: not server.admin("users/list", search="webui/once"))

@@ -1,0 +1,58 @@
+"""Reports by month and class, the audit trail, and what bounds a moderator."""
+
+from datetime import UTC, datetime
+
+import pytest
+
+from llm_server.admin.guard import CHANGES_PER_HOUR, INVITED_PER_DAY
+from llm_server.protocol.errors import ApiError
+from llm_server.store.accounts import user_id
+
+
+def test_earlier_days_go_by_the_present_group_and_the_report_says_so(office, shared_redis):
+    office.configure(groups={"class": {}})
+    office.do("keys/create", user="ann")
+    office.do("users/group", user="ann", group="class")
+    office.now = datetime(2030, 1, 9, tzinfo=UTC).timestamp()
+    prefix, ann = office.store.prefix, user_id("ann")
+    for moment in ((2029, 10, 31), (2029, 11, 1), (2029, 11, 30), (2029, 12, 1)):
+        day = int(datetime(*moment, tzinfo=UTC).timestamp()) // 86400
+        shared_redis.client.hset(f"{prefix}usage:{day}:{ann}", "requests key tiny", 5)
+        shared_redis.client.zadd(f"{prefix}usage_index", {f"{day}:{ann}": day})
+    report = office.parts.usage.rows(month="2029-11", by=["group"])
+    assert [(row["group"], row["requests"]) for row in report] == [("class", 10)]
+    assert "present group" in report.notices[0]
+    ranged = office.do("usage", first_day="2029-11-30", last_day="2029-12-01", by=["month"])
+    assert [(row["month"], row["requests"]) for row in ranged] == [("2029-11", 5), ("2029-12", 5)]
+    with pytest.raises(ApiError, match="2030-01"):
+        office.do("usage", month="November")
+
+
+def test_a_moderator_cannot_flood_the_audit_trail(office):
+    office.do("keys/create", user="Zoë")
+    for _ in range(CHANGES_PER_HOUR):
+        office.do("users/unban", "moderator", user="Zoë")
+    with pytest.raises(ApiError, match="changes an hour"):
+        office.do("users/unban", "moderator", user="Zoë")
+    (entry,) = office.do("audit", search="made the key")
+    assert "Zoë" in entry["text"] and office.do("audit", search="zoe")
+
+
+def test_a_moderators_invites_are_capped(office):
+    office.do("invites/create", "moderator", count=2, uses=INVITED_PER_DAY // 2)
+    with pytest.raises(ApiError, match="places in invites"):
+        office.do("invites/create", "moderator")
+
+
+def test_a_second_boost_does_not_stretch_the_first(office):
+    office.do("keys/create", user="ann")
+    office.do("users/boost", user="ann", limits={"concurrent": 99}, until="1h")
+    office.do("users/boost", user="ann", limits={"queued": 999}, until="7d")
+    boosts = office.parts.users.existing("ann").boosts
+    assert boosts["queued"][1] - boosts["concurrent"][1] > 6 * 86400
+
+
+def test_users_by_role(office):
+    office.do("keys/create", user="ann", role="moderator")
+    office.do("keys/create", user="bob")
+    assert [row["user"] for row in office.do("users/list", role="moderator")] == ["ann"]
