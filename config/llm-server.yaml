@@ -64,7 +64,7 @@ tiers:
     queued: 1024
     weight: 20
 
-# Members can sign in at Discord, GitHub or an OpenID provider; see docs/members.md.
+# Members can sign in at Discord, GitHub or an OpenID provider; see docs/sign-in.md.
 # sign_in:
 #   club: {kind: discord, guild: "ID", client_id: "ID", client_secret: "${DISCORD_SECRET}"}
 

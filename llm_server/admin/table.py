@@ -382,7 +382,7 @@ _ROWS = (
         function=lambda parts: parts.usage.rows,
         arguments=[
             Argument("days", number(1, 36500), "Up to today. Default: 30."),
-            Argument("month", text(7), "Such as 2030-01."),
+            Argument("month", text(32), "Such as 2030-01."),
             Argument("first_day", text(32), "Such as 2030-01-15.", flags=["--from"]),
             Argument("last_day", text(32), "Default: today.", flags=["--to"]),
             USER,
