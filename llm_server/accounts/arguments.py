@@ -19,7 +19,8 @@ class Argument:
     schema: Json
     help: str = ""
     required: bool = False  # on the command line, it is then given without a flag
-    flags: Sequence[str] | None = None  # if not --NAME. With none at all, only the API has it
+    # The command's flags for it. None means --NAME. With an empty list, only the API has it.
+    flags: Sequence[str] | None = None
     metavar: str | None = None
     secret: bool = False  # it is kept out of the audit trail
 

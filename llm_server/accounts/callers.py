@@ -17,7 +17,8 @@ from llm_server.store.core import Store
 from llm_server.store.ledger import Ledger, details_of
 from llm_server.store.queue import Scope, TicketSpec
 
-SEEN_AGAIN_SECONDS = 3600  # so often a person who is active is noted as seen
+# An active person behind a front end is recorded as seen again after this long.
+SEEN_AGAIN_SECONDS = 3600
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,14 +34,19 @@ class Caller:
     key_limits: Limits | None
     salt: str
     admin: bool
-    config: Config  # the one that all this was derived from
+    # The version of the config from which the other fields were derived.
+    config: Config
     scopes: tuple[Scope, ...] = ()
     role: str | None = None
-    good_until: float = math.inf  # when a boost or the like ends
+    # When a cached copy must be read again, for example because a boost or a temporary tier ends.
+    good_until: float = math.inf
     person: str | None = None  # whom a front end has named
     person_tier: Tier | None = None
-    account: User | None = None  # the person's, if there is one; else the user's
-    details: str | None = None  # what their usage is booked under
+    # The account of the person behind a front end, if one is named. Otherwise that of the key's
+    # user.
+    account: User | None = None
+    # The tier, group and person under which their usage is recorded, encoded for the ledger.
+    details: str | None = None
     created: int = 0  # when the user's account was made
 
     @property
@@ -49,7 +55,7 @@ class Caller:
 
     @property
     def owner(self) -> str:
-        """The id of whom its files and kept responses belong to."""
+        """The id of the account that owns this caller's files, batches and kept responses."""
         return self.account.id if self.account else self.user
 
     @property
@@ -66,7 +72,10 @@ class Callers:
         self._clock = clock
 
     def with_key(self, digest: str, config: Config) -> Caller | None:
-        """By the key's hash. The key may be revoked or expired."""
+        """Finds the caller by the hash of their key. Returns None if the key is unknown.
+
+        A revoked or expired key is returned too, so the calling code must check for that.
+        """
         if declared := config.keys.get(digest):
             Keys(self._accounts, Ledger(self._store), config, self._clock).adopt(declared)
         found = self._accounts.sign_in(digest)
@@ -85,7 +94,10 @@ class Callers:
         return self.as_person(caller, person, "") if person and key.people_tier else caller
 
     def as_person(self, caller: Caller, name: str, label: str) -> Caller:
-        """A front end's caller, narrowed to the person that it has named."""
+        """Returns the caller for one person behind a front end, such as a user of Open WebUI.
+
+        The person's limits apply on top of the front end's. Raises ApiError if they are banned.
+        """
         assert caller.key and caller.key.people_tier and caller.account
         config, now = caller.config, self._clock()
         person = find_person(
@@ -148,7 +160,9 @@ def ticket_for(request_id: str, caller: Caller, plan: Plan) -> TicketSpec:
     job, scopes = plan.job, caller.scopes
     person = scopes[-1].id if caller.person else None
     if person and not job.operation.generates and not job.audio:
-        # One upload makes a front end send dozens of these, so they go by the front end's limits.
+        # This is an embedding, rerank or token count. One uploaded document makes a front end send
+        # dozens of those, so the person's own limits are left out. The front end's limits and group
+        # budgets still apply.
         person, scopes = None, tuple(one for one in scopes if one.kind == "group")
     if most := plan.model.settings.tokens_per_day:
         scopes += (

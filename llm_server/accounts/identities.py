@@ -37,7 +37,7 @@ _log = logging.getLogger(__name__)
 
 
 def tier_for(profile: Profile, settings: SignIn) -> str | None:
-    """None if they are not let in."""
+    """Returns the tier that this person's groups map to, or None if they may not sign in."""
     if profile.groups is None:
         return None
     # Keycloak writes a group as a path, such as /staff.
@@ -126,7 +126,9 @@ class Identities:
             try:
                 provider = providers(settings.name)
                 token = provider.refreshed(token)
-                self._keep(identifier, token, settings)  # at once: the old one is spent
+                # Save the new token at once, because the provider may have revoked the old refresh
+                # token.
+                self._keep(identifier, token, settings)
                 if (profile := provider.profile(token)).subject == identity.subject:
                     self._apply(identifier, profile, settings)
             except ProviderError as error:
@@ -134,7 +136,12 @@ class Identities:
             self._tokens.recheck_in(identifier, settings.recheck_seconds)
 
     def _give_up_second_account(self, second: User, link_to: str, settings: SignIn) -> None:
-        """A member who signed in before linking got a new account. Linking now closes that one."""
+        """Frees an identity from an accidental second account, so that it can be linked.
+
+        A member who has a key, and signs in before linking, gets a second account. This revokes
+        that account's keys and removes its identity. It refuses unless a sign-in created that
+        account.
+        """
         keys, target = (
             self._accounts.list_keys(second.id),
             _present(self._accounts.user(link_to)[0]),
@@ -155,7 +162,11 @@ class Identities:
         self._tokens.keep(user, kept, settings.client_secret)
 
     def _apply(self, identifier: str, profile: Profile, settings: SignIn) -> User:
-        """The tier follows only a change in their groups, so one that the operator gave stays."""
+        """Updates an account from the profile that its provider has just sent.
+
+        The tier changes only if the member's groups now map to a different tier than before. So a
+        tier that the operator set by hand is kept until then.
+        """
         tier, events = tier_for(profile, settings), list[str]()
 
         def change(found: User | None) -> tuple[User, list[Key]]:
@@ -167,7 +178,9 @@ class Identities:
                 events.append("sign_in/back" if old.left else "sign_in/left")
             if tier is None:
                 return replace(user, identity=replace(old, left=True)), []
-            if has_passed(user.keys_expire, self._clock()):  # they go on as any who sign in
+            if has_passed(user.keys_expire, self._clock()):
+                # Their invite's time is over, so they lose its group and become an ordinary
+                # signed-in member.
                 user = replace(user, keys_expire=None, group=None, tier=tier)
             if tier != old.tier:
                 events.append("sign_in/tier")
@@ -185,7 +198,10 @@ class Identities:
         return user
 
     def _join(self, identity: Identity, profile: Profile) -> User:
-        """Always a new account: a name proves nothing about who has an account of that name."""
+        """Creates a new account for this identity, adding a number to its name if that is taken.
+
+        It never reuses an account of the same name, since a matching name does not prove ownership.
+        """
         name = identity.name
         if not profile.name_is_verified:
             name = tidy_name(unicodedata.normalize("NFKC", name).partition("@")[0]) or "member"
@@ -205,8 +221,9 @@ class Identities:
             refuse_if_banned(user, self._clock())
             if user.identity:
                 raise ApiError(409, "already_linked", "Your account is linked to another sign-in.")
-            # Their tier follows the provider only if nobody chose it: not the operator, nor an
-            # invite with a group or an end, such as a class's.
+            # Take the tier from the provider only if nobody chose the member's tier on purpose. It
+            # counts as chosen if the operator set it, or if the member has a group or an end date,
+            # as from a class's invite.
             invite = self._accounts.invite(user.invite) if user.invite else None
             is_first_tier = user.tier == (invite.tier if invite else self._config.default_tier)
             keeps_tier = user.tier_is_set or not is_first_tier or user.group or user.keys_expire

@@ -56,7 +56,11 @@ def _describe(invite: Invite, used: int, now: float) -> Json:
 
 
 def looks_like_address(name: str) -> bool:
-    """Broadly, since invisible characters can hide in one. A handle such as @ada is none."""
+    """Returns whether a name could pass for an e-mail address.
+
+    Any @ after the first character counts, since invisible characters could defeat a stricter test.
+    A handle such as @ada does not count.
+    """
     return "@" in unicodedata.normalize("NFKC", name)[1:]
 
 
@@ -145,7 +149,11 @@ class Invites:
         return [user for user in self._accounts.users() if user.invite in ids]
 
     def redeem(self, invite: str, user: str, secret: str | None = None) -> Json:
-        """With the `secret` of a key that this has made before, it gives that key again."""
+        """Creates the account `user` and its first key, with an invite code.
+
+        If an earlier call already made a key with this `secret`, this is a retry, and returns that
+        key.
+        """
         name = clean_name(user)
         secret, key = new_key(user_id(name), secret, now=self._clock())
         if (made := self._accounts.key(key.id)) and (owner := self._accounts.user(made.user)[0]):
@@ -187,7 +195,7 @@ class Invites:
         return found
 
     def _named(self, invite: str) -> list[Invite]:
-        """By a code or its id, or a whole batch by its id or label."""
+        """Finds invites by a code, an id, a label, or the id of a set that was made together."""
         wanted = {invite.strip(), id_of_hash(hash_secret(invite.strip()))}
         found = [
             one

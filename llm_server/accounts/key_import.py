@@ -75,7 +75,10 @@ def import_keys(
 
 
 def _name_for_key(row: Json) -> str:
-    """Not its label, which two people's keys may share."""
+    """Makes up a user name from the key's hash, for an imported key that has no user.
+
+    The key's label is not used, because keys of two different people may have the same one.
+    """
     return f"key-{(row.get('sha256') or hash_secret(row['key']))[:12].lower()}"
 
 
@@ -107,7 +110,8 @@ def _key_of(row: Json, owner: str, now: float) -> tuple[str, Key]:
         raise invalid("sha256", "expected 64 hex digits: the key's hash, not the key")
     if plain and not digest and re.fullmatch(r"[0-9a-fA-F]{64}|.*(\.\.\.|\*\*\*).*|.{,11}", plain):
         raise invalid("key", "this is no whole key; if it is a hash, name its column sha256")
-    if digest or plain:  # one that has expired there has expired here
+    if digest or plain:
+        # An existing key is imported. A past expiry date is allowed, and the key stays expired.
         secret, expires = "", parse_time(row.get("expires"), "expires", now=now)
         key = Key(digest or hash_secret(plain), owner, int(now), hint=plain[-4:])
     else:

@@ -41,7 +41,7 @@ def new_key(owner: str, secret: str | None = None, *, now: float) -> tuple[str, 
 
 
 def name_of(label: str, ends_with: str) -> str:
-    """As its owner knows it."""
+    """Names a key in a way that its owner recognises: by its label and its last characters."""
     return f"'{label}' (...{ends_with})" if label else f"...{ends_with}"
 
 
@@ -73,7 +73,8 @@ class Keys:
         self, accounts: Accounts, ledger: Ledger, config: Config, clock: Clock = time.time
     ) -> None:
         self._clock = clock
-        self.maker: str | None = None  # see leaks.py; None on the command line
+        # Recorded as `made_by` on new keys (see leaks.py). It is None on the command line.
+        self.maker: str | None = None
         self._accounts = accounts
         self._ledger = ledger
         self._config = config
@@ -128,7 +129,7 @@ class Keys:
         return {"key": secret, **self.described(key, owner), "tier": owner.tier}
 
     def described(self, key: Key, owner: User) -> Json:
-        """With a notice about each of its limits that has no effect."""
+        """Describes a key, with a notice for each of its limits that is above its tier's."""
         standing = standing_of(owner, self._config, self._clock())
         notices = [
             f"{name} {value:,} has no effect: the tier '{standing.tier_name}' allows {most:,}."
@@ -184,7 +185,12 @@ class Keys:
         leaked: bool = False,
         latest_end: int | None = None,
     ) -> Json:
-        """An expired key's successor lasts as long as it did, but ends by `latest_end`."""
+        """Revokes a key, and returns a new one with the same settings and usage counters.
+
+        If the old key has expired, the new one gets the same lifetime again (at least a day), but
+        ends no later than `latest_end`. With `leaked`, all keys and sign-in links that were made
+        with the old key are ended too.
+        """
         now = self._clock()
         secret, fresh = new_key("", secret, now=now)
 
@@ -230,7 +236,10 @@ class Keys:
         ]
 
     def _from(self, leaked: Key) -> tuple[list[Key], list[User]]:
-        """The usable keys that came from it, and the users whose identity one of them linked."""
+        """Finds what was made with a leaked key, directly or through other keys.
+
+        Returns the keys that still work, and the users whose sign-in identity such a key linked.
+        """
         is_staff = self._as_declared(leaked).admin  # only an admin's key makes keys for others
         keys = descendants(leaked, self._accounts.list_keys(None if is_staff else leaked.user))
         makers = {key.meter for key in (leaked, *keys)}
@@ -239,7 +248,10 @@ class Keys:
         return [key for key in keys if is_usable(key, now=self._clock())], linked
 
     def _end_descendants(self, leaked: Key) -> list[str]:
-        """Again and again, since whoever has them may be making more just now."""
+        """Revokes the keys and unlinks the identities that came from a leaked key, and lists them.
+
+        It repeats until nothing is left, since an attacker may be making more keys at this moment.
+        """
         ended = [row["what"] for row in self.made_with(leaked.id)]
         while any(found := self._from(leaked)):
             keys, linked = found
@@ -259,7 +271,7 @@ class Keys:
         return ended
 
     def add(self, name: str, tier: str | None, key: Key, group: str | None = None) -> User:
-        """Makes the user, if they are new."""
+        """Stores a key for the user `name`, and creates that user if they do not exist."""
 
         def change(before: User | None) -> tuple[User, Sequence[Key]]:
             user = before or User(name, self._config.default_tier, int(self._clock()))

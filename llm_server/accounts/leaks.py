@@ -4,19 +4,25 @@ from collections.abc import Sequence
 
 from llm_server.store.accounts import Key
 
-BY_OPERATOR = "operator"  # as `made_by`: on the command line
-BY_SIGN_IN = "sign-in"  # as `made_by`: in a sign-in with which its user joined
+# The `made_by` of a key that was rotated as leaked on the command line.
+BY_OPERATOR = "operator"
+# The `made_by` of a key that was made in a sign-in session whose identity no key had linked.
+BY_SIGN_IN = "sign-in"
 
 
 def maker_id(key: Key) -> str:
-    """The `made_by` of what is made with this key. A sign-in counts as the key that linked it."""
+    """Returns the value to record as `made_by` on anything that is made with this key.
+
+    For a sign-in session, that is the key which linked the identity, or else BY_SIGN_IN.
+    """
     return (key.made_by or BY_SIGN_IN) if key.session else key.meter
 
 
 def descendants(leaked: Key, keys: Sequence[Key]) -> list[Key]:
-    """All that were made with it, or with one of those, and so on. Some may have ended already.
+    """Returns the keys that were made with the leaked key, directly or through other keys.
 
-    A member's own key whose maker was not recorded may have come from any uncapped key of theirs.
+    Revoked and expired keys are included. Older keys that members made for themselves have no
+    `made_by`. They are included if the leaked key belongs to the same member and could make keys.
     """
     makers, found = {leaked.meter}, dict[str, Key]()
     could_make = not leaked.limits and not leaked.people_tier

@@ -45,12 +45,20 @@ def member_schemas() -> dict[str, Json]:
 
 
 def may_manage(key: Key) -> bool:
-    """A capped key is one that was handed to a program, which must not get around its cap."""
+    """Returns whether this key may create, change and revoke its user's keys.
+
+    A key with limits of its own may not, since the program that holds it could then make a key
+    without them. A front end's key may not either.
+    """
     return not key.limits and not key.people_tier
 
 
 def refuse_if_staff(key: Key, config: Config, done: str) -> None:
-    """The member's routes are public. There, a leaked key with a role could lock its owner out."""
+    """Refuses a key that has a role. `done` names the action, for the error message.
+
+    The member routes can be reached from the internet. Without this check, someone with a leaked
+    admin key could replace it there and lock its owner out.
+    """
     powers = config.keys.get(key.hash) or key
     if powers.admin or powers.role:
         raise _forbidden(
@@ -59,7 +67,11 @@ def refuse_if_staff(key: Key, config: Config, done: str) -> None:
 
 
 def check_may_link(key: Key, user: User | None, config: Config) -> None:
-    """A sign-in can make keys with no cap and no end, so a key with either may not link one."""
+    """Raises unless this key may link its account to an identity at a sign-in provider.
+
+    A signed-in member can make keys that have no limits and never expire. So a key that has limits
+    or an expiry of its own may not link, or it could escape them.
+    """
     refuse_if_staff(key, config, "linked to a sign-in")
     if not may_manage(key):
         raise _forbidden("A key with limits of its own cannot link a sign-in.")
@@ -137,7 +149,11 @@ class OwnKeys:
         return self._keys.rotate(key.id, secret, leaked, self._end())
 
     def _all(self) -> list[Key]:
-        """Not those with powers that the present key lacks: replacing one would hand it over."""
+        """Returns the member's keys that the present key may see and manage.
+
+        Other keys that have a role, belong to a front end or come from the config file are left
+        out. Rotating one would give its powers to the holder of the present key.
+        """
         return [
             key
             for key in self._accounts.list_keys(self._key.user)
@@ -149,7 +165,11 @@ class OwnKeys:
         ]
 
     def _end(self) -> int | None:
-        """No key that they make outlasts their own access."""
+        """Returns the latest expiry allowed for a key that is made now, or None if there is none.
+
+        A new key must not outlast the key that makes it or, in a sign-in session, the member's
+        access.
+        """
         user = self._accounts.user(self._key.user)[0]
         return (user.keys_expire if user else None) if self._key.session else self._key.expires
 

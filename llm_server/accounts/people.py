@@ -13,19 +13,26 @@ from llm_server.store.accounts import Accounts, Key, User, hash_secret
 
 
 def person_scope(front_end: str, name: str) -> str:
-    """What their limits are counted under. Hosts of earlier releases use the same."""
+    """Returns the id under which Redis counts the limits of a person behind a front end.
+
+    Do not change its form: hosts that still run an earlier release use the same id.
+    """
     return f"person:{hash_secret(f'{front_end} {name}')[:16]}"
 
 
 def find_person(
     accounts: Accounts, front_end: User, name: str, label: str, tier: str, now: float
 ) -> User:
-    """Their account. It has `tier`, from the front end's key, unless staff gave another."""
+    """Returns the account of a person behind a front end, and creates it if they are new.
+
+    Their tier is `tier`, which comes from the front end's key, unless staff have set another.
+    """
     own = f"{front_end.first_name or front_end.name}/{name}"
     disguised = f"{own[:100].partition('/')[0]}/{hash_secret(f'{front_end.id} {name}')[:24]}"
     for account_name in (own if tidy_name(own) == own else disguised, disguised):
         newcomer = User(account_name, tier, int(now), front_end=front_end.id, label=label)
-        # Else a member of that name exists, and the front end could act as them.
+        # If the account is not this front end's, an ordinary member has that name. Try the hashed
+        # name then, so that the front end cannot act as that member.
         if (person := accounts.see_person(newcomer)).front_end == front_end.id:
             break
     else:
@@ -47,7 +54,10 @@ class People:
         self._clock = clock
 
     def join(self, person: str, user: str) -> Json:
-        """The member's tier and group then hold for both. So does a ban of either."""
+        """Joins a front end's person to a member, so that they count as one account.
+
+        The member's tier and group then apply to both. If either is banned, the joined account is.
+        """
         one, member = self._users.existing(person, as_joined=False), self._users.existing(user)
         if not (front_end := one.front_end):
             raise invalid("person", "name a person behind a front end, such as webui/ID")

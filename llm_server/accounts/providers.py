@@ -37,7 +37,8 @@ class Profile:
     name: str
     groups: list[str] | None  # None if they are outside the guild or organisation
     name_is_verified: bool = False  # it is an address, which the provider has checked
-    hint: str = ""  # for a person who is not let in: what else could be the cause
+    # Added to the error for a person who is not let in, to suggest another possible cause.
+    hint: str = ""
 
 
 class _Client(OAuth2Mixin[requests.Response], OpenIDMixin, BaseApp[requests.Response]):
@@ -90,7 +91,10 @@ class Provider:
 
     @property
     def realm(self) -> str:
-        """Within which a subject means one person. It outlasts a new name in the config."""
+        """The namespace in which a subject (the provider's id for a person) is unique.
+
+        It is made from the provider's kind and URL, so renaming the entry in the config keeps it.
+        """
         return f"{self.settings.kind} {(self.settings.issuer or self.settings.url).rstrip('/')}"
 
     def begin(self, redirect_uri: str, offline: bool = True) -> Json:
@@ -143,12 +147,15 @@ class Provider:
 
 
 def _bearer(token: Json) -> Json:
-    """Without the rest, Authlib does not refresh it behind our back."""
+    """Returns only the access token, so that Authlib cannot refresh it without our knowledge."""
     return {"access_token": token["access_token"], "token_type": "Bearer"}
 
 
 def _claims_of(access_token: str) -> Json:
-    """If it is a JWT. It needs no check, since we got it from the provider ourselves."""
+    """Returns the claims in an access token if it is a JWT, and otherwise an empty dict.
+
+    The signature is not checked, since we received the token directly from the provider.
+    """
     with suppress(IndexError, ValueError):
         return object_or_none(urlsafe_b64decode(access_token.split(".")[1] + "==").decode()) or {}
     return {}
@@ -173,8 +180,9 @@ class _OpenId(Provider):
         asked = {"scope": " ".join(scopes)}
         if "accounts.google.com" in metadata.get("issuer", ""):
             return asked | {"access_type": "offline", "prompt": "consent"}
-        # The standard gives a refresh token only with this prompt. But Entra needs none, and then
-        # stops everyone who may not consent.
+        # OpenID Connect issues a refresh token only with `prompt=consent`. Entra is the exception:
+        # it does not need the prompt, and with it blocks every user who is not allowed to give
+        # consent.
         is_entra = "msgraph_host" in metadata
         return asked | (
             {"prompt": "consent"} if "offline_access" in scopes and not is_entra else {}

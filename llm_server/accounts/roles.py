@@ -6,7 +6,8 @@ from collections.abc import Collection, Sequence
 from llm_server.protocol.errors import ApiError
 from llm_server.store.accounts import Key
 
-ROLES = VIEWER, MODERATOR, ADMIN = "viewer", "moderator", "admin"  # each may do all before it
+# In rising order: each role may do everything that the roles before it may.
+ROLES = VIEWER, MODERATOR, ADMIN = "viewer", "moderator", "admin"
 SPARE_KEY_SECONDS = 7 * 86400
 
 

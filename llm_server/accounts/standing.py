@@ -17,7 +17,8 @@ class Standing:
     tier_name: str
     tier: Tier
     scopes: tuple[Scope, ...]
-    until: float  # when time alone may change it
+    # The next time at which a boost, a temporary tier or the provider's confirmation runs out.
+    until: float
 
 
 def standing_of(user: User, config: Config, now: float, set_tier: str | None = None) -> Standing:
@@ -51,7 +52,10 @@ def live_boosts(user: User, now: float) -> dict[str, tuple[int, int]]:
 
 
 def access_end(identity: Identity, config: Config) -> int:
-    """Unless the provider confirms them again."""
+    """Returns when the member's access ends, unless the provider confirms them before then.
+
+    It is 0 for a member who has left the provider's group.
+    """
     provider = config.sign_in.get(identity.provider)
     trusted = provider.trust_seconds if provider else SignIn.trust_seconds
     return 0 if identity.left else identity.checked + math.ceil(trusted)

@@ -10,7 +10,8 @@ from llm_server.protocol.events import Json
 
 MAX_ROWS = 10_000
 
-# The first that a row fills names its user. An address is unique, and a display name is not.
+# The columns that can hold a user's name. The first one that is not empty in a row is used. E-mail
+# addresses come before `name`, because display names need not be unique.
 _NAME_COLUMNS = (
     "user",
     "username",
@@ -35,7 +36,8 @@ _OTHER_COLUMNS = {
     "maxparallelrequests": "concurrent",
 }
 _KNOWN = {*_NAME_COLUMNS, *_OTHER_COLUMNS}
-# To ignore such a column could bring back a key that was switched off.
+# Matches column names that may mark a key as disabled. An unknown column of this kind stops the
+# import, since ignoring it could bring a disabled key back to life.
 _MAY_DISABLE = re.compile(
     r"(is|key|token|user|account)?"
     r"((dis|en)abled?|(in|de)?activ(e|ated)|revoked|ban(ned)?|suspended|deleted|(b)?locked|paused"
@@ -114,7 +116,10 @@ def _refuse_unknown_switches(line: int, header: list[str], body: _Table) -> None
 
 
 def _from_new_api(cells: dict[str, str]) -> dict[str, str]:
-    """There `name` is the key's, and a key is stored without the `sk-` that its owner sends."""
+    """Converts a row of new-api's export to our columns.
+
+    In new-api, `name` is the key's label, and keys are stored without their `sk-` prefix.
+    """
     cells = {"label": cells.pop("name", ""), **cells}
     if re.fullmatch(r"[A-Za-z0-9]{48}", cells.get("key", "")):
         cells["key"] = f"sk-{cells['key']}"
@@ -162,7 +167,8 @@ def _table(text: str, delimiter: str) -> _Table:
             line = reader.line_num + 1
     except csv.Error as error:
         raise _error(f"line {line}: {error}; is a quote not closed?") from None
-    return [(line, cells) for line, cells in rows if "".join(cells).strip("`-")]  # or a mere rule
+    # Skip empty rows, and rows of only dashes or backticks, as in a Markdown table.
+    return [(line, cells) for line, cells in rows if "".join(cells).strip("`-")]
 
 
 def _column(cell: str) -> str:

@@ -34,7 +34,10 @@ from llm_server.store.accounts import (
 def change_account(
     accounts: Accounts, identifier: str, change: Callable[[User | None], tuple[User, Sequence[Key]]]
 ) -> User:
-    """`change` runs again if someone else changed the account meanwhile."""
+    """Reads an account, applies `change`, and writes back the user and keys that it returns.
+
+    If someone else changed the account in between, `change` is called again on the new state.
+    """
     while True:
         before, version = accounts.user(identifier)
         user, keys = change(before)
@@ -143,14 +146,18 @@ class Users:
         return holders
 
     def existing(self, name: str, as_joined: bool = True) -> User:
-        """For a front end's person who was joined to a member, that member."""
+        """Returns the user of this name, or raises a 404.
+
+        If the name is of a front end's person who was joined to a member, it returns that member,
+        unless `as_joined` is false.
+        """
         user, _ = self._accounts.user(self._accounts.id_of(clean_name(name)))
         if user is None:
             raise missing(f"user '{name}'")
         return (as_joined and user.joined_to and self._accounts.user(user.joined_to)[0]) or user
 
     def rename(self, user: str, name: str) -> Json:
-        """Their first name stays theirs too, since their id is made from it."""
+        """Renames a user. Their original name stays reserved, because their id is made from it."""
         new, found = clean_name(name), self.existing(user)
         if found.front_end or "/" in new:
             raise invalid("name", "a name with a slash is a front end's person's, and stays")
@@ -204,9 +211,10 @@ class Users:
         return self._change(user, lambda found: replace(found, group=name))
 
     def unlink(self, user: str) -> Json:
-        """Their keys then work whatever the provider says, but their sign-ins end.
+        """Removes a user's link to their sign-in provider, and ends their sign-in sessions.
 
-        A front end's person is parted from the member that they were joined to.
+        Their API keys then work whatever the provider says about them. For a front end's person who
+        was joined to a member, this undoes the join instead.
         """
         if (person := self.existing(user, as_joined=False)).joined_to:
             parted = replace(person, joined_to=None)
@@ -232,7 +240,7 @@ class Users:
         return result
 
     def open_invite(self, user: User) -> Invite | None:
-        """The one that they joined with, if it can still be used."""
+        """Returns the invite that this user joined with, if it can still be redeemed."""
         invite = self._accounts.invite(user.invite) if user.invite else None
         if not invite or invite.revoked or has_passed(invite.expires, self._clock()):
             return None

@@ -33,7 +33,10 @@ _CLOCKS = ("", " %H:%M", " %H:%M:%S", " %I:%M %p", " %I:%M:%S %p")
 
 
 class Rows(list[Json]):
-    """A listing, with the number of all rows if it is one page, and remarks for whoever asked."""
+    """A list of result rows, with extra facts for whoever asked for them.
+
+    `total` is the number of rows on all pages, if this is one page. `notices` are remarks to show.
+    """
 
     def __init__(
         self, rows: Iterable[Json], total: int | None = None, notices: Iterable[str] = ()

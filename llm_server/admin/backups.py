@@ -63,7 +63,11 @@ def _all_but_usage(path: Path) -> Json:
 
 
 def _entries(path: Path) -> Iterator[tuple[str, str, Any]]:
-    """Each section of the file, with no name; but of `usage`, each entry by itself."""
+    """Yields (section, name, value) for the parts of a backup, without loading it whole.
+
+    Each top-level section comes once, with an empty name. The large `usage` section comes as an
+    empty dict, followed by each of its entries under its own name.
+    """
     with path.open("rb") as file:
         events = ijson.basic_parse(file, use_float=True)
         if next(events)[0] != "start_map":
@@ -81,7 +85,10 @@ def _entries(path: Path) -> Iterator[tuple[str, str, Any]]:
 
 
 def _value(first: tuple[str, Any], events: Iterator[tuple[str, Any]]) -> Any:
-    """ijson's own builders remember every key that they have seen."""
+    """Builds one JSON value from parser events.
+
+    ijson's own builders are not used, since they keep every key that they have seen in memory.
+    """
     if first[0] == "start_map":
         return {
             key: _value(next(events), events)

@@ -50,7 +50,7 @@ class RoleGuard:
             self._spend("changes", actor, 1, CHANGES_PER_HOUR, 3600, "changes an hour")
         if affects is Affects.NEWCOMERS and role != ADMIN:
             self._check_invites(arguments)
-            # They could redeem these themselves, and so have any number of quotas.
+            # Limit a moderator's invites, since they could redeem them to get any number of quotas.
             places = arguments.get("count", 1) * arguments.get("uses", 1)
             self._spend("invites", actor, places, INVITED_PER_DAY, 86400, "places in invites a day")
         new_end = parse_time(arguments.get("expires"), "expires", now=now)

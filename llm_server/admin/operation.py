@@ -38,7 +38,8 @@ class Parts:
         self.users = Users(self.accounts, config, clock)
         self.keys = Keys(self.accounts, self.ledger, config, clock)
         self.people = People(self.accounts, config, clock)
-        self.seed: str | None = None  # makes a retry of the request come to the same codes
+        # Derived from the request's Idempotency-Key, so that a retry makes the same invite codes.
+        self.seed: str | None = None
         self.invites = Invites(self.accounts, config, clock)
         self.profiles = Profiles(store, queue, config, clock)
         self.usage = UsageReport(self.accounts, self.ledger, config, clock)
@@ -76,7 +77,8 @@ class Operation:
     arguments: Sequence[Argument] = ()
     affects: Affects | None = None
     details: Callable[[Any], Json] = _usual_details  # of its result, for the audit trail
-    command: str | None = ""  # if it is not the name's words. None: it has no command of its own
+    # The name of its CLI command. An empty string means `name`, and None that it has no command.
+    command: str | None = ""
     streams: bool = False  # its rows can be very many, so they come one by one
 
     @cached_property

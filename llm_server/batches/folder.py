@@ -33,7 +33,7 @@ Record = TypeVar("Record", File, Batch)
 
 
 def off_loop(work: Callable[..., T], *arguments: object) -> T:
-    """Runs it in a thread, so that a slow disk stops no stream."""
+    """Runs `work(*arguments)` in a thread, so that a slow disk does not block the event loop."""
 
     def attempt() -> tuple[T] | Exception:
         try:
@@ -80,7 +80,10 @@ class BatchFolder:
         return self.root / owner / file_id
 
     def read(self, kind: type[Record], owner: str, identifier: str) -> Record:
-        """Another owner's is as missing as one that never was."""
+        """Reads the record of one of this owner's files or batches.
+
+        Raises a 404 if there is none. An id that belongs to another owner gets the same 404.
+        """
         with suppress(FileNotFoundError, msgspec.DecodeError):
             if _ID.fullmatch(identifier):
                 text = (self.root / owner / f"{identifier}.json").read_bytes()
@@ -105,7 +108,7 @@ class BatchFolder:
         sync_folder(self.root / owner)
 
     def ids(self, owner: str, start: str) -> list[str]:
-        """Of the owner's files or batches, oldest first."""
+        """Returns the ids of the owner's records that begin with `start`, oldest first."""
         names = (name for name in self._names(self.root / owner) if name.startswith(start))
         return sorted(name.removesuffix(".json") for name in names if name.endswith(".json"))
 
@@ -118,7 +121,10 @@ class BatchFolder:
         return list(filter(_OWNER.fullmatch, self._names(self.root)))
 
     def enqueue(self, batch: Batch) -> None:
-        """The input gets a second name, so the batch goes on if its owner deletes the file."""
+        """Saves a new batch and adds it to the queue folder.
+
+        The input file is hard-linked, so the batch goes on even if its owner deletes that file.
+        """
         self.part(batch, "input").hardlink_to(self.content(batch.owner, batch.input_file_id))
         open_private(self.make() / f"{batch.id}.{batch.owner}", "wb").close()
         sync_folder(self._queue)
@@ -155,7 +161,10 @@ class BatchFolder:
             shutil.rmtree(self.root / owner, ignore_errors=True)
 
     def sizes(self) -> dict[str, int]:
-        """The bytes of each owner. A file with two names counts once, and each as a whole block."""
+        """Returns the disk space that each owner uses, in bytes.
+
+        Hard links to one file count once, and every file counts as at least one 4 KiB block.
+        """
         sizes = {}
         for owner in self.owners():
             files = {}
@@ -183,7 +192,10 @@ class BatchFolder:
                         (folder / name).unlink()
 
     def _as_asked(self, batch: Batch) -> Batch:
-        """A cancel shows at once, though the runner has yet to notice it."""
+        """Sets the batch's status to `cancelling` if its `cancel` marker file exists.
+
+        This lets clients see the cancellation before the runner has noticed it.
+        """
         if batch.status not in FINAL and (moment := self.cancelled_at(batch)):
             batch.enter("cancelling", moment)
         return batch

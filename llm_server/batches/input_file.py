@@ -36,13 +36,17 @@ _decode = msgspec.json.Decoder(_Fields).decode
 class Line:
     """One request of a batch."""
 
-    index: int  # among the requests; blank lines have none
+    # Its position among the file's requests, from 0. Blank lines are not counted.
+    index: int
     custom_id: str | int
     body: bytes
 
 
 def read_lines(path: Path, longest: int) -> Iterator[tuple[int, bytes | None]]:
-    """Each line that is not blank, with its number. One that is too long is None."""
+    """Yields the line number and the text of each line that is not blank.
+
+    For a line of more than `longest` bytes, the text is None.
+    """
     with path.open("rb") as file:
         for number, text in enumerate(iter(lambda: file.readline(longest + 1), b""), 1):
             if len(text) > longest:
@@ -78,7 +82,7 @@ def parse_line(index: int, text: bytes, endpoint: str) -> Line:
 
 
 def check_file(path: Path, endpoint: str, longest: int) -> tuple[int, list[Json]]:
-    """The number of its requests, and its first mistakes."""
+    """Returns the number of requests in the file, and the first MAX_ERRORS errors found."""
     errors: list[Json] = []
     first_lines: dict[bytes, int] = {}
     count = 0

@@ -25,7 +25,8 @@ class Entry(msgspec.Struct, array_like=True):
     index: int
     kind: str  # the file that has its answer: output or errors
     size: int  # of that answer
-    ticket: TicketSpec | None = None  # these two, if it has something to pay
+    # `ticket` and `bill` are set only if the owner is to be charged for this line.
+    ticket: TicketSpec | None = None
     bill: Settlement | None = None
 
 
@@ -42,7 +43,7 @@ class _Pending:
 
 
 class Journal:
-    """One batch's. It keeps the counts in `batch` current."""
+    """The journal of one batch. It also keeps the line and token counts in `batch` current."""
 
     def __init__(self, folder: BatchFolder, batch: Batch) -> None:
         self._batch = batch
@@ -71,7 +72,10 @@ class Journal:
                     yield _decode(text), len(text)
 
     def add(self, *answers: tuple[Entry, bytes]) -> None:
-        """Returns once they are on disk. Those that come meanwhile are written together."""
+        """Appends answers to the result files and the journal, and returns once they are on disk.
+
+        Answers that other greenlets add during a write are written together in the next one.
+        """
         own = [_Pending(*pair) for pair in answers]
         self._pending += own
         with self._writing:

@@ -22,7 +22,9 @@ from llm_server.store.accounts import Accounts
 
 MOST_FILES = 10_000  # of one owner
 MOST_UNFINISHED = 1000  # batches of one owner
-_MEASURE_BYTES = 16 * 1024 * 1024  # an upload looks this often at what parallel ones have taken
+# An upload checks the storage limits again each time that it has grown by this many bytes, because
+# parallel uploads may have used up the room.
+_MEASURE_BYTES = 16 * 1024 * 1024
 _KEEP = schema_of(
     [Argument("anchor", one_of("created_at")), Argument("seconds", number(1, 10**9), required=True)]
 )
@@ -89,7 +91,11 @@ class Library:
         self._clock = clock
 
     def upload(self, read_form: Callable[[Upload], tuple[Json, str | None]], declared: int) -> Json:
-        """`read_form` writes the file to the upload, and gives the form's fields and its name."""
+        """Stores an uploaded file, and returns its description.
+
+        `read_form` must write the file's content to the `Upload` that it is given, and return the
+        form's fields and the file's name. `declared` is the request's Content-Length, or 0.
+        """
         if len(off_loop(self._folder.ids, self._owner, "file-")) >= MOST_FILES:
             raise ApiError(400, "storage_full", f"You have {MOST_FILES:,} files. Delete some.")
         self._check_room(declared)

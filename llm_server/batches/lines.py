@@ -52,7 +52,7 @@ def refusal_of(batch: Batch, line: Line, error: ApiError) -> Answer:
 
 @dataclass
 class AdmittedLine:
-    """A line that has its ticket."""
+    """A line that has passed policy and limits, and now has a ticket in the queue."""
 
     line: Line
     plan: Plan
@@ -65,7 +65,11 @@ class AdmittedLine:
         return 2 * len(self.line.body) + self.plan.bulk_bytes
 
     def run(self, batch: Batch, check_caller: Callable[[], object]) -> Answer:
-        """Its entry has the bill, which the caller is to settle once the answer is on disk."""
+        """Waits for the line's turn, runs it on an engine, and returns its answer.
+
+        Nothing is charged here. The bill is in the answer's journal entry, and the calling code
+        must settle it once the answer is on disk.
+        """
         dialect, request = _DIALECTS[batch.endpoint], self.request
         reply = dialect.reply(self.ticket.id, int(time.time()), self.plan.reply, request.usage)
         on_piece = bulk.compact if self.plan.bulk_bytes else bool
@@ -81,7 +85,10 @@ class AdmittedLine:
 def admit_line(
     process: Process, caller: Caller, batch: Batch, line: Line, request_id: str
 ) -> AdmittedLine:
-    """Raises ApiError. If its status is 429 or 503, the line may succeed later."""
+    """Applies the policy and the caller's limits to one line, and puts it in the queue.
+
+    Raises ApiError if the line is refused. With the status 429 or 503, it may succeed later.
+    """
     dialect = _DIALECTS[batch.endpoint]
 
     def make_plan() -> Plan:
@@ -104,7 +111,9 @@ def admit_line(
         Cancellation(),
     )
     request = QueuedRequest(process, plan, ticket, cancellation)
-    # A live reply is cut short when the quota runs out. A line can wait for the next day instead.
+    # When little quota is left, a live request gets a lower output limit. A batch line can wait for
+    # the quota instead, so it is admitted in strict mode, which forbids that lowering. The
+    # exception is a line that costs more than a whole quota, which would wait for ever.
     cost = ticket.prompt + ticket.output * ticket.sequences
     quotas = [limits.numbers.get(name, cost) for limits in caller.limits for name in _QUOTAS]
     admission = request.admit(None, None, cost <= min(quotas), "reject", caller.tier.may_swap)

@@ -16,7 +16,10 @@ _MOMENTS = ("in_progress", "finalizing", "cancelling", *FINAL)
 
 
 def new_name(now: float) -> str:
-    """Later names sort after earlier ones, so a page of a list needs only its own records read."""
+    """Returns the unique part of a new file's or batch's id.
+
+    It starts with the time, so ids sort by age and a listing reads only the records on its page.
+    """
     return f"{round(now * 1e6):014x}{secrets.token_hex(5)}"
 
 
@@ -45,7 +48,9 @@ class Batch(msgspec.Struct):
     id: str
     owner: str  # the id of the member, or of a front end's person
     user: str  # the id of the key's user
-    key: str | None  # its id. None for a sign-in on the member's page, which the batch outlasts
+    # The id of the key that made the batch. It is None if the batch was made in a sign-in session
+    # on the member's page, because the batch must go on after that session ends.
+    key: str | None
     person: str | None  # as a front end named them
     endpoint: str
     input_file_id: str

@@ -33,17 +33,25 @@ from llm_server.store.batches import BatchBooks
 from llm_server.store.connection import StoreUnavailableError
 from llm_server.worker.crashes import crashed
 
-WAITING_LINES = 8  # are kept in the queue, so that the engine has the next one as soon as it can
-MOST_OPEN_BYTES = 24 * 1024 * 1024  # of the lines that have tickets, and of their replies
-MOST_TRIES = 3  # of a line at which the engine fails
+# A batch keeps this many lines waiting in the queue, so that the engine never has to wait for one.
+WAITING_LINES = 8
+# A batch starts no more lines while its waiting and running lines, with their expected replies,
+# take this much memory.
+MOST_OPEN_BYTES = 24 * 1024 * 1024
+# A line goes to the error file once it has failed this often with the status 500 or 502.
+MOST_TRIES = 3
 PAUSE_SECONDS = 1.0
-REDIS_SAVES_SECONDS = 3.0  # by then, what Redis was told is on its disk
+# After this long, Redis has written the commands that it received to its own disk.
+REDIS_SAVES_SECONDS = 3.0
 
 _log = logging.getLogger(__name__)
 
 
 class BatchRun:
-    """Runs one batch. `lacks_room` says why its owner may store no more, if so."""
+    """Runs one batch.
+
+    `lacks_room` returns a message if the owner or the server is out of storage, and else None.
+    """
 
     def __init__(
         self,
@@ -65,14 +73,19 @@ class BatchRun:
         self._again: deque[Line] = deque()
         self._failures: Counter[int] = Counter()
         self._changed = Event()
-        self._ending: tuple[str, str] | None = None  # its final status, and what the rest are told
+        # Set if the batch must end early: its final status, and the error message for unanswered
+        # lines.
+        self._ending: tuple[str, str] | None = None
         self._is_left = False
         self._is_watched = True
         self._rest_until = 0.0
         self._progress: deque[tuple[float, int]] = deque(maxlen=120)
 
     def leave(self) -> None:
-        """Stops it where it is. Lines that are not answered cost nothing, and are run anew."""
+        """Stops working on the batch in this process, without ending the batch.
+
+        Unanswered lines are not charged. They are run again when the batch is resumed.
+        """
         self._is_left = True
         self._interrupt()
 
@@ -183,7 +196,9 @@ class BatchRun:
         else:
             self._open[line.index], self.batch.paused = admitted, None
             gevent.spawn(self._run_line, admitted)
-            if admitted.plan.grammar_ms > QUICK_READING_MS:  # as after a live request
+            if admitted.plan.grammar_ms > QUICK_READING_MS:
+                # A slow schema stalls the engine's other streams, so pause as a live sender would
+                # have to.
                 self._rest_until = time.monotonic() + admitted.plan.grammar_ms / 30
 
     def _run_line(self, admitted: AdmittedLine) -> None:
@@ -221,7 +236,8 @@ class BatchRun:
     def _pause(self, line: Line, cause: str, seconds: float = PAUSE_SECONDS) -> None:
         self._again.append(line)
         self._rest_until = time.monotonic() + seconds
-        # While others run, it is mostly only their reservations that are in the way.
+        # Report the batch as paused only if no other line is open. Otherwise the usual cause is the
+        # quota that those lines have reserved, which they soon give back.
         self.batch.paused = cause if self._open.keys() <= {line.index} else self.batch.paused
 
     def _find_caller(self) -> Caller:
@@ -300,7 +316,11 @@ class BatchRun:
         off_loop(self._folder.write, self.batch.owner, self.batch)
 
     def _charge_what_redis_lost(self) -> bool:
-        """Returns whether there was any such line."""
+        """Charges the lines that the journal has billed but Redis does not know as paid.
+
+        That happens after a crash, or when Redis loses its last writes. Returns whether there were
+        any.
+        """
         unpaid = set(BatchBooks(self._process.store).unpaid(self.batch.id, self._journal.billed))
         entries = (entry for entry, _ in self._journal.entries() if entry.index in unpaid)
         while unpaid and (some := off_loop(lambda: list(islice(entries, 100)))):

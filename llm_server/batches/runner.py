@@ -26,7 +26,9 @@ LOOK_SECONDS = 0.25
 MEASURE_SECONDS = 2.0
 SWEEP_SECONDS = 60.0
 RETRY_SECONDS = 2.0
-AT_ONCE = 3  # of one owner's batches: one that is ending, one that runs, and the next
+# The most batches of one owner that are started while they still have lines to submit. Only the
+# oldest of them submits lines. The others check their files and wait.
+AT_ONCE = 3
 
 _log = logging.getLogger(__name__)
 
@@ -105,7 +107,10 @@ class BatchRunner:
             self._measured_at, self._sizes = now, off_loop(folder.sizes)
 
     def _start_runs(self) -> None:
-        """A batch that waits behind its owner's others is looked at only if it is cancelled."""
+        """Starts a run for each owner's oldest queued batches, up to AT_ONCE of them.
+
+        A batch further back is started early only if it was cancelled, so that it can end.
+        """
         busy: dict[str, int] = {}
         for identifier, owner in off_loop(self._folder.queued):
             run = self._runs.get(identifier)
@@ -118,7 +123,9 @@ class BatchRunner:
     def _start(self, identifier: str, owner: str) -> BatchRun | None:
         try:
             batch = self._folder.read(Batch, owner, identifier)
-        except ApiError:  # it is being made, or was never whole, or went with its owner
+        except ApiError:
+            # There is no record: the batch is still being created, a crash interrupted its
+            # creation, or its owner was deleted.
             if (
                 time.time() - int(identifier[6:20], 16) / 1e6 > 60
                 or owner not in self._folder.owners()
@@ -140,7 +147,7 @@ class BatchRunner:
             served |= {run.batch.owner} if run.wants_turn else set()
 
     def _run(self, run: BatchRun) -> None:
-        """After a failure it is started anew, from what is on disk."""
+        """Runs one batch. If that fails, `look` later starts it again from its state on disk."""
         with surviving("a batch"), suppress(StoreUnavailableError):
             try:
                 run.run()

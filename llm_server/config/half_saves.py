@@ -7,7 +7,9 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-OPEN_FILE_SECONDS = 60.0  # not for ever: some network file systems say this of every file
+# How long after its last change a file that is open for writing counts as unfinished. There is a
+# limit because some network file systems report every file as open.
+OPEN_FILE_SECONDS = 60.0
 LOST_END_SECONDS = 5.0
 
 
@@ -35,7 +37,11 @@ def _lost_its_end(text: bytes, last_good: bytes) -> bool:
 
 
 def is_being_written(path: Path) -> bool:
-    """Linux refuses a read lease on a file that is open for writing. Only its owner may ask."""
+    """Returns whether another program seems to be writing the file.
+
+    The test is to ask for a read lease, which Linux refuses while the file is open for writing.
+    Only the file's owner may ask for one, so for anyone else this returns False.
+    """
     try:
         with path.open("rb") as file:
             # A writer who comes while we hold the lease sends us a signal; this one does no harm.

@@ -89,12 +89,15 @@ class EngineSettings:
 
     @property
     def protocol(self) -> str:
-        """Its kind, but Petals has two: a web server's, and that of the client that we launch."""
+        """The protocol that the engine speaks, which is usually its `kind`.
+
+        Petals has two: that of its web server, and that of the client process that we launch.
+        """
         return "petals_client" if self.launch and self.launch.initial_peers else self.kind
 
     @property
     def reserved(self) -> int:
-        """While it works by slots alone."""
+        """The number of reserved slots while the engine is scheduled by slots, not by cache."""
         if self.reserved_slots is not None:
             return self.reserved_slots
         return max(self.slots // 16, 1 if self.slots >= 8 else 0)

@@ -16,7 +16,8 @@ from llm_server.config.settings import MIB, Config, Document, from_document
 CONFIG_VARIABLE = "LLM_SERVER_CONFIG"
 RESOLVED_VARIABLE = "LLM_SERVER_RESOLVED_CONFIG"
 MAX_FILE_BYTES = 16 * MIB
-FIXED_SETTINGS = ("listen", "data_dir", "redis", "redis_prefix")  # a reload keeps even these
+# Changing these needs a full restart. Even `llm-server reload` keeps their running values.
+FIXED_SETTINGS = ("listen", "data_dir", "redis", "redis_prefix")
 _NEED_RESTART = (*FIXED_SETTINGS, "processes", "shutdown_grace_seconds")  # gunicorn reads them once
 
 

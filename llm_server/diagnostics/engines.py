@@ -136,7 +136,8 @@ def _check_scheduling(
         (vllm_flags.reads_in_chunks, "read long prompts in chunks", f"{threshold} {budget}"),
         (vllm_flags.honours_priority, "put chat first", f"{policy} {budget}"),
     ]
-    # The last two are the second best to the pacer, for an operator who has chosen to go without.
+    # The last two trials check flags that stand in for the pacer. They are run only if the operator
+    # has switched the pacer off.
     for trial, does, flags in trials if engine.settings.pacing is False else trials[:1]:
         found = trial(engine, model)
         trouble = f"{name} {'could not be shown to' if found is None else 'does not'} {does}"

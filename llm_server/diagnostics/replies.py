@@ -9,7 +9,9 @@ from llm_server.protocol.events import Json
 from llm_server.protocol.json_body import object_or_none
 
 REPLY_SECONDS = 180
-REPLY_TOKENS = 600  # some models think at length first, and others open that part unseen
+# Generous, because some models reason at length first, and with some the opening tag is part of the
+# prompt, so only the closing one shows that they did.
+REPLY_TOKENS = 600
 _TOOL_FLAGS = "start vLLM with --enable-auto-tool-choice and the model's --tool-call-parser"
 _CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
 _WEATHER = {"name": "get_weather", "description": "Gives a city's weather.", "parameters": _CITY}

@@ -77,7 +77,11 @@ class Engine:
 
     @property
     def pacer(self) -> str | None:
-        """As the engine reports it; else, for a vLLM of the operator's own, as they say."""
+        """The state of the engine's pacer: "on", "unsuited", "failed", or None if it has none.
+
+        The engine's own report comes first. Without one, `pacing: true` is believed for an engine
+        that the operator runs, or launches with their own command.
+        """
         launch = self.settings.launch
         is_promised = self.settings.pacing and (not launch or launch.command)
         return (self.vitals and self.vitals.pacer) or ("on" if is_promised else None)
@@ -126,7 +130,11 @@ class Engine:
             self.vitals, self._observed_at = vitals, asked_at
 
     def examine(self, timeout: float | None = None) -> Activity:
-        """Its counters come first, because a request for a token waits in a full engine's queue."""
+        """Finds out whether a silent engine is busy, idle or hung.
+
+        It first checks whether the engine's counters move, and asks for a token only if they do
+        not, because in a full engine that request would wait in the queue.
+        """
         began = time.monotonic()
         timeout = timeout or self.settings.between_tokens_timeout_seconds
         if self.reports_progress:
@@ -155,7 +163,7 @@ class Engine:
         return self._examination
 
     def makes_tokens(self, timeout: float | None = None) -> bool:
-        """A hung engine still passes its health check, but not this."""
+        """Whether the engine is working. This detects a hung engine, unlike its health check."""
         return self.examine(timeout) is not Activity.HUNG
 
     def request(

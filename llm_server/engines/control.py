@@ -65,7 +65,7 @@ class Cancellation:
                 self.interrupt()
 
     def resume(self) -> None:
-        """A stop ends only the present call."""
+        """Clears a StoppedError, which ends only the present call. Any other reason stays."""
         if isinstance(self.reason, StoppedError):
             self.reason = None
 
@@ -77,7 +77,10 @@ class Cancellation:
 def while_ticking(
     work: Callable[[], T], cancellation: Cancellation
 ) -> Generator[list[Delta], None, T]:
-    """Does slow work that others may share. A cancelled job leaves it to finish."""
+    """Runs `work` in its own greenlet, yields ticks until it ends, and returns its result.
+
+    If the job is cancelled, the work still runs to its end, since other jobs may need it.
+    """
 
     def attempt() -> T | Exception:
         try:

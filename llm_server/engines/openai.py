@@ -54,7 +54,7 @@ class OpenAiEngine(Engine):
         response.raise_for_status()
 
     def _lists_no_models(self, response: requests.Response) -> bool:
-        """It has no such route, and the operator has named them."""
+        """Whether the engine lacks /v1/models and the config names its models instead."""
         return response.status_code in (404, 405) and bool(self.settings.models)
 
     def discover(self) -> Discovery:
@@ -118,7 +118,10 @@ class OpenAiEngine(Engine):
         yield deltas
 
     def _transcribe(self, job: Job, totals: Usage, cancellation: Cancellation) -> Events:
-        """Never as a stream: only a plain reply tells how long the recording was."""
+        """Sends a recording to the engine and yields its text.
+
+        It never asks for a stream, because only a plain reply gives the recording's length.
+        """
         form = {name: str(value) for name, value in orjson.loads(job.body).items()}
         body, kind = encode_multipart_formdata({**form, "file": ("audio", job.audio)})
         call = self.client.prepare(job.operation.engine_path.encode(), body, kind.encode())

@@ -23,7 +23,10 @@ class _Call:
 
 
 class ToolCalls:
-    """A call is announced once, with its id and its whole name, when its arguments begin."""
+    """Assembles one choice's tool calls from the pieces that the engine sends.
+
+    Each call is announced once, with its id and its whole name, when its arguments begin.
+    """
 
     def __init__(self) -> None:
         self._by_engine_index: dict[object, _Call] = {}
@@ -82,7 +85,10 @@ class ToolCalls:
 
 
 def _begins_another(call: _Call, given_id: object, name: str, arguments: str) -> bool:
-    """A new id alone does not, since some engines make one for each chunk."""
+    """Whether this piece starts a new tool call rather than continuing `call`.
+
+    A new id alone is not enough, because some engines make a new id for each chunk.
+    """
     new_id = bool(given_id and call.id and given_id != call.id)
     if name and call.name and name != call.name and (new_id or call.index is not None):
         return True

@@ -100,7 +100,11 @@ class VllmEngine(OpenAiEngine):
         return super().run(job, totals, cancellation)
 
     def _embed_to_size(self, job: Job, totals: Usage, cancellation: Cancellation) -> Events:
-        """vLLM refuses `dimensions` for a model that cannot shorten its vectors, even its own."""
+        """Runs an embeddings job that asks for a number of `dimensions`.
+
+        If the model cannot shorten its vectors, vLLM refuses the field even when it equals the
+        model's own size. In that case the job is sent again without the field.
+        """
         try:
             yield from super().run(job, totals, cancellation)
             return
@@ -175,6 +179,9 @@ def _load_failed(name: str, cause: str) -> ApiError:
 
 
 def is_too_old(version: str) -> bool:
-    """For a GPU. Before 0.35, /tokenize and image decoding had no bounds."""
+    """Whether this vLLM version is too old to be used on a GPU.
+
+    Before 0.35, /tokenize and image decoding had no size limits.
+    """
     found = re.search(r"(\d+)\.(\d+)", version)
     return found is not None and (int(found[1]), int(found[2])) < (0, 35)

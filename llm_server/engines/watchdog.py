@@ -58,7 +58,7 @@ class Watchdog:
         self._examination: gevent.Greenlet[..., Activity] | None = None
 
     def heard(self, steady: bool) -> None:
-        """A chunk came. In a `steady` stream, each step of the engine sends one."""
+        """Notes that a chunk arrived. `steady` means that the engine sends one at every step."""
         self._heard_at = time.monotonic()
         self._patience = self._engine.settings.between_tokens_timeout_seconds
         self._steady, self._examination = steady, None

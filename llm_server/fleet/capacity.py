@@ -51,7 +51,11 @@ def capacity(
 def _with_fixed_costs(
     told: int, blocks: CacheBlocks, launch: LaunchStatus | None
 ) -> tuple[int, CacheLayout | None]:
-    """vLLM tells how many tokens fit if every request is as long as the context, and no more."""
+    """Returns the cache's size in tokens, and its layout if each request has a fixed cost.
+
+    `told` is vLLM's figure, which assumes that every request is as long as the context. The gap
+    between that and the size of all blocks shows the fixed cost of one request.
+    """
     whole = blocks.count * blocks.size
     most_fixed = (whole - told) / (blocks.full_requests * blocks.ranks)  # of one request
     if most_fixed <= blocks.size:

@@ -57,7 +57,11 @@ class Fleet:
             self._rebuild_catalog()
 
     def reconcile(self, version: str | None) -> None:
-        """Makes up for messages and commands that were lost."""
+        """Catches up after lost messages and commands.
+
+        It reloads the engines if `version` has changed, and withdraws this process from engines
+        that it no longer serves.
+        """
         if version != self._version:
             self.refresh()
         for card in list(self._cards.values()):
@@ -67,7 +71,10 @@ class Fleet:
                 self._registry.unpublish(card.id)
 
     def stop_taking_jobs(self) -> None:
-        """Jobs that were granted already still find their monitor."""
+        """Withdraws this process as a worker of all its engines.
+
+        The monitors stay in `monitors`, so that jobs which were already granted can still run.
+        """
         self._stopping = True
         for monitor in list(self.monitors.values()):
             self._stop_serving(monitor, forget=False)

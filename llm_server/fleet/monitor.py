@@ -35,7 +35,11 @@ _log = logging.getLogger(__name__)
 
 
 def engine_id(settings: EngineSettings) -> str:
-    """Hosts that name one address mean one engine, unless the address is loopback."""
+    """The engine's id, which is a hash of its URL.
+
+    Hosts that configure the same URL get the same id. A loopback URL means a different engine on
+    each host, so the host's name is then hashed too.
+    """
     host = urlsplit(settings.url).hostname or ""
     local = host in ("localhost", "::1", "0.0.0.0") or host.startswith("127.")
     identity = f"{socket.gethostname() if local else ''} {settings.url}"
@@ -100,7 +104,7 @@ class EngineMonitor:
             self._closed.wait(CHECK_SECONDS)
 
     def close(self) -> None:
-        """Its running jobs go on."""
+        """Stops checking the engine and closes idle connections. Running jobs continue."""
         self._closed.set()
         self.engine.client.close_idle(older_than=0)
 
@@ -136,7 +140,11 @@ class EngineMonitor:
         return None, False
 
     def _outlasts_its_clients(self) -> bool:
-        """Clients that give up before our timeout must not hide a hang."""
+        """Whether the engine has made no progress since a call that its client abandoned.
+
+        It is true once that call began longer ago than the first-token timeout. Without this check,
+        clients that leave before the timeout would hide a hung engine.
+        """
         since, patience = self._unanswered_since, self.engine.settings.first_token_timeout_seconds
         return self.engine.progress_at < since < time.monotonic() - patience
 

@@ -51,7 +51,7 @@ class Janitor:
 
     @property
     def pid_and_pipe(self) -> tuple[int, int]:
-        """It ends our children as soon as that pipe is closed."""
+        """The janitor's process id and our end of its pipe. Closing the pipe ends our children."""
         assert self._process.stdin
         return self._process.pid, self._process.stdin.fileno()
 
@@ -217,7 +217,7 @@ class Child:
         self.signal_all(signal.SIGKILL)
 
     def ask_to_stop(self, patience: float) -> None:
-        """Does not wait. `reap` kills it once the patience is over."""
+        """Sends SIGTERM without waiting. `reap` kills the child after `patience` seconds."""
         if self._process and self.state.kill_at is None:
             self.state.kill_at = time.monotonic() + patience
             if self.running:

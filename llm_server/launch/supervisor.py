@@ -243,7 +243,7 @@ class Supervisor:
         return cards
 
     def _hand_out_config(self) -> None:
-        """A full disk only delays it."""
+        """Writes the resolved config for the children. A failed write is tried again later."""
         try:
             self._write_resolved()
             self._write_failed = False
@@ -297,7 +297,7 @@ class Supervisor:
             self._config, self._names_checked = config, False
 
     def _check_names(self, cards: list[EngineCard]) -> None:
-        """Only the engines know whether the config's model names are right."""
+        """Warns of model names in the config that no engine serves, once all have reported."""
         catalog = Catalog(self._config, cards, ABILITIES)
         expected = self._config.engines.keys() if self._with_workers else set()
         if catalog.complete and expected <= {card.name for card in cards}:

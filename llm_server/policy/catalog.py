@@ -48,8 +48,10 @@ class Abilities:
 class CacheLayout:
     """How an engine's cache differs from one in which each token costs the same."""
 
-    fixed_tokens: int  # that each sequence takes beside its own
-    window: int  # a shorter sequence takes only its share of those
+    # The cache space, in tokens, that each sequence needs in addition to its own tokens.
+    fixed_tokens: int
+    # A sequence shorter than this needs only a proportional part of `fixed_tokens`.
+    window: int
     block: int  # cache hits come in multiples of this
 
 
@@ -68,7 +70,8 @@ class EngineCard:
     up: bool = False
     stalled: bool = False  # it answers health checks, but made no token when asked
     workers: Sequence[str] = ()
-    healthy: Sequence[str] = ()  # the workers that it answers
+    # The workers whose health checks of this engine succeed.
+    healthy: Sequence[str] = ()
     hold: str | None = None  # pause or drain
     message: str = ""
     kv_tokens: int | None = None  # its KV cache's size; None if it works by slots alone
@@ -98,7 +101,7 @@ class EngineCard:
 
     @property
     def stopping(self) -> bool:
-        """By its supervisor's wish. It may still finish what it has."""
+        """Whether its supervisor is stopping it, or has. It may still be finishing requests."""
         return self.asleep or self.phase is Phase.LEAVING
 
     @property
@@ -161,7 +164,7 @@ class Model:
 
     @property
     def down(self) -> bool:
-        """No engine serves it, and none is loading but after a crash."""
+        """Whether no engine serves it, and none is loading it except to recover from a crash."""
         crashed = all(one.launch and one.launch.crashed for one in self.engines if one.coming)
         return not self.serving and crashed
 
@@ -306,7 +309,11 @@ class Catalog:
         )
 
     def _awaited_default(self) -> str | None:
-        """None while a model is brought back after a failed swap: that is the default again."""
+        """Returns the configured default model, which a request with no model may have to wait for.
+
+        Returns None while an engine restarts. After a failed change of model, the old model comes
+        back and is the default again.
+        """
         is_restarting = any(card.launch and card.launch.restarting for card in self.cards)
         return None if is_restarting else self._config.default_model
 

@@ -21,13 +21,13 @@ class Changes:
         self.fields: dict[str, str] = {}
 
     def change(self, field: str, what: str) -> None:
-        """Something that may alter the answer. A strict client gets a refusal in its place."""
+        """Records a change that may alter the answer. With X-Strict, raises a refusal instead."""
         if self.strict:
             raise self.refusal(field, what)
         self.note(field, what)
 
     def note(self, field: str, what: str) -> None:
-        """Something that cannot alter the answer."""
+        """Records a change that cannot alter the answer, and so is allowed even with X-Strict."""
         if len(self.fields) < MAX_LISTED:
             self.fields[self._shown(field)] = what
 

@@ -26,14 +26,18 @@ _IMAGE_DATA = re.compile(
 )
 _CIPHERTEXT = re.compile(r"gAAAA\S*|[\w+/=-]{64,}")
 _NOT_TEXT = {"image": "an image", "audio": "audio", "video": "a video"}
-# What a past item holds for its own server, and means nothing to a model.
+# Fields in history items that only the server which wrote them can use. They are left out.
 _OPAQUE = re.compile(r"encrypted_.*|cache_control")
-_OWN_LABELS = re.compile(r"(.*_)?id|signature|fingerprint|caller|type")  # but only at its top
+# Ids and similar labels. These are left out only at the top level of an item.
+_OWN_LABELS = re.compile(r"(.*_)?id|signature|fingerprint|caller|type")
 _BASE64 = re.compile(r"(data:[^,]*,)?[A-Za-z0-9+/=]{512,}")
 
 
 class Past(dict[str, Any]):
-    """A part that is not in the user's latest words, though it may end up in that message."""
+    """Marks a content part as history, even if it is merged into the user's latest message.
+
+    If the model cannot read such a part, it becomes a note and not an error.
+    """
 
 
 class UnreadableError(Exception):

@@ -1,7 +1,9 @@
 """How work is measured. The Redis scripts get these numbers from here."""
 
 OUTPUT_WEIGHT = 2  # making a token costs the engine about twice as much as reading one
-AUDIO_TOKENS_PER_SECOND = 50  # that Whisper reads. They count in fair order, but in no limit
+# The tokens that Whisper reads for a second of audio. They count when the queue decides whose turn
+# it is, but not against any token limit.
+AUDIO_TOKENS_PER_SECOND = 50
 SMALL_PROMPT = 512  # uncached tokens; a prompt of no more is read in a step or two
 PREFIX_GROWTH = 1.03  # each of a prompt's prefix hashes covers this much more than the one before
 HASH_LENGTH = 8  # hex digits
@@ -15,5 +17,5 @@ FOR_SCRIPTS = {
 
 
 def service(prompt_tokens: float, output_tokens: float) -> float:
-    """What a user has received, in fair order."""
+    """Returns the amount of work that the fair queue charges a user for these tokens."""
     return prompt_tokens + OUTPUT_WEIGHT * output_tokens

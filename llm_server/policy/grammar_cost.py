@@ -72,7 +72,9 @@ class GrammarCost:
                 self._add_keywords(schema)
                 pending += (schema[name] for name in _HOLD_SCHEMAS if name in schema)
                 pending += (list(_mapping(schema, name).values()) for name in _HOLD_SCHEMAS_BY_NAME)
-                if isinstance(schema.get("$ref"), str):  # it can point where no keyword leads
+                if isinstance(schema.get("$ref"), str):
+                    # Follow the reference too, since it can point to a place that this walk would
+                    # not visit.
                     pending += (_resolved(root, steps) for steps in _readings(schema["$ref"]))
 
     def add_choices(self, values: list[Any]) -> None:
@@ -203,7 +205,10 @@ def _number(schema: dict[str, Any], name: str) -> float:
 
 
 def _readings(reference: str) -> tuple[list[str], list[str]]:
-    """Its steps by the standard, and by xgrammar, which decodes nothing and skips empty ones."""
+    """Splits a `$ref` into path steps in two ways: as the standard does, and as xgrammar does.
+
+    xgrammar decodes no escapes and skips empty steps, so the two can lead to different schemas.
+    """
     steps = unquote(reference).split("/")[1:]
     decoded = [step.replace("~1", "/").replace("~0", "~") for step in steps[:MAX_DEPTH]]
     return decoded, list(filter(None, reference.split("/")[1:]))[:MAX_DEPTH]

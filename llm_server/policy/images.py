@@ -47,7 +47,10 @@ def image_rule(model: str, most_pixels: int | None = None) -> ImageRule:
 
 
 class _Header(io.BytesIO):
-    """The start of an image. It ends early for a reader that a made-up file sends in circles."""
+    """The first bytes of an image, as a file that reports its end after _MAX_READS reads.
+
+    This stops a crafted header from keeping the parser in a loop.
+    """
 
     reads = 0
 
@@ -57,7 +60,11 @@ class _Header(io.BytesIO):
 
 
 def pixels_of(data_url: str) -> int:
-    """If its header does not say, the most that it might have: a header can be hidden."""
+    """Returns an image's number of pixels, according to its header.
+
+    If the header cannot be read, returns the most that a file of this size could hold, so that
+    hiding the header does not get round the limit.
+    """
     return _declared_pixels(data_url) or min(MAX_PIXELS, _DENSEST * len(data_url))
 
 

@@ -36,7 +36,8 @@ _MESSAGE_KEYS = frozenset(
     {"role", "content", "name", "tool_call_id", "tool_calls", "function_call"}
     | {"reasoning", "reasoning_content", "refusal", "prefix", "is_error", "status"}
 )
-# Claude Code's differs in every request, which defeats the prefix cache.
+# Claude Code puts this line in its system prompt. It differs in every request, which would defeat
+# the engine's prefix cache, so we remove it.
 _BILLING_LINE = re.compile(
     r"(?m)^x-anthropic-billing-header(?::(?: *[\w-]+(?:=[^;\n]*)?(?:;|$))+ *|.*)(?:\r?\n)*"
 )
@@ -254,7 +255,11 @@ class Conversation:
 
 
 def _latest_user_message(messages: list[Json]) -> int | None:
-    """None if the model has spoken since. A last message of its own is only a prefill."""
+    """Returns the index of the message that the user has just written, if there is one.
+
+    Returns None if an assistant or tool message follows it. An assistant message at the very end
+    does not count, since it only prefills the answer.
+    """
     for index in range(len(messages) - 1, -1, -1):
         role = messages[index]["role"].lower()
         if role == "user":

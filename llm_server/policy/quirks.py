@@ -22,7 +22,9 @@ class Quirk(StrEnum):
     NO_SYSTEM = "no_system"
     NO_IMAGES = "no_images"
     NO_BUDGET = "no_budget"  # vLLM takes a thinking budget only with a reasoning parser
-    OLD_IMAGES = "old_images"  # one is broken, or they are too many; true of one request only
+    # An earlier image is broken, or there are too many. This is true of one request, not of the
+    # model.
+    OLD_IMAGES = "old_images"
 
 
 _REPORTS = {

@@ -35,7 +35,8 @@ def read_recording(draft: Draft) -> None:
     draft.fields = pick(body, "language", "prompt", "temperature")
     if language := draft.fields.pop("language", "").lower().partition("-")[0]:  # as in en-US
         draft.fields["language"] = language
-    # Only that format tells how long a translated recording was.
+    # Ask for `verbose_json` if the reply needs segments. A translation needs it too, since no other
+    # format gives the recording's length, which we bill.
     is_plain = wanted in ("json", "text") and job.operation == "transcribe"
     draft.fields["response_format"] = "json" if is_plain else "verbose_json"
     draft.reply.echo["task"] = str(job.operation)
@@ -44,7 +45,10 @@ def read_recording(draft: Draft) -> None:
 
 
 def _seconds_of(audio: bytes) -> int:
-    """A file's name and its declared type are never trusted."""
+    """Estimates the recording's length in seconds, and refuses audio that we cannot take.
+
+    The format is recognised from the bytes, never from the file's name or declared type.
+    """
     if len(audio) > MAX_AUDIO_BYTES:
         raise ApiError(413, "request_too_large", f"A recording may have {MAX_AUDIO_BYTES:,} bytes.")
     if not (container := _CONTAINERS.match(audio)):

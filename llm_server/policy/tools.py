@@ -78,7 +78,10 @@ def _as_function(tool: Json, changes: Changes) -> Json | None:
 
 
 def drop_built_in(kind: str, changes: Changes) -> None:
-    """Clients declare these unasked, and work without them."""
+    """Records that a provider's built-in tool, such as web search, was dropped.
+
+    This is not an error, since clients declare such tools by default and work without them.
+    """
     changes.change("tools", f"without the built-in tool '{shorten(kind, 60)}'")
 
 

@@ -22,7 +22,9 @@ def compact(deltas: list[Delta]) -> int:
             delta.embedding = msgspec.Raw(msgspec.json.encode(delta.embedding))
             size += len(delta.embedding)
         for name, values in (logprobs := delta.logprobs or {}).items():
-            if values:  # without its brackets, so that it can stand among its like in one list
+            if values:
+                # Leave out the brackets, so that the pieces of several deltas can be joined into
+                # one list.
                 logprobs[name] = [msgspec.Raw(orjson.dumps(values)[1:-1])]
                 size += len(logprobs[name][0])
     return size

@@ -16,7 +16,10 @@ def new_id() -> str:
 
 
 def tool_name(given: object) -> str:
-    """A call's name as we send it, and take it back. A model can write anything in its place."""
+    """Returns a tool call's name in a form that we also accept back in a later request.
+
+    A model can write anything as the name, so a long one is cut and an empty one is replaced.
+    """
     return given[:MAX_TOOL_NAME] if isinstance(given, str) and given.strip() else "unnamed_tool"
 
 
@@ -34,7 +37,9 @@ class Delta:
     embedding: Any = None  # numbers or base64; or its JSON, unparsed
     made: int | None = None  # the choice's tokens so far, if the engine counts as it goes
     prompt_tokens: int = 0
-    result: Json | UnsetType = UNSET  # of a job that makes no text; while unset, it is not relayed
+    # The structured result of a job such as a rerank or a transcription. If unset, it is left out
+    # of the messages between processes.
+    result: Json | UnsetType = UNSET
 
 
 @dataclass(slots=True)

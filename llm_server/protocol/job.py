@@ -12,7 +12,7 @@ _split_fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode  # the value
 
 
 class Operation(StrEnum):
-    """A kind of job. Each is one row of the ways in which the kinds differ."""
+    """A kind of job. Each member lists its name, and then the four attributes declared below."""
 
     engine_path: str
     input_field: str

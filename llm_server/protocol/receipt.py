@@ -53,7 +53,10 @@ def free_receipt(
     changed: dict[str, str],
     error: Exception | None,
 ) -> Receipt:
-    """The receipt of a request that has cost nothing. Any other error is a client that left."""
+    """Returns the receipt of a request that has cost nothing.
+
+    An `error` that is not an ApiError means that the client disconnected.
+    """
     status, outcome, cause = (499, "aborted", None) if error else (200, "ok", None)
     if isinstance(error, ApiError):
         status, outcome, cause = error.status, error.outcome, shorten(error.message, 300)

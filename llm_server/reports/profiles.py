@@ -49,7 +49,7 @@ _WAITS = {
 
 
 def remaining(state: Json) -> Json:
-    """From the queue's `allowance`."""
+    """Converts the result of `Queue.allowance` to what is left of each limit, by its name."""
     return {
         _ALLOWANCES[name]: {
             "limit": limit,
@@ -89,7 +89,7 @@ def explain_recent(receipts: Sequence[Json]) -> list[str]:
 
 
 def _count(receipts: Sequence[Json]) -> int:
-    """One receipt stands for a whole run of the same refusal."""
+    """Counts the requests behind these receipts. One receipt can stand for many equal refusals."""
     return sum(1 + one.get("repeats", 0) for one in receipts)
 
 
@@ -115,7 +115,10 @@ class Profiles:
         scopes: Sequence[Scope],
         person: User | None = None,
     ) -> Json:
-        """What is left of the tightest limits, and what has been used; or only by that `person`."""
+        """Reports what is left of the user's tightest limits, and what they have used.
+
+        With `person`, the usage figures cover only that person behind the front end.
+        """
         state = self._queue.allowance(user, meter, limits, key_limits, scopes)
         today = day_text(state["today"])
         todays = sorted(usage_rows(today, user, state["usage"]), key=lambda row: row.model)

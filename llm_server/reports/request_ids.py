@@ -10,7 +10,11 @@ _RANDOM_DIGITS = 16
 
 
 def tagged(request_id: str, user: str, secret: bytes, created: int = 0) -> str:
-    """`created` is when the account was made. It tells apart two who held one name in turn."""
+    """Replaces the end of a request id with a keyed hash that identifies its user.
+
+    `created` is when the account was made. It tells a deleted user from a later one of the same
+    name.
+    """
     start, whose = request_id[:_RANDOM_DIGITS], f"{user} {created}" if created else user
     return start + blake2b(f"{start} {whose}".encode(), digest_size=4, key=secret).hexdigest()
 

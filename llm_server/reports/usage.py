@@ -33,7 +33,10 @@ class Report(Iterator[Json]):
 
 
 def rows_of(ledger: Ledger, user: User, first: int, last: int) -> Iterator[UsageRow]:
-    """With what they used through a front end, which is booked under that one."""
+    """Returns a user's usage rows for these days, including their use through front ends.
+
+    That use is recorded under the front end's account, with this user as the row's `person`.
+    """
     through = (
         ledger.usage_between(first, last, one) for one in (user.front_end, *user.front_ends) if one
     )

@@ -43,7 +43,7 @@ class Condition:
 
 
 class AlertWatch:
-    """One process's watch."""
+    """Checks this host, Redis and the engines for problems, and sends alerts about them."""
 
     def __init__(self, store: Store, source: ConfigSource) -> None:
         self._store = store

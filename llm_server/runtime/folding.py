@@ -1,7 +1,8 @@
-"""When a trouble is worth a message. No I/O.
+"""Decides when a problem is worth an alert. No I/O.
 
-Its beginning and its end are told once they have lasted. One that comes back soon after is only
-counted, unless it then stays.
+The start and the end of a problem are each reported once they have lasted for a while. If the
+problem returns within FOLD_SECONDS of its alert, it is only counted, unless it then lasts for
+STAYS_SECONDS.
 """
 
 import math
@@ -22,7 +23,11 @@ class Trouble:
     repeats: int = 0  # beginnings that were not told
 
     def note(self, present: bool, now: float, patience: float) -> int | None:
-        """If the present state is to be told now, the number of repeats that go with it."""
+        """Records whether the problem is present, and decides whether to send an alert now.
+
+        Returns None for no alert, and otherwise the number of unreported repeats to mention.
+        `patience` is the seconds that a change must last before it is reported.
+        """
         if present != self.present:
             self.repeats += self.present and not self.told and now - self.since >= patience
             self.present, self.since = present, now

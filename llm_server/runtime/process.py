@@ -98,9 +98,11 @@ class Process:
     def drain(
         self, busy: Callable[[], object] = bool, may_linger: Callable[[], bool] = bool
     ) -> None:
-        """Serves what it has while it `may_linger`.
+        """Finishes this process's work before it exits.
 
-        Then it turns waiting requests away, and gives running ones the grace period.
+        While `may_linger()` is true, as after a reload, it keeps serving until it has been idle for
+        LINGER_SECONDS. Then it turns waiting requests away, and gives running ones the grace
+        period. `busy()` says whether the caller has other work in progress.
         """
         self.draining = not may_linger()
         self.fleet.stop_taking_jobs()

@@ -1,7 +1,8 @@
 """What a web or worker process tells its supervisor, and how it is told to end.
 
 SIGTERM asks for a drain: waiting requests are turned away, and running ones get the grace period.
-After RETIRE it asks to finish them all, since a successor has taken over. A second one drains.
+If the RETIRE signal came first, a successor has taken over, and SIGTERM asks the process to finish
+all its requests instead. A second SIGTERM then starts the drain.
 """
 
 import os

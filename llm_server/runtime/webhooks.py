@@ -31,7 +31,7 @@ class Alert:
 
 
 def host_of(webhook: Webhook) -> str:
-    """All that may be shown of it: the rest of its URL is a secret."""
+    """The webhook's host name. Only this may be shown, since the rest of the URL is a secret."""
     return urlsplit(webhook.url).hostname or ""
 
 

@@ -14,7 +14,11 @@ class WaitDeadline:
     __slots__ = ("_engine_needed_by", "_seconds_for_loading", "limit")
 
     def __init__(self, settings: QueueSettings, streams: bool, max_wait: float | None) -> None:
-        """`max_wait` is the client's own limit. A plain request's is short, as it sends nothing."""
+        """`max_wait` is the client's own limit on waiting, if it gave one.
+
+        A request that does not stream has a shorter limit, because its client receives nothing
+        while it waits.
+        """
         self.limit = min(
             settings.max_wait_seconds,
             math.inf if streams else settings.max_plain_wait_seconds,
@@ -33,7 +37,7 @@ class WaitDeadline:
         self.limit += allowed
 
     def expect_an_engine(self, now: float) -> None:
-        """Its engine has failed. Unless one is up again soon, there is no use in waiting."""
+        """Notes that the request's engine failed: it now gives up unless one is up again soon."""
         self._engine_needed_by = now + RETRY_WAIT_SECONDS
 
     def engine_is_coming(self) -> None:

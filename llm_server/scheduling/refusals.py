@@ -46,7 +46,7 @@ _WAIT_AND_RETRY = {
 
 
 def duration_text(seconds: float) -> str:
-    """Never less than it is."""
+    """A duration in words, such as "3 hours", always rounded up."""
     for size, unit in ((86400, "days"), (3600, "hours"), (60, "minutes")):
         if seconds > 2 * size:
             return f"{math.ceil(seconds / size)} {unit}"
@@ -70,7 +70,10 @@ def not_loaded() -> ApiError:
 
 
 def explain(refusal: Refusal, plan: Plan, key: str = "") -> ApiError:
-    """`key` is the name by which its owner knows the key."""
+    """Turns the queue's refusal into the error for the client.
+
+    `key` is the name by which the API key's owner knows that key.
+    """
     cause, limit, job = refusal.cause, math.ceil(refusal.limit), plan.job
     if cause == "audio_seconds_per_day" and not refusal.wait:
         return invalid(

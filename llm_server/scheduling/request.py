@@ -86,7 +86,7 @@ class QueuedRequest:
 
     @property
     def model(self) -> Model | None:
-        """As it is on offer now."""
+        """The request's model in the current catalog, or None if it is no longer offered."""
         return self._host.catalog.find(self._model.id, ())
 
     @property
@@ -184,7 +184,7 @@ class QueuedRequest:
             job = None
 
     def bill(self, error: Exception | None) -> Settlement:
-        """What it would cost if it ended so."""
+        """The settlement for this request if it ended now with `error` (None for success)."""
         return self._bill(*self._ending(error))
 
     def settle(self, error: Exception | None, receipt: Receipt) -> Allowance:
@@ -210,7 +210,10 @@ class QueuedRequest:
         return left or self._left_after(settlement, now)
 
     def settle_quietly(self, settlement: Settlement) -> None:
-        """With no receipt: it is one of a batch's many lines, or another ticket takes its place."""
+        """Settles the request without storing a receipt.
+
+        This is for the lines of a batch, and for a request that goes on under another ticket.
+        """
         self._tickets.settle(self._ticket, settlement, b"")
 
     def _wait(self, check_caller: Callable[[], object]) -> Generator[list[Delta], None, Grant]:
@@ -272,8 +275,9 @@ class QueuedRequest:
 
     def _job_for(self, grant: Grant) -> Job:
         job = self._batches.next(grant.parts)
-        # Only a stream shows the first token. A bulky reply is read in pieces. And a request that
-        # the pacer may rest must pay for the tokens that we saw, not for its time.
+        # Ask the engine for a stream, even if the client did not, in three cases: the queue wants
+        # to hear of the first token; the reply is large and should be read in pieces; or the pacer
+        # may pause the request, which must then be billed by the tokens we saw and not by its time.
         may_rest = grant.paced and bool(grant.priority)
         wants_stream = grant.prompt_lanes > 0 or self._bulky or may_rest
         stream = job.stream or (self._can_stream and wants_stream)
@@ -299,7 +303,10 @@ class QueuedRequest:
             self._tickets.first_token(self._ticket)
 
     def _confirm_quirks(self) -> None:
-        """The engine took the changed job, so those changes were needed. X-Strict refuses them."""
+        """Records the quirks that retries worked around, once the engine has accepted the job.
+
+        Each is reported as a change to the request, which raises an error under X-Strict.
+        """
         while self._retries.quirks:
             quirk = self._retries.quirks.pop()
             if quirk is not Quirk.OLD_IMAGES:
@@ -338,7 +345,8 @@ class QueuedRequest:
         self._running = None
         self._retries.start_over()
         self._timing.end_call(time.monotonic(), reached=fault.reached)
-        # On its slots, so that an engine which is full or gone is not asked again at once.
+        # Pause while the ticket still holds its slots, so that an engine that is full or gone is
+        # not asked again at once.
         gevent.sleep(retry.pause_seconds)
         now = time.monotonic()
         if isinstance(fault, EngineBusyError):
@@ -386,7 +394,10 @@ class QueuedRequest:
         return bill(spec.id, end, calls, weight, spec.lane == "idle")
 
     def _left_after(self, settlement: Settlement, now: float) -> Allowance:
-        """As at admission, with the charge in place of the reservation."""
+        """Estimates what is left of the limits without asking Redis.
+
+        It takes the figures from admission, and replaces the reservation with the real charge.
+        """
         spec, left = self._ticket.spec, {}
         reserved = spec.prompt + spec.output * spec.sequences if spec.lane == "main" else 0
         passed = round((now - self._timing.arrived) * 1000)

@@ -56,7 +56,10 @@ class Retries:
         self.quirks.clear()
 
     def after(self, error: Exception, job: Job) -> Retry | None:
-        """None if the error is final. Ask only while the client has none of the call's output."""
+        """Decides how to retry after a failed call. Returns None if the error is final.
+
+        Call it only while none of the call's output has been sent to the client.
+        """
         if self._remedies < MAX_REMEDIES and (changed := self._remedy(error, job)):
             self._remedies += 1
             return Retry(changed)
@@ -84,7 +87,11 @@ class Retries:
         return None
 
     def _guess(self, refusal: str, job: Job) -> Job | None:
-        """A template refuses in its own words, so each change that could help is tried."""
+        """Returns the job with the next change that might avoid this refusal, or None.
+
+        Each chat template words its refusals differently. So unless the message names the problem,
+        the changes that could help are tried one after another.
+        """
         limit = _IMAGE_LIMIT.search(refusal)
         self._most_images = int(limit[1]) if limit else 0
         refusal = _ADDRESS.sub("", refusal)
@@ -113,7 +120,10 @@ class Retries:
 
 
 def _shortened(job: Job, error: ContextError) -> Job | None:
-    """For engines that refuse an output limit which does not fit beside the prompt."""
+    """Returns the job with an output limit that fits the context, or None if there is none.
+
+    Some engines refuse a limit that does not fit beside the prompt, rather than lowering it.
+    """
     if error.room is None:
         # A chat with no limit gets all that fits, which is less than the limit that was refused.
         unbounded = error.blames_output and job.operation is Operation.CHAT

@@ -85,9 +85,10 @@ class Tickets:
         self._send_requeue(ticket)
 
     def settle(self, ticket: Ticket, settlement: Settlement, receipt: bytes) -> Allowance | None:
-        """If Redis is away, the heartbeat sends it again.
+        """Ends a ticket and sends its settlement. Returns what is left of the limits, if known.
 
-        A request that ended well does not wait for Redis's answer, and gets None.
+        If Redis is unreachable, the heartbeat sends the settlement again. A request that ended well
+        does not wait for Redis's answer, and gets None.
         """
         ticket_id = ticket.spec.id
         del self.live[ticket_id]
@@ -100,7 +101,10 @@ class Tickets:
         return self._send_settlement(ticket, settlement, receipt)
 
     def heartbeat(self) -> str | None:
-        """Returns the version of the engines' list."""
+        """Reports this process's tickets to Redis, and resends whatever Redis has missed.
+
+        Returns the version of the engine list.
+        """
         for owed in list(self._unsettled.values()):
             with surviving("a settlement"):  # one that fails must not cost the process its lease
                 self._send_settlement(*owed)
@@ -128,7 +132,11 @@ class Tickets:
         self.queue.restore(ticket.spec, ticket.engine, parts, ticket.begun)
 
     def _send_requeue(self, ticket: Ticket) -> None:
-        """If it is lost, a heartbeat brings the old grant again, and `grant` notices."""
+        """Asks Redis to put the ticket back in line.
+
+        If the command is lost, a heartbeat delivers the old grant again. `grant` then sees the
+        outdated attempt number and marks the requeue to be sent again.
+        """
         ticket.requeue_owed = False
         with suppress(StoreUnavailableError):
             self.queue.requeue(ticket.spec.id, ticket.spec.attempt, ticket.next_batch)
@@ -136,7 +144,11 @@ class Tickets:
     def _send_settlement(
         self, ticket: Ticket, settlement: Settlement, receipt: bytes
     ) -> Allowance | None:
-        """Redis remembers a settled ticket for as long as heartbeats list it, and restores none."""
+        """Sends a pending settlement. If Redis has lost the ticket, restores it and settles again.
+
+        This cannot charge twice: Redis remembers a settled ticket for as long as heartbeats list
+        it, and refuses to restore it.
+        """
         left, owed = None, self._unsettled
         with suppress(StoreUnavailableError):
             if ticket.spec.id in owed:

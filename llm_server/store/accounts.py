@@ -24,12 +24,15 @@ def id_of_hash(digest: str) -> str:
 
 
 def user_id(name: str) -> str:
-    """Names are people's text, so Redis keys hold this in their place. Letter case is ignored."""
+    """The id for a user name: a short hash of it, ignoring letter case.
+
+    Names are arbitrary text, so Redis keys contain the id instead.
+    """
     return id_of_hash(hash_secret(name.casefold()))
 
 
 def has_passed(end: int | None, now: float) -> bool:
-    """An end of None never comes."""
+    """Whether the time `end` has been reached. None means that there is no end."""
     return end is not None and end <= now
 
 
@@ -110,7 +113,10 @@ class Key:
 
     @property
     def meter(self) -> str:
-        """What its limits and networks are counted under; rotating a key resets nothing."""
+        """The id under which this key's limits and networks are counted.
+
+        A rotated key keeps the id of the original, so rotation resets no count.
+        """
         return self.lineage or self.id
 
 
@@ -143,7 +149,11 @@ Record = TypeVar("Record", User, Key, Invite)
 
 
 def encode_record(record: User | Key | Invite) -> bytes:
-    """Newer fields are left out while unused, so that a host of an earlier release can read it."""
+    """Encodes a record as JSON for Redis.
+
+    Keyword-only fields were added in later releases. They are left out while they are empty, so
+    that a host on an earlier release can still read the record.
+    """
     newer = {one.name for one in fields(record) if one.kw_only}
     stored = {name: one for name, one in vars(record).items() if one or name not in newer}
     if "first_name" in stored:  # such a host takes the id from `name`
@@ -203,7 +213,7 @@ class Accounts:
         return _decode_user(record) if record else None, (version or b"").decode()
 
     def users(self) -> list[User]:
-        """With the people whom front ends have lately named."""
+        """All users, including the people whom front ends have recently named."""
         records = self._store.scan_hash("people") | self._store.scan_hash("users")
         return list(map(_decode_user, records.values()))
 
@@ -213,7 +223,7 @@ class Accounts:
         return str(renamed.decode()) if renamed else user_id(name)
 
     def see_person(self, person: User) -> User:
-        """Notes that a front end has named them. Returns their account, if staff changed it."""
+        """Records that a front end has named this person, and returns their stored account."""
         arguments = {"user": person.id, "record": encode_record(person).decode()}
         return _decode_user(self._store.run("see_person", arguments)["record"])
 
@@ -319,7 +329,10 @@ class Accounts:
         return bool(used <= most)
 
     def count_attempt(self, kind: str, address: str, limit: int, seconds: int) -> float | None:
-        """The seconds to wait, if this address has now made too many attempts."""
+        """Counts one attempt from this address, such as a failed sign-in.
+
+        Returns the seconds to wait if the address is over the limit, and otherwise None.
+        """
         name = f"{kind}:{self._store.disguise(address)}"
         result = self._store.run(
             "count_attempt",

@@ -182,7 +182,8 @@ class Pipeline:
         self._wanted.set()
 
     def _keep_sending(self) -> None:
-        # One greenlet for good, since each new one maps and unmaps memory for its frames.
+        # One long-lived greenlet sends everything, because each new greenlet would map and unmap
+        # memory for its frames.
         while True:
             while not self._pending:
                 self._wanted.clear()
@@ -254,7 +255,11 @@ class Pipeline:
 
 
 def listen(url: str, channels: Sequence[str], receive: Callable[[bytes], None]) -> None:
-    """Runs for ever. What is sent while Redis is away is lost; b"subscribed" marks its return."""
+    """Subscribes to the channels and passes each message to `receive`. It never returns.
+
+    Messages sent while the connection is down are lost. `receive` gets b"subscribed" after each
+    connection, so that the caller can catch up.
+    """
     while True:
         link = None
         try:

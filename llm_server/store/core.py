@@ -136,7 +136,7 @@ class Store:
         return int(self.call("TIME")[0]) // DAY_SECONDS
 
     def tell(self, process: str, message: bytes) -> "AsyncResult[Any]":
-        """The result is the number of listeners."""
+        """Publishes a message to one process's inbox. The result is the number of listeners."""
         return self.send("PUBLISH", f"{self.prefix}inbox:{process}", message)
 
     def listen(self, receive: Callable[[bytes], None]) -> None:
@@ -151,5 +151,5 @@ def as_dict(flat: list[bytes]) -> dict[str, bytes]:
 
 
 def without_none(values: Json) -> Json:
-    """Lua reads JSON's null as a value that is true."""
+    """Drops the None values, because Lua decodes JSON's null as a value that counts as true."""
     return {name: value for name, value in values.items() if value is not None}

@@ -4,7 +4,7 @@ from llm_server.store.core import Store
 
 
 def offer_job(store: Store, job_id: str, worker: str, engine: str, job: bytes) -> bool:
-    """False if that worker is not listening."""
+    """Offers a job to a worker process. Returns False if that worker is not listening."""
     return bool(
         store.run("offer_job", {"id": job_id, "worker": worker, "engine": engine}, job)["heard"]
     )

@@ -55,7 +55,12 @@ def usage_rows(day: str, user: str, fields: Mapping[str, bytes | str]) -> list[U
 
 
 def _without_doubles(rows: list[UsageRow]) -> list[UsageRow]:
-    """A request is counted with its details and without, so the first is taken from the second."""
+    """Removes double counting from one user's rows for a day.
+
+    Each request is counted in a plain row (key and model) and in a detailed row (also tier, group
+    and person). This subtracts the detailed counts from the plain rows, and drops the plain rows
+    that become empty.
+    """
     plain = {(row.key, row.model): row for row in rows if row.tier is None}
     detailed = [row for row in rows if row.tier is not None]
     for row in detailed:
@@ -111,7 +116,10 @@ class Ledger:
         return ((name, next(hashes) + next(hashes)) for name in names)
 
     def usage_keys(self, name: str) -> tuple[str, str]:
-        """The second has the fields with details. Hosts of earlier releases know only the first."""
+        """The Redis keys of the plain and the detailed usage hash for "DAY:USER".
+
+        Hosts on earlier releases know only the plain one.
+        """
         return f"{self._prefix}usage:{name}", f"{self._prefix}usage_details:{name}"
 
     def prune_usage(self, keep_days: int) -> None:
@@ -169,7 +177,7 @@ class Ledger:
         return found
 
     def anonymous_users(self) -> Iterator[str]:
-        """Those who have receipts. They have no account that would list them."""
+        """The ids of anonymous users, found by their receipts because they have no accounts."""
         cursor, start = None, f"{self._prefix}receipts:"
         while cursor != b"0":
             pattern = f"{start}anonymous-*"
@@ -190,7 +198,7 @@ class Ledger:
         return list(map(orjson.loads, reversed(samples)))
 
     def add_counts(self, counts: Mapping[str, float], batch: str | None = None) -> None:
-        """Sent again with the same `batch`, it adds nothing."""
+        """Adds counts to the shared metrics. Repeating the last `batch` id adds nothing."""
         self._store.run("add_counts", {"counts": counts, "batch": batch or new_id()})
 
     def counts(self) -> dict[str, float]:

@@ -57,7 +57,7 @@ class TicketSpec:
     least_output: int | None = None
     chat: bool | None = None  # as admission found
     scopes: Sequence[Scope] | None = None
-    person: str | None = None  # the id of that one of its scopes
+    person: str | None = None  # the id of its person scope, if a front end named a person
     stoppable: bool | None = None  # its client gets nothing before the end, so it can start anew
     in_batch: bool | None = None  # a line of a batch. It counts as no request against any limit
     audio_seconds: int | None = None  # as estimated
@@ -189,14 +189,20 @@ class Queue:
         return Admission(**result)
 
     def settle(self, settlement: Settlement, receipt: bytes) -> Allowance | None:
-        """None if Redis has no such ticket."""
+        """Ends a ticket and charges for it. Returns what is left of the user's limits.
+
+        Returns None if Redis has no such ticket, because it was lost or is already settled.
+        """
         left: Allowance | None = self.run("settle", settlement, receipt).get("left")
         return left
 
     def start_settling(
         self, settlement: Settlement, receipt: bytes, on_settled: Callable[[], object]
     ) -> None:
-        """Returns once the script is sent, so that it is ahead of the client's next request."""
+        """Sends a settlement without waiting for the answer; `on_settled` is called on success.
+
+        It returns once the script is sent, so Redis gets it before the client's next request.
+        """
         self._start(
             "settle", settlement, receipt, then=lambda end: "missing" in end or on_settled()
         )
@@ -207,20 +213,29 @@ class Queue:
         self.run("charge_line", {"ticket": ticket.as_stored(), "settlement": settlement})
 
     def first_token(self, ticket_id: str, attempt: int, prompt_tokens: int) -> None:
-        """Waits for no answer: the token is on its way to a client."""
+        """Tells Redis that a ticket's prompt has been read.
+
+        It does not wait for the answer, which would delay the client's first token.
+        """
         self._start("first_token", {"id": ticket_id, "attempt": attempt, "prompt": prompt_tokens})
 
     def dispatch(self) -> None:
         self.run("dispatch", {})
 
     def refuse(self, user: str, version: str | None, receipt: bytes, count: int = 1) -> bool:
-        """The receipt stands for `count` refusals. False if the version is stale."""
+        """Stores one receipt for `count` refused requests.
+
+        Returns False, and stores nothing, if `version` is no longer the account's version.
+        """
         return self.refuse_with_limits(user, version, receipt, {"count": count}) is not None
 
     def refuse_with_limits(
         self, user: str, version: str | None, receipt: bytes, limits: Json
     ) -> Allowance | None:
-        """Also reads what is left of `limits`, given as for `allowance`. None if it is stale."""
+        """Like `refuse`, but returns what is left of the limits, or None if `version` is stale.
+
+        `limits` holds the script's further arguments: key, limits, key_limits and scopes.
+        """
         arguments = without_none({"user": user, "version": version, "count": 1, **limits})
         answer = self.run("refuse", arguments, receipt)
         return None if "stale" in answer else answer.get("left") or {}
@@ -236,9 +251,10 @@ class Queue:
         self.run("restore", {"ticket": ticket.as_stored(), **running})
 
     def heartbeat(self, live: Mapping[str, int | None]) -> tuple[list[str], str | None]:
-        """`live` has each ticket's tokens so far, or None if it waits.
+        """Renews this process's lease, and makes Redis agree with its live tickets.
 
-        Returns the live tickets that Redis lacks, and the version of the engines' list.
+        `live` maps each ticket's id to its output tokens so far, or to None if it is waiting.
+        Returns the ids of the live tickets that Redis lacks, and the version of the engine list.
         """
         times = {"lease": LEASE_SECONDS * 1000, "interval": HEARTBEAT_SECONDS * 1000}
         result = self.run("heartbeat", {"live": live, **times})
@@ -263,7 +279,10 @@ class Queue:
         return self.run("snapshot", {"tickets": tickets, "cursor": "0"})
 
     def all_tickets(self) -> Iterator[Json]:
-        """Each with `seconds` since its admission. Read in pages, so they are not of one moment."""
+        """Yields every ticket, with the `seconds` since its admission added.
+
+        The tickets are read in pages, so they are not a snapshot of one moment.
+        """
         cursor, seen = None, set()
         while cursor != "0":
             page = self.run("snapshot", {"tickets": 200, "cursor": cursor or "0"})

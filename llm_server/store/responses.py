@@ -66,7 +66,7 @@ class KeptResponses:
     def keep(
         self, key: ResponseKey, output: bytes, given: bytes, limits: ResponsesSettings
     ) -> bool:
-        """False if it is too large."""
+        """Stores a response's sealed output and input (`given`). False if they are too large."""
         arguments = {
             "user": key.user,
             "id": key.request_id,
@@ -83,7 +83,7 @@ class KeptResponses:
         return key.unseal(part, sealed) if sealed else None
 
     def renew(self, user: str, parts: Collection[tuple[ResponseKey, Part]], seconds: float) -> None:
-        """With 0 seconds, they are forgotten."""
+        """Keeps these parts for `seconds` from now. With 0 seconds, it deletes them."""
         ids = [f"{key.request_id}:{part}" for key, part in parts]
         arguments = {"user": user, "ids": ids, "milliseconds": round(seconds * 1000)}
         self._store.run("renew_responses", arguments)

@@ -15,7 +15,10 @@ CLAIM_SECONDS = 60
 
 
 class SignInTokens:
-    """Encrypted with the provider's client secret, which is in the config and not in Redis."""
+    """Each member's token from their sign-in provider, and when to check the member again.
+
+    Tokens are encrypted with the provider's client secret, which is in the config and not in Redis.
+    """
 
     def __init__(self, store: Store) -> None:
         self._store = store
@@ -45,7 +48,11 @@ class SignInTokens:
         self._store.call("DEL", f"{self._store.prefix}recheck:{user}")
 
     def claim_due(self) -> str | None:
-        """One process gets each user: a refresh token that is used twice is revoked."""
+        """Claims one user whose recheck is due and returns their id, or None if there is none.
+
+        Only one process gets each user, because a provider revokes a refresh token that is used
+        twice.
+        """
         for found in self._store.call("ZRANGEBYSCORE", self._due, 0, time.time(), "LIMIT", 0, 20):
             user = found.decode()
             claim = f"{self._store.prefix}recheck:{user}"

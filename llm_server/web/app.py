@@ -71,10 +71,13 @@ def _started_app() -> Flask:
     app.extensions["llm_server.drain"] = drain
     process.start(serves_clients=True)
     service.start_upkeep()
-    # While a thread parses a large body, the loop waits this long for its turn after each syscall.
+    # Switch threads more often. While a thread parses a large body, the event loop has to wait up
+    # to this long for the GIL after each system call.
     sys.setswitchinterval(0.0002)
     gc.freeze()  # what start-up made lives for ever, and need not be scanned again
-    gc.set_threshold(20_000)  # requests are freed by their counts; the default scans live ones
+    # Collect garbage less often. Reference counting frees finished requests, so with the default
+    # threshold the collector would mostly scan live ones.
+    gc.set_threshold(20_000)
     return app
 
 

@@ -26,9 +26,12 @@ keepalive = 75  # longer than nginx keeps an idle connection; also the time to s
 graceful_timeout = int(_config.shutdown_grace_seconds) + 5
 control_socket_disable = True
 forwarder_headers = ""  # else a header could change the path behind nginx's back
-forwarded_allow_ips = "*"  # all that this leaves to a header is the scheme in its own snippets
+# This is safe: with no forwarder headers, a client can set only the scheme, which affects just the
+# example URLs shown to that client.
+forwarded_allow_ips = "*"
 loglevel = "warning"
-if LISTENER_VARIABLE in os.environ:  # `serve` keeps the port open, and the time
+if LISTENER_VARIABLE in os.environ:
+    # Under `serve`, the supervisor owns the listening socket and enforces the shutdown deadline.
     bind, graceful_timeout = f"fd://{os.environ[LISTENER_VARIABLE]}", 2**31
 
 
@@ -61,7 +64,11 @@ def post_worker_init(worker: Any) -> None:
 
 
 def worker_exit(server: Any, worker: Any) -> None:
-    """gunicorn ends with the last connection, but jobs of other fronts may still run here."""
+    """Waits for this worker's drain to finish before the process exits.
+
+    gunicorn exits when its last connection closes, but this process may still be running jobs for
+    requests that other web processes received.
+    """
     if hasattr(worker, "draining") and sys.exc_info()[0] is SystemExit and not worker.alive:
         with suppress(SystemExit):
             worker.exiting.join()

@@ -1,4 +1,7 @@
-"""vLLM lowers an output limit that does not fit, silently. A strict client asked to be told."""
+"""Refuses an X-Strict request whose prompt and output limit do not fit the context.
+
+vLLM would silently lower the output limit, and a strict client has asked to be told.
+"""
 
 from collections.abc import Iterator
 from dataclasses import replace

@@ -10,6 +10,10 @@ def crashed(error: Exception, request_id: str) -> ApiError:
 
 
 def release_frames(error: BaseException | None) -> None:
-    """An error's frames hold the request's body, in cycles that only a rare collection frees."""
+    """Drops the tracebacks of an error and of those in its context, to free memory.
+
+    Their frames hold the request's body in reference cycles, which would otherwise stay until the
+    next full garbage collection.
+    """
     while error:
         error.__traceback__, error = None, error.__context__

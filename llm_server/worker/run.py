@@ -100,7 +100,11 @@ class JobRun:
             )
 
     def _rendered(self, job: Job) -> Job:
-        """A chat whose template the engine would not use by itself: an adapter's, or any."""
+        """Returns the job with a chat template that the engine would not apply by itself.
+
+        That is an adapter's own template, or the model's if the engine has no chat route. The
+        template is sent with the job if the engine accepts one, and is otherwise rendered here.
+        """
         engine, abilities = self._engine, self._engine.abilities
         if job.read("prompt"):  # a count of a plain prompt
             return job
@@ -116,7 +120,11 @@ class JobRun:
         return job
 
     def _note_unseen_work(self, job: Job, started: float, heard_at: float | None) -> None:
-        """A client that left a silent call pays by time, but only while the engine was working."""
+        """Estimates how long the engine generated unseen tokens for a client that has left.
+
+        The result goes in `usage.unseen_seconds`, which is billed by time. Only time in which the
+        engine was making progress counts.
+        """
         engine, usage, now = self._engine, self._usage, time.monotonic()
         rest = engine.longest_rest(job)
         if heard_at and now - heard_at < NORMAL_GAP_SECONDS + rest:
@@ -139,7 +147,11 @@ class JobRun:
         usage.reasoning, usage.audio_seconds = totals.reasoning, totals.audio_seconds
 
     def _uncounted_prompt(self, job: Job) -> int:
-        """Most engines count only at a reply's end, which a stop of ours cuts off."""
+        """Counts or estimates the prompt's tokens when the engine gave no count.
+
+        Most engines report counts only at the end of a reply, which we never see if we end the
+        reply at a stop string ourselves.
+        """
         prompt = job.read("prompt").get("prompt") if job.tokenizer else None
         if job.tokenizer and isinstance(prompt, str):
             return count_tokens(job.tokenizer, prompt, self._cancellation)

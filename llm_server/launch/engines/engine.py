@@ -41,7 +41,9 @@ STOP_SECONDS = 10.0
 UNMEASURED_LOAD_SECONDS = 60.0
 _STALE_REPORT_SECONDS = 2.0  # until then, "up" may be said of the process before this one
 _WELL_AFTER_SECONDS = 3.0  # longer than the watch for alerts takes to look
-_PORTS = range(61000, 65536)  # Linux lends no connection these, so ours stays free while it sleeps
+# By default Linux gives outgoing connections no port in this range, so an engine's port stays free
+# while the engine is not running..
+_PORTS = range(61000, 65536)
 
 _IN_THE_PACER = 'pacer/vllm_adapter.py", line'  # in a traceback
 
@@ -153,7 +155,11 @@ class LaunchedEngine:
         return changed + (["adapters"] if set(sources) - set(self.state.adapters) else [])
 
     def tend(self, card: EngineCard | None, restart_after: float, may_start: bool = True) -> None:
-        """`card` is None while there is no word on its health."""
+        """Looks after the process once: notes its end, checks its health, or starts it if due.
+
+        `card` is what workers have published about the engine, or None if that is not known. The
+        process is killed once it has been down for `restart_after` seconds.
+        """
         state = self.state
         state.known_down = state.known_down or bool(card and not card.up)
         if (status := self.child.reap()) is not None:
@@ -169,7 +175,10 @@ class LaunchedEngine:
                 self._note_failure(str(error), hopeless=True)
 
     def _has_planned(self) -> bool:
-        """Works out vLLM's command in a thread, so that a slow hub holds up nothing else."""
+        """Returns whether vLLM's command line is ready, and starts working it out if needed.
+
+        The work runs in a thread, so that a slow model hub does not block the supervisor.
+        """
         state, port = self.state, self.url.rpartition(":")[2]
         if self._planning is None:
             choices = list(state.given_up), state.most_sequences
@@ -247,7 +256,7 @@ class LaunchedEngine:
         _log.warning("%s is started again without %s: %s", self.child.name, names, cause)
 
     def _empty_metrics_folder(self) -> None:
-        """Else vLLM would report the counts, and the pacer, of its earlier runs."""
+        """Deletes old metric files, or vLLM would report counts and pacer states of past runs."""
         folder = _metrics_folder(self._config, self.state.name)
         if self.state.child.env.get(METRICS_VARIABLE) == str(folder):
             shutil.rmtree(folder, ignore_errors=True)
@@ -263,7 +272,7 @@ class LaunchedEngine:
 
 
 def _in_a_thread(work: Callable[[], VllmStart]) -> Future[VllmStart]:
-    """Unlike an executor's thread, this one does not keep the supervisor from ending."""
+    """Runs `work` in a daemon thread. An executor's thread would delay the supervisor's exit."""
     future: Future[VllmStart] = Future()
 
     def run() -> None:

@@ -55,7 +55,10 @@ class EngineSet:
         }
 
     def configure(self, config: Config) -> None:
-        """Raises LaunchError, and changes nothing, if a new engine cannot be launched at all."""
+        """Applies a new config: adds new engines, retires removed ones, and updates the rest.
+
+        Raises LaunchError, and changes nothing, if a new engine cannot be launched at all.
+        """
         current = self.current
         wanted = {name: one for name, one in config.engines.items() if one.launch}
         added = [self._new(name, config) for name in wanted if name not in current]
@@ -77,7 +80,7 @@ class EngineSet:
                     _log.warning(text, name, ", ".join(pending))
 
     def publish(self, registry: Registry) -> None:
-        """Also learns what waits for each engine."""
+        """Publishes each engine's status to Redis, and reads back the demand for each."""
         self._demands = {}
         statuses = {one.id: (self._status(one), one.state.restart_seen) for one in self._engines}
         if statuses:
@@ -92,7 +95,11 @@ class EngineSet:
         ]
 
     def restart(self, engine: LaunchedEngine, refusal: str = "") -> None:
-        """With a `refusal`, that is the answer, and the engine stays as it is."""
+        """Carries out the operator's request to restart an engine.
+
+        `refusal` is why the edited config was rejected, if it was. It is then reported as the
+        failure, and the engine keeps running unchanged.
+        """
         engine.state.restart_seen = self._demands[engine.id].restart
         if refusal:
             engine.state.fail(refusal)
@@ -181,7 +188,12 @@ class EngineSet:
             engine.child.ask_to_stop(STOP_SECONDS)
 
     def _may_start(self, engine: LaunchedEngine) -> bool:
-        """Not while the GPU's memory may be taken by an engine that is giving it up."""
+        """Whether this engine's process may be started now.
+
+        It must wait while the GPU's memory may still be held by another engine: one of its swap
+        group, the one that it replaces, or (on its first start) one that was removed from the
+        config.
+        """
         group, current = engine.settings.swap_group, self.current
         if engine.state.replaced or (engine.state.phase is Phase.FAILED and group):
             return False

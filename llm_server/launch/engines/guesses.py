@@ -24,7 +24,7 @@ _MAMBA_BLOCKS = re.compile(r"exceeds available Mamba cache blocks \((\d+)\)")
 
 
 def guesses_for(model: ModelTraits, launch: Launch) -> dict[str, list[str]]:
-    """All but the pacer, which pacing.py adds."""
+    """The guesses that suit this model, as flags by name. The pacer's come from pacing.py."""
     guesses: dict[str, list[str]] = {}
     if launch.values_of("--config") is not None:  # our flags would win over that file's
         return guesses
@@ -54,6 +54,10 @@ def to_give_up(in_use: Collection[str], cause: str, has_remedy: bool) -> list[st
 
 
 def most_sequences(cause: str) -> int | None:
-    """A model with Mamba layers needs a block of its cache for each sequence that it may run."""
+    """The highest --max-num-seqs that vLLM allows, if its start failed for that reason.
+
+    A model with Mamba layers needs one cache block for each sequence that it may run, and vLLM's
+    error says how many blocks there are.
+    """
     found = _MAMBA_BLOCKS.search(cause)
     return int(found[1]) if found else None

@@ -1,7 +1,8 @@
-"""Whose turn it is among the engines of one swap group. No I/O.
+"""Decides which engine of a swap group (engines that share a GPU) is loaded. No I/O.
 
-The loaded engine stays until another is wanted, and then until its stay is over or it has been idle
-for half a stay. The next is the one that has been wanted longest, so steady traffic starves nobody.
+An engine's *stay* is the time for which it may keep the GPU once it is up. The loaded engine gives
+way only when requests wait for another, and either its stay is over or it has been idle for half a
+stay. The engine that has been wanted longest is next, so steady traffic starves none.
 """
 
 from collections.abc import Sequence

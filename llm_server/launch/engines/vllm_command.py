@@ -45,7 +45,10 @@ def plan_start(
     given_up: Collection[str] = (),
     most_sequences: int | None = None,
 ) -> VllmStart:
-    """It reads the model's files, so it may take a minute."""
+    """Works out the command line and environment for a vLLM.
+
+    It reads the model's files, perhaps from a hub, so it may take a minute.
+    """
     vllm = find_vllm(launch)
     command, env = _program(vllm, launch.model)
     model = read_traits(launch, vllm.python)
@@ -101,7 +104,11 @@ def _program(vllm: Installation, model: str) -> tuple[list[str], dict[str, str]]
 
 
 def _is_chunked(model: ModelTraits, launch: Launch, config: Config) -> bool:
-    """An encoder must read a prompt whole. vLLM would cut it all the same, or refuse to start."""
+    """Whether this model's prompts may be read in chunks.
+
+    An encoder must read each prompt whole. Given the flags for chunks, vLLM would split its prompts
+    anyway, or refuse to start.
+    """
     task = next((config.models[name].task for name in launch.names if name in config.models), None)
     ruled_out = any(launch.values_of(flag) is not None for flag in _FLAGS_AGAINST_CHUNKS)
     if ruled_out or launch.values_of("--runner") == ["pooling"]:
@@ -110,7 +117,11 @@ def _is_chunked(model: ModelTraits, launch: Launch, config: Config) -> bool:
 
 
 def _lora_flags(launch: Launch, sources: list[str], max_adapters: int, python: str) -> list[str]:
-    """vLLM's defaults run one adapter at a time, so a second starves, and refuse ranks over 16."""
+    """The --max-loras and --max-lora-rank flags that these adapters need.
+
+    By default vLLM runs one adapter at a time, which starves a second one, and refuses ranks over
+    16.
+    """
     adapters = read_files([(source, "adapter_config.json") for source in sources], launch, python)
     rank = max(
         max([one.get("r", UNKNOWN_LORA_RANK), *(one.get("rank_pattern") or {}).values()])

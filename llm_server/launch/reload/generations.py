@@ -102,7 +102,11 @@ class Generations:
         self._next, self._expected, self.failure = child, processes if listener else 1, ""
 
     def tend(self) -> None:
-        """Afterwards, if nothing is `starting` any more, `failure` says whether that went well."""
+        """Looks after all generations, and makes the new one current once it has started.
+
+        When `starting` has become false, `failure` is empty if the start went well, and otherwise
+        gives the cause.
+        """
         ended = self._next is not None and not self._next.running
         self._read_reports()
         if self._next:
@@ -154,7 +158,10 @@ class Generations:
 
 
 def try_generation(resolved: Document, serves: bool) -> None:
-    """Raises LaunchError unless one process boots. It has no engine, and a port of its own."""
+    """Starts and stops one trial process, and raises LaunchError if it does not boot.
+
+    The process has no engines and listens on a port of its own, so it serves no real request.
+    """
     with closing(Janitor()) as janitor, NamedTemporaryFile("w") as file:
         json.dump(resolved | {"engines": {}, "processes": 1}, file)
         file.flush()

@@ -9,7 +9,10 @@ TEMPLATE_TOKENS = 128  # about the most that a ranking model's template puts aro
 
 
 def fill_blanks(draft: Draft) -> None:
-    """An engine refuses a text of no tokens. A space means as little, and keeps its place."""
+    """Replaces each empty input with a space.
+
+    Engines refuse an empty text, and dropping it would shift the indexes of the other results.
+    """
     body, operation = draft.body, draft.job.operation
     for name in (operation.input_field, "query") if operation.uses_model else ():
         texts = body.get(name)
@@ -19,7 +22,10 @@ def fill_blanks(draft: Draft) -> None:
 
 
 def read_instruction(draft: Draft) -> None:
-    """vLLM takes it in two places. A ranking model's template has no other variable."""
+    """Moves a rerank request's `chat_template_kwargs.instruction` to `instruction`.
+
+    vLLM accepts it in either place. Other template variables are dropped, as rerankers have none.
+    """
     if draft.job.operation is Operation.RERANK:
         variables = draft.body.pop("chat_template_kwargs", {})
         note_dropped(variables, frozenset({"instruction"}), "chat_template_kwargs", draft.changes)

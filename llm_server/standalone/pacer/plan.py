@@ -20,8 +20,9 @@ from .step_cost import StepCost, Work, chunk_work
 LONGEST_STEP = 0.115  # seconds, while somebody reads a reply: a longer gap shows as a stutter
 LONGEST_UNWATCHED_STEP = 0.14  # while nobody does. A newcomer waits for one such step
 LONGEST_CHAT_STEP = 0.22  # of chat's own prompts, where each cut delays a first token
-# While no more replies than this would stutter, such a step may be up to twice as long, on a card
-# where the cuts would else take over a twentieth of the time.
+# With at most this many chat replies running, a step that reads chat's prompts may take up to twice
+# LONGEST_CHAT_STEP. That applies on GPUs where the fixed cost of each step would otherwise be more
+# than a twentieth of its time.
 FEW_READERS = 2
 READING_SPEED = 31  # tokens a second
 MOST_CREDIT = 2 * LONGEST_STEP  # with more saved up, chat would stand still for turn after turn

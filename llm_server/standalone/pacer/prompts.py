@@ -34,7 +34,7 @@ class Prompt:
     due: float = math.inf  # prompts of one priority are read in the order of this
     refused_since: float | None = None  # vLLM was offered it, and read nothing of it
     retry_at: float = 0
-    lacks_room: bool = False  # that is why
+    lacks_room: bool = False  # vLLM probably refused it for lack of cache space or of a slot
 
 
 class Holder(NamedTuple):
@@ -53,7 +53,11 @@ def due_at(prompt: Prompt, seconds_to_read: float) -> float:
 
 
 def retry_at(refused_since: float, now: float) -> float:
-    """Soon at first, as when a grammar is being compiled. Each try takes a turn from the others."""
+    """When to offer vLLM a prompt again after it read none of it.
+
+    The pause starts short, since the cause may be brief, such as a grammar being compiled. It then
+    grows, because each try takes a turn from other prompts.
+    """
     return now + min(now - refused_since, LONGEST_RETRY_SECONDS)
 
 

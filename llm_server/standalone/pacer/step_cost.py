@@ -106,7 +106,11 @@ class CostFit:
         products += row[:, None] * row
 
     def _solve(self) -> None:
-        """No term may be negative, or a larger step could be taken for a quicker one."""
+        """Solves the least-squares fit and stores the result in `cost`.
+
+        A term whose weight comes out negative is dropped and the fit is repeated. Otherwise the
+        formula could predict that a larger step is quicker.
+        """
         products = self._products.sum(axis=0)
         squares, sums = products[:_TERMS, :_TERMS], products[:_TERMS, _TERMS]
         # Slightly more on the diagonal keeps terms that have always moved together solvable.

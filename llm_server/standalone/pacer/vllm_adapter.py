@@ -57,7 +57,10 @@ _Result = TypeVar("_Result")
 
 
 def scheduler(vllm_config: Any, **arguments: Any) -> Any:
-    """vLLM calls this as it would a class, once it has settled whether it plans a step ahead."""
+    """Builds the scheduler that suits this engine. `--scheduler-cls` names this function.
+
+    vLLM calls it like a class, after deciding whether to use async scheduling.
+    """
     own, ahead = vllm_config.scheduler_config, vllm_config.scheduler_config.async_scheduling
     if vllm_config.diffusion_config is not None:
         name = "DiffusionAsyncScheduler" if ahead else "DiffusionScheduler"
@@ -258,7 +261,10 @@ class _Steering:
         return Demand(replies, prompts, speed, self._tokens_per_step)
 
     def _follow_prompts(self, reading: list[Any], now: float) -> None:
-        """Hundreds may wait, so only the new ones and those that are being read are looked at."""
+        """Brings `_prompts` up to date with vLLM's requests.
+
+        Hundreds may be waiting, so only new prompts and those being read are measured.
+        """
         vllm, prompts = self._vllm, self._prompts
         admitted = {request.request_id for request in reading}
         for name in (self._admitted - admitted) | vllm.finished_req_ids:
@@ -316,14 +322,21 @@ class _Steering:
         return int(blocks * self._vllm.cache_config.block_size)
 
     def _may_lack_room(self, request: Any) -> bool:
-        """vLLM does not say why it passed a request over. Each group of layers takes blocks."""
+        """Guesses whether vLLM skipped this request for lack of a slot or of cache space.
+
+        vLLM does not give its reason. The estimate is generous, and allows for each group of layers
+        taking its own blocks.
+        """
         vllm = self._vllm
         groups, block = len(vllm.kv_cache_config.kv_cache_groups), vllm.cache_config.block_size
         most = groups * (request.num_tokens + (3 + vllm.num_spec_tokens) * block)
         return bool(len(vllm.running) >= vllm.max_num_active_reqs or self._free_tokens() < most)
 
     def _make_room(self, prompt: Prompt, now: float) -> None:
-        """vLLM preempts a request only for a running one, so a waiting chat would stay out."""
+        """Preempts running requests of lower priority so that this waiting prompt fits.
+
+        vLLM itself preempts only to let a running request grow, so a waiting chat would stay out.
+        """
         vllm, self._needs_room = self._vllm, None
         if prompt.name not in vllm.requests:
             return
@@ -347,6 +360,9 @@ def _adapter(request: Any) -> int:
 
 
 def _chat_speed(request: Any) -> float | None:
-    """It comes with each request, in `vllm_xargs`, so that a change needs no restart."""
+    """The operator's `chat_speed` setting, or None if it is not set.
+
+    It is sent with each chat request, in `vllm_xargs`, so that changing it needs no restart.
+    """
     speed = (request.sampling_params.extra_args or {}).get("chat_speed")
     return speed if isinstance(speed, int | float) and speed >= 1 else None

@@ -79,7 +79,8 @@ local function rank_by_counter_again(pool)
   for _, engine in pairs(pool.engines) do engine.reading = nil end -- a sum that only those hosts keep
 end
 
--- If nobody has been heard for a while, it was Redis that was away. Everyone gets time to return.
+-- Returns whether processes with expired leases may be removed now. If no process at all has sent a heartbeat
+-- for a while, Redis itself was probably unreachable, so all processes first get time to renew their leases.
 local function may_reap()
   local clock = redis.call('HMGET', prefix .. 'heartbeat', 'last', 'reap_from')
   local reap_from = tonumber(clock[2]) or 0

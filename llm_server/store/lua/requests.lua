@@ -19,7 +19,8 @@ for i = 4, #ARGV, 3 do
 end
 if not answers[1] then return redis.error_reply(failure) end
 local grants = has_changed and records.save(answers[1]).grants or {}
--- The first answer has the grants, but a new ticket's own comes with its admission.
+-- All grants are returned in the first answer, except that a newly admitted ticket's grant moves to the
+-- answer of its own call.
 for number = #answers, 1, -1 do
   local id = number > 1 and admitted[number]
   if id and grants[id] then answers[number].grants, grants[id] = {[id] = grants[id]}, nil end

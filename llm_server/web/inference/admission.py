@@ -1,4 +1,4 @@
-"""Takes a request from its key and body to its place in the queue, or to another model's."""
+"""Reads and plans a request, and queues it for its model or for a fallback model."""
 
 import math
 from collections.abc import Callable
@@ -58,7 +58,11 @@ class Admitter:
         self._may_move = False
 
     def admit(self, caller: Caller, write_refusal: Callable[[Caller, ApiError], bool]) -> None:
-        """`write_refusal` gives False if the caller's key has changed since it was cached."""
+        """Reads the body, plans the request and puts it in the queue, or raises ApiError.
+
+        `write_refusal` records a refusal. It returns False if the cached caller was out of date.
+        The caller is then read again, and the request is judged anew.
+        """
         self.body = Body(self._environ, caller.config.http, self._service.budget, caller.user)
         raw: bytes | ApiError
         try:
@@ -96,7 +100,10 @@ class Admitter:
         return self._may_move
 
     def is_due_to_move(self) -> bool:
-        """Whether it still waits, for a model that is down or has had its time."""
+        """Returns whether the waiting request should now move to its fallback model.
+
+        It should if its own model is down, or if it has waited for `fallback_after_seconds`.
+        """
         if not (self._settings and self._settings.fallback and self.request.waiting):
             return False
         model, patience = self.request.model, self._settings.fallback_after_seconds
@@ -104,7 +111,10 @@ class Admitter:
         return is_late or not model or model.down
 
     def move(self, error: ApiError | None = None) -> bool:
-        """Admits it for another model, if it can be. The old ticket is the caller's to withdraw."""
+        """Tries to queue the request for a fallback model, and returns whether that worked.
+
+        The calling code must then withdraw the ticket for the original model.
+        """
         if not self._may_move or (error and not may_move(error, self._settings)):
             return False
         caller, operation, catalog = self._caller, self._dialect.operation, self._service.catalog
@@ -174,7 +184,7 @@ class Admitter:
         catalog, config = self._service.catalog, caller.config
         request = self._dialect, fields, caller.limits, caller.salt, catalog, config, changes
         plan = budget.compute(size, plan_request, *request)
-        # A reply that is under way keeps the ids that it has.
+        # Do this only for the first plan. After a move to a fallback, the reply keeps its ids.
         if memory and plan.job.operation.generates and not hasattr(self, "plan"):
             budget.compute(size, memory.prepare, self._context.id, fields, plan.reply, changes)
             self.memory = memory

@@ -59,7 +59,8 @@ class JobHandler:
         self._unsettled: QueuedRequest | None = None
         self._events: Events | None = None
         self._queued_seconds = 0.0
-        self._sender: str | None = None  # whose refusal it would be
+        # The name under which the brake on refusals counts this request, if it is refused.
+        self._sender: str | None = None
         self._bulk_bytes = 0
 
     def respond(self) -> Response:
@@ -129,7 +130,10 @@ class JobHandler:
         self._admitter.check_caller()
 
     def _brake(self, caller: Caller) -> None:
-        """Before the body is read, so that a sender who does not wait for answers gains nothing."""
+        """Delays or refuses a sender who has had too many requests refused lately.
+
+        This comes before the body is read, so that sending many requests in parallel gains nothing.
+        """
         person = self._service.authenticator.person_in_headers(caller, self._environ)
         sender = self._sender = f"{caller.user} {person}" if person else caller.user
         try:
@@ -247,7 +251,11 @@ class JobHandler:
             self._admitter.body.release()
 
     def _write_refusal(self, caller: Caller, error: ApiError) -> bool:
-        """False if the caller's key has changed, so that the request must be judged again."""
+        """Records the receipt of a refused request.
+
+        Returns False if the cached caller was out of date, so that the request must be judged
+        again.
+        """
         receipt, queue = self._receipt(error).encode(), self._service.queue
         if not self._context.braked:
             sender = self._admitter.caller or caller  # it may know the person by now

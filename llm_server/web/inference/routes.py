@@ -97,7 +97,8 @@ def api_routes(service: Service) -> Blueprint:
             engines = found.engines if found else ()
         elif service.catalog.cards and not engines:
             return json_response({"status": "ready"})
-        # One that is asleep gets no request, and so never wakes, unless it counts as ready.
+        # A sleeping engine counts as ready. Otherwise a load balancer would send it no request, and
+        # only a request wakes it.
         if not any(engine.serving or (engine.asleep and engine.coming) for engine in engines):
             loading = any(engine.coming for engine in engines)
             raise engine_unavailable("The engine is loading." if loading else "No engine is up.")

@@ -39,5 +39,8 @@ def subscriber(address: Address) -> str:
 
 
 def network(address: Address) -> str:
-    """Wide enough that a changing address at one place stays the same network."""
+    """Returns the address's /24 (IPv4) or /48 (IPv6), in hex.
+
+    That is wide enough for a place whose address changes to count as one network.
+    """
     return address.packed[: 3 if address.version == 4 else 6].hex()

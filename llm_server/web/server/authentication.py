@@ -17,7 +17,8 @@ from llm_server.web.server.addresses import client_address, subscriber
 
 MAX_CACHED = 20_000
 MAX_PERSON_CHARACTERS = 256
-UNNAMED = "(unnamed)"  # all whom a front end does not name share one person's limits
+# Requests from a front end that name no person all count as one person of this name.
+UNNAMED = "(unnamed)"
 
 _PERSON_HEADERS = ("HTTP_X_END_USER", "HTTP_X_OPENWEBUI_USER_ID", "HTTP_X_OPENWEBUI_USER_EMAIL")
 
@@ -30,7 +31,9 @@ class Authenticator:
         self._accounts = Accounts(process.store)
         self._callers = Callers(process.store)
         self._cache: dict[str, Caller] = {}
-        # A change to a person's account also changes their front end's version.
+        # Cached callers for people behind front ends, each with the version of the front end's
+        # account. Changing a person's account also changes that version, which invalidates the
+        # entry.
         self._people: dict[str, tuple[str | None, Caller]] = {}
 
     def identify(self, environ: WSGIEnvironment, cached: bool = False) -> Caller:

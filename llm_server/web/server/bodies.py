@@ -78,7 +78,7 @@ class Body:
         return plain
 
     def add(self, size: int) -> None:
-        """Counts text that the request draws from elsewhere."""
+        """Charges the budget for bytes loaded from elsewhere, such as kept responses."""
         self._take(self._taken + size)
 
     def await_reply_room(self, size: int, seconds: float) -> None:

@@ -9,13 +9,14 @@ from llm_server.protocol.errors import ApiError
 
 LONGEST_DELAY_SECONDS = 5.0
 REPORT_SECONDS = 1.0
-ENGINE_LOOP_SHARE = 0.03  # of the time of an engine's API server, for one user's slower schemas
+# The share of an engine's API server time that one user's slow schemas may take.
+ENGINE_LOOP_SHARE = 0.03
 FRONT_END_SHARES = 4
 _FORGET_ABOVE = 10_000
 
 
 class BrakedError(ApiError):
-    """Its sender is too far beyond the rate for a delay to be enough."""
+    """A 429 for a sender who is so far over the rate that the longest delay would not do."""
 
     def __init__(self, what: str) -> None:
         message = f"You are sending too many {what}. Slow down."
@@ -29,7 +30,8 @@ class Brake:
         self._what = what
         self._interval = 1 / per_second
         self._burst_seconds = burst / per_second
-        self._free_at: dict[str, float] = {}  # when the sender's events will have been paid for
+        # For each sender, the time by which their events so far would be over at the allowed rate.
+        self._free_at: dict[str, float] = {}
         self._sweep_at = _FORGET_ABOVE
 
     def count(self, sender: str) -> None:
@@ -41,7 +43,11 @@ class Brake:
         self._free_at[sender] = min(free_at, now + self._burst_seconds + 2 * LONGEST_DELAY_SECONDS)
 
     def wait(self, sender: str) -> bool:
-        """Delays a sender who is beyond the burst. True if it did, and so has counted one."""
+        """Delays a sender who has used up their burst, and returns whether it did.
+
+        A delayed request is counted as one event. Raises BrakedError if the delay would be too
+        long.
+        """
         if sender not in self._free_at:
             return False
         delay = self._free_at[sender] - self._burst_seconds - time.monotonic()
@@ -55,7 +61,7 @@ class Brake:
         return True
 
     def forgive(self, sender: str) -> None:
-        """The request that waited turned out not to be such an event."""
+        """Takes back the event that `wait` counted, for a request that turned out to be fine."""
         if sender in self._free_at:
             self._free_at[sender] -= self._interval
 
@@ -66,13 +72,20 @@ class Brake:
 
 
 class SchemaPauses:
-    """Spaces out requests whose schemas stop the engine's streams. No others wait here."""
+    """Spaces out each sender's requests that have a slow JSON schema or regex.
+
+    vLLM pauses all its streams while it reads such a schema. Other requests do not wait here.
+    """
 
     def __init__(self) -> None:
         self._free_at: dict[str, float] = {}
 
     def take_turn(self, owner: str, user: str, seconds: float) -> None:
-        """A front end has a larger share than each of its people, since it can make them up."""
+        """Waits until the sender may send another slow schema, which takes `seconds` to read.
+
+        Behind a front end, `owner` is the person and `user` the front end. The front end has a
+        larger share, but is limited too, since it could otherwise invent people to get more turns.
+        """
         shares = {user: FRONT_END_SHARES * ENGINE_LOOP_SHARE, owner: ENGINE_LOOP_SHARE}
         while (wait := max(self._free_at.get(one, 0) for one in shares) - time.monotonic()) > 0:
             gevent.sleep(wait)
@@ -82,13 +95,17 @@ class SchemaPauses:
 
 
 class RepeatCounter:
-    """Gathers what a braked sender's requests would each write, into one report a second."""
+    """Merges the log lines or receipts of a rate-limited sender into one report a second."""
 
     def __init__(self) -> None:
         self._counts: dict[str, int] = {}
 
     def add(self, sender: str, report: Callable[[int], object]) -> None:
-        """`report` gets the count of the second that this begins, unless one has begun already."""
+        """Counts one event for this sender.
+
+        The first event starts a timer of one second, after which its `report` is called with the
+        number of events so far. The `report` of the other events in that second is ignored.
+        """
         if sender not in self._counts:
             gevent.spawn_later(REPORT_SECONDS, lambda: report(self._counts.pop(sender)))
         self._counts[sender] = self._counts.get(sender, 0) + 1

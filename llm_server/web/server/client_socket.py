@@ -18,7 +18,10 @@ _DISCARD_SECONDS = 5
 
 
 class ClientSocket:
-    """Both watches are callbacks of the event loop, so a client costs no second greenlet."""
+    """Watches one client's socket for a disconnect, and for writes that stay blocked.
+
+    Both watchers are callbacks of the event loop, so a client needs no second greenlet.
+    """
 
     __slots__ = ("_blocked", "_limit", "_reader", "_socket", "_stray", "_timer", "writing")
 
@@ -36,20 +39,28 @@ class ClientSocket:
         self._reader.start(self._on_readable, on_gone)
 
     def stop_watching_for_leaving(self) -> None:
-        """Before the reply's last bytes, since the next request may follow them at once."""
+        """Stops watching for a disconnect.
+
+        Call it before the reply's last bytes are sent. The client's next request may follow at
+        once, and the watcher would swallow it.
+        """
         if self._reader:
             self._reader.stop()
             self._reader.close()
             self._reader = None
 
     def watch_writes(self) -> None:
-        """Sums blocked time: the loop runs while `writing` is set only if the write blocks."""
+        """Starts a timer that hangs up once writes have been blocked for too long in total.
+
+        The timer can fire while `writing` is set only if that write is blocked, so each such tick
+        counts as blocked time.
+        """
         if self._timer is None:
             self._timer = gevent.get_hub().loop.timer(_SAMPLE_SECONDS, _SAMPLE_SECONDS)
             self._timer.start(self._sample)
 
     def allow_for(self, seconds: float) -> None:
-        """A large download takes longer than any reply."""
+        """Allows writes to be blocked for this much longer, as a large download needs."""
         self._limit += seconds
 
     def finish(self) -> None:
@@ -62,7 +73,10 @@ class ClientSocket:
             self.hang_up()
 
     def discard_body(self, environ: WSGIEnvironment) -> None:
-        """A client that is still sending would otherwise see a reset in place of our refusal."""
+        """Reads and throws away the rest of the request's body, for a few seconds at most.
+
+        Otherwise a client that is still sending would see a connection reset instead of our error.
+        """
         with suppress(Exception), gevent.Timeout(_DISCARD_SECONDS, TimeoutError):
             while environ["wsgi.input"].read(256 * 1024):
                 gevent.sleep(TURN_SECONDS)
@@ -70,7 +84,8 @@ class ClientSocket:
         self.hang_up()
 
     def hang_up(self) -> None:
-        # Through a copy: a blocked write then fails as if the client had left, which is not logged.
+        # Shut down a duplicate of the socket, and leave the original open. A blocked write then
+        # fails as if the client had disconnected, which gunicorn does not log as an error.
         own = self._socket
         with suppress(OSError), socket.fromfd(own.fileno(), own.family, own.type) as copy:
             copy.shutdown(socket.SHUT_RDWR)

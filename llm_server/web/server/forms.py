@@ -45,7 +45,10 @@ def read_form(
 
 
 def read_speech_form(raw: bytes, content_type: str) -> Json:
-    """A form has only text, so its number and its switch are read here."""
+    """Parses the multipart form of a speech request into fields like those of a JSON body.
+
+    All form values are strings, so `temperature` and `stream` are converted here.
+    """
     audio = io.BytesIO()
     fields, name = read_form(io.BytesIO(raw), content_type, lambda: audio)
     fields = {key: value for key, value in fields.items() if value != ""}

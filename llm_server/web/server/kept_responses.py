@@ -69,7 +69,10 @@ class ResponseMemory:
         return body
 
     def prepare(self, request_id: str, body: Json, reply: ReplyOptions, changes: Changes) -> None:
-        """Seals the input now, so that a waiting request holds no parsed copy of it."""
+        """Encrypts the request's input, ready for `keep` to store when the reply is done.
+
+        Doing this now means that a waiting request holds no parsed copy of its input.
+        """
         settings = self._settings
         if self._previous:
             reply.echo["previous_response_id"] = self._previous
@@ -84,7 +87,11 @@ class ResponseMemory:
             self._to_keep, reply.secret = (key, sealed), key.secret
 
     def keep(self, response: Json) -> None:
-        """Before the client has the reply's end, since its next request may follow at once."""
+        """Stores the finished response, together with its input.
+
+        Call it before the reply's end is sent, since the client's next request may refer to it at
+        once.
+        """
         if self._to_keep:
             key, given = self._to_keep
             output, kept = key.seal("output", orjson.dumps(response)), False
@@ -132,6 +139,6 @@ class ResponseMemory:
             raise ApiError(413, "request_too_large", message)
 
     def _gone(self, what: str, identifier: object) -> str:
-        # Cut before its secret, since these words go into a receipt.
+        # The end of the id is a secret. Cut it off, because this message is stored in a receipt.
         shown, seconds = shorten(str(identifier), 26), self._settings.keep_seconds
         return f"you have no {what} '{shown}'; one ends {seconds:g} s after its last use"

@@ -1,4 +1,4 @@
-"""Flask, less what each request pays for features that we lack: sessions, async views, hosts."""
+"""A Flask app without the per-request cost of sessions, async views and host matching."""
 
 from collections.abc import Callable
 from functools import lru_cache

@@ -30,7 +30,10 @@ class MemoryBudget:
         self._by_user[user] += size
 
     def await_room(self, user: str, size: int, settings: HttpSettings) -> None:
-        """A short wait spares most senders a refusal, and spares us reading a body for nothing."""
+        """Waits a few seconds at most for the user's open requests to leave room for `size` bytes.
+
+        Room usually comes free in that time, so the request need not be refused.
+        """
         most = max(settings.user_body_bytes, settings.max_body_bytes)
         deadline = time.monotonic() + _ROOM_SECONDS
         while self._by_user[user] + size > most and time.monotonic() < deadline:
@@ -43,7 +46,11 @@ class MemoryBudget:
             del self._by_user[user]
 
     def await_reply_room(self, user: str, size: int, seconds: float) -> None:
-        """A plain reply is held whole, so a user's large ones take turns. One always fits."""
+        """Waits for room for a large reply that is not streamed, and reserves it.
+
+        Such a reply is held in memory whole, so one user's large replies take turns. A user who has
+        no other is always let through.
+        """
         deadline = time.monotonic() + seconds
         while self._replies[user] and self._replies[user] + size > USER_REPLY_BYTES:
             if time.monotonic() > deadline:

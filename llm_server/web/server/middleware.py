@@ -124,7 +124,7 @@ class RequestMiddleware:
         process: Process,
         jobs: Mapping[str, Callable[[WSGIEnvironment], WSGIApplication]] | None = None,
     ) -> None:
-        """`jobs` answer a POST to their path directly: they need nothing that Flask sets up."""
+        """`jobs` maps paths to handlers that take POST requests directly, bypassing Flask."""
         self._app = app
         self._jobs = jobs or {}
         self._process = process

@@ -9,7 +9,8 @@ import gevent
 from gevent.event import Event
 from gevent.threadpool import ThreadPool
 
-TURN_SECONDS = 0.0005  # a pause in which the loop looks at its sockets; sleep(0) may not
+# A sleep that is long enough for the event loop to poll its sockets, which sleep(0) may not do.
+TURN_SECONDS = 0.0005
 _PROCESSOR_SHARE = 0.2  # of one process, for the large bodies of one user
 _THREAD_BYTES = 32 * 1024
 _THREADS = 3

@@ -45,7 +45,7 @@ READS_PER_SECOND = 25
 
 
 class Service:
-    """All that routes may ask of the process. They reach nothing behind it."""
+    """The interface through which routes use this process's store, queue and settings."""
 
     def __init__(self, process: Process) -> None:
         self._process = process
@@ -108,7 +108,11 @@ class Service:
         return render_metrics(self._process)
 
     def caller(self, environ: WSGIEnvironment, cached: bool = False) -> Caller:
-        """For a route that runs no job, `cached` is false, and the caller's reads are paced."""
+        """Authenticates the request, and returns its caller.
+
+        Routes that run a job pass `cached=True`, since the queue notices an outdated caller. Other
+        routes get a freshly read caller, and are rate-limited here.
+        """
         context = context_of(environ)
         try:
             caller = self.authenticator.identify(environ, cached=True)
@@ -124,7 +128,7 @@ class Service:
         return caller
 
     def pace_stranger(self, environ: WSGIEnvironment) -> None:
-        """For a page that needs no key."""
+        """Rate-limits requests by address, for pages that need no key."""
         self._pace(self.reads, self.address_of(environ), environ)
 
     def address_of(self, environ: WSGIEnvironment) -> str:
@@ -178,7 +182,7 @@ class Service:
         return self._providers[name]
 
     def secret_for(self, purpose: str) -> str:
-        """The same in every process, and unknown outside."""
+        """Derives a secret for this purpose, the same in every process that shares the store."""
         return self._store.disguise(purpose)
 
     def start_upkeep(self) -> None:

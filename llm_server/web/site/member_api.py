@@ -20,7 +20,11 @@ MAX_BODY_BYTES = 16384
 
 
 def retry_seed(service: Service, *context: object) -> str | None:
-    """A retry with the same Idempotency-Key comes to the same secret, though we store none."""
+    """Derives a secret from the Idempotency-Key header and `context`, or None with no header.
+
+    A retry derives the same secret, so it can get the same new key or codes without our storing
+    them.
+    """
     if not (attempt := request.headers.get("Idempotency-Key")):
         return None
     if not 16 <= len(attempt) <= 256:
@@ -68,7 +72,8 @@ def member_routes(service: Service) -> Blueprint:
 
     @routes.post("/member/api/rotate")
     def rotate() -> Response:
-        # Looked for first: after a reply that was lost, the key that they send is the revoked one.
+        # Check for a retry before authenticating. If the first reply was lost, the client sends the
+        # old key again, which is revoked by now.
         secret = repeatable_secret(offered_keys(request.environ))
         if made := made_before(service.accounts, secret, now=time.time()):
             return json_response(made, headers=PRIVATE)
@@ -93,7 +98,8 @@ def member_routes(service: Service) -> Blueprint:
         caller = service.caller(request.environ)
         own = service.own_keys(caller)
         arguments = service.small_body(request.environ, caller.user, MAX_BODY_BYTES)
-        # With the key that asks: else a capped key could repeat the request, and get the secret.
+        # The asking key's id goes into the secret. Otherwise a capped key could repeat an uncapped
+        # key's request, and be given the key which that request made.
         secret = repeatable_secret(caller.key and caller.key.id, arguments)
         if made := made_before(service.accounts, secret, now=time.time()):
             return json_response(made, headers=PRIVATE)

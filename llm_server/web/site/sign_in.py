@@ -97,7 +97,8 @@ def sign_in_routes(service: Service) -> Blueprint:
         try:
             check_state(name, begun)
             if request.args.get("error") == "invalid_scope" and begun.get("offline"):
-                # Authelia offers refresh tokens to all, and refuses them to most clients.
+                # Authelia advertises `offline_access`, but refuses it to most clients. Try again
+                # without it.
                 return to_provider(*begin(name, begun["link"], offline=False))
             return to_page({"key": finish(name, begun)})
         except ApiError as error:
@@ -131,7 +132,8 @@ def sign_in_routes(service: Service) -> Blueprint:
         response = with_cookie(
             json_response(read_cookie(_OUTCOME), headers=PRIVATE), _OUTCOME, None
         )
-        # The page loads anew after a sign-out, also one that never reached us.
+        # The page calls this whenever it loads, which it also does after a sign-out. Drop any
+        # unfinished link here too, in case the sign-out request never reached us.
         return with_cookie(response, _BEGUN, None) if read_cookie(_BEGUN).get("link") else response
 
     @routes.post("/api/sign-out")

@@ -17,15 +17,17 @@ local function refusal_by_engines(ticket, pool)
   for id, engine in pairs(pool.engines) do
     if records.serves(ticket, id) then largest = math.max(largest, engine.kv_tokens or math.huge) end
   end
-  -- Else it would have the engine emptied for it, and then be refused there. The size is not the
-  -- user's corrected one, since a refused prompt could never correct that back.
+  -- Refuse a prompt that fits no engine's cache. Otherwise an engine would be emptied for it, only to refuse
+  -- it. This uses the plain estimate, without the user's `density`: a refused prompt is never measured, so a
+  -- density that is too high would never be corrected.
   local size, least = ticket.width > 0 and ticket.size or 0, ticket.least_output or 0
   if size * (ticket.exact_size and 1 or N.SURE_SHARE) + least > largest then
     return {cause = 'never_fits', limit = largest, needed = size + least}
   end
 end
 
--- For a ticket that has to wait.
+-- Returns a refusal if a ticket that has to wait exceeds a `queued` limit, the queue's size or the client's
+-- longest wait.
 local function refusal_by_queue(ticket, pool, args, place, seconds)
   local scopes, rules = meter.scopes_of(ticket)
   for i, scope in ipairs(scopes) do

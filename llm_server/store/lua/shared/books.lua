@@ -25,8 +25,8 @@ function books.add_usage(ticket, bill)
   if details and (bill.audio_seconds or 0) > 0 then redis.call('HINCRBY', details_key, 'audio_seconds ' .. details, bill.audio_seconds) end
 end
 
--- Whether this bill is for a batch's line that has paid before. Else it now counts as paid. The
--- bit and the books change in one script, so Redis can lose only both together.
+-- Returns true if this bill is for a batch line that was already charged. Otherwise it marks the line as
+-- charged. The mark and the usage are written in the same script, so Redis cannot lose one without the other.
 function books.has_paid(bill)
   return bill.once and redis.call('SETBIT', prefix .. 'batch_paid:' .. bill.once[1], bill.once[2], '1') == 1
 end

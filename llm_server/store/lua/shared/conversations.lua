@@ -11,7 +11,8 @@ local function key_of(ticket)
   return call.prefix .. 'conversations:' .. ticket.pool .. ':' .. (ticket.person or ticket.user)
 end
 
--- How many leading prefix hashes are equal. Each covers all before it, so a binary search will do.
+-- Returns how many leading prefix hashes two prompts have in common. Each hash covers the whole prompt up to
+-- its position, so after the first difference all hashes differ, and a binary search finds it.
 local function common_hashes(one, other)
   local low, high = 0, math.min(#one, #other) / HASH
   while low < high do
@@ -39,7 +40,8 @@ function conversations.find_history(ticket)
   }
 end
 
--- The tokens of one of its prompts.
+-- Estimates the tokens of one of the ticket's prompts. The part shared with an earlier prompt has a known
+-- count. The estimate for the rest is scaled by the user's `density` (real tokens for each estimated token).
 function conversations.prompt_tokens(ticket)
   local size, history = ticket.size or ticket.prompt, ticket.history
   if ticket.exact_size then return size end
@@ -47,12 +49,14 @@ function conversations.prompt_tokens(ticket)
   return math.ceil(known_tokens + math.max(size - known_size, 0) * (records.habits_of(ticket).density or 1))
 end
 
--- What a sequence of this length takes of the cache beside its own tokens.
+-- Returns the cache space, in tokens, that a sequence of this length needs in addition to its own tokens.
+-- Only models with Mamba or sliding-window layers (those with a `layout`) need any.
 function conversations.fixed_tokens(engine, tokens)
   return engine.layout and math.ceil(engine.layout.fixed_tokens * math.min(tokens / engine.layout.window, 1)) or 0
 end
 
--- What the engine should still hold. It evicts the oldest prompt first, from that prompt's end.
+-- Estimates how many of the prompt's tokens are still in this engine's cache from an earlier request. The
+-- engine evicts its oldest prompt first, starting from that prompt's end.
 function conversations.surviving_tokens(ticket, engine_id)
   local history = ticket.history
   local engine = history and history.engine == engine_id and records.pool(ticket.pool).engines[engine_id]
@@ -60,11 +64,13 @@ function conversations.surviving_tokens(ticket, engine_id)
   local evicted = engine.kv_tokens and math.max(0, engine.allocated - history.safe_until) or 0
   local tokens = maths.clamp(history.total - evicted, 0, history.tokens)
   if not engine.layout then return tokens end
-  -- Such a cache can go on only from where a request ended, and in whole blocks.
+  -- A cache with Mamba or sliding-window layers can be reused only from the point where an earlier request
+  -- ended, and only in whole blocks.
   return history.id and tokens - tokens % engine.layout.block or 0
 end
 
--- Nothing, for a user whose prompts have lately missed the cache where we expected hits.
+-- Returns the prompt tokens that we count on finding in the engine's cache. This is 0 for a user whose recent
+-- prompts missed the cache where we expected hits.
 function conversations.cached_tokens(ticket, engine_id)
   local trusted = ticket.history and (records.habits_of(ticket).hits or 1) >= N.TRUSTED_HITS
   return trusted and conversations.surviving_tokens(ticket, engine_id) or 0
@@ -74,7 +80,9 @@ function conversations.uncached_tokens(ticket, engine_id)
   return math.max(conversations.prompt_tokens(ticket) - conversations.cached_tokens(ticket, engine_id), 1)
 end
 
--- Dense text is believed at once and forgotten slowly, so that mixing it with prose gains little.
+-- Updates the user's `density` (real tokens for each estimated token) from the engine's count of a prompt. A
+-- higher value takes effect at once and a lower one only gradually, so alternating dense text with prose
+-- gains a user little.
 function conversations.learn_density(ticket, tokens)
   local habits, history = records.habits_of(ticket), ticket.history or {tokens = 0, size = 0}
   local new_tokens, new_size = tokens - history.tokens, (ticket.size or 0) - history.size

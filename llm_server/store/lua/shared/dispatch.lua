@@ -9,15 +9,17 @@ local call, lines, N, records = require('call'), require('lines'), require('numb
 local room, tickets, warm = require('room'), require('tickets'), require('warm')
 local dispatch, NOBODY = {}, {}
 
--- Where one of its engines is open or about to be, a ticket waits for that, and goes to none that drains.
+-- Returns whether an engine that serves the ticket is open or about to be. If one is, the ticket waits for it
+-- and is not sent to an engine that is draining.
 function dispatch.has_open_engine(ticket)
   for id, engine in pairs(records.pool(ticket.pool).engines) do
     if (engine.state == 'open' or engine.state == 'coming') and records.serves(ticket, id) then return true end
   end
 end
 
--- The engine that last served this conversation if it has room, else the least loaded; and how many
--- parts it can start. Or nothing, and what is short. `firsts` has the first in fair order on each engine.
+-- Chooses an engine for the ticket: the one that last served its conversation if that has room, and otherwise
+-- the least loaded. Returns the engine's id and how many parts it can start, or nil, nil and what is lacking.
+-- `firsts` maps each engine's id to the first ticket in fair order that it serves.
 local function choose_engine(ticket, firsts, only_id)
   local state, last = dispatch.has_open_engine(ticket) and 'open' or 'drain', ticket.history and ticket.history.id and ticket.history.engine
   local best, best_load, best_parts, shortage
@@ -81,8 +83,9 @@ local function try_grant(ticket, firsts, only_id)
   return true
 end
 
--- A queued chat stops being one if its user has turned out to be a script, or is a front end that
--- is far ahead in fair order.
+-- Tries to grant one of the first few waiting chat tickets, and returns true if it did. A ticket loses its
+-- chat status here if its user has since become heavy, or is far ahead in fair order, as a busy front end can
+-- be.
 local function grant_chat(pool, firsts, lowest_counter)
   local key, rank = call.prefix .. 'chat:' .. pool.name, 0
   while rank < N.LOOKAHEAD do
@@ -119,7 +122,8 @@ local function grant_warm(pool)
   end
 end
 
--- The next tickets of the first users in fair order, until each engine has one; and that one by engine.
+-- Walks the ready users in fair order until every open engine has a ticket that it serves. Returns the list
+-- of those users' next tickets, and a map from each engine's id to its first ticket.
 local function first_in_order(pool, name)
   local found, firsts = {}, {}
   for rank = 0, N.MOST_SKIPPED do

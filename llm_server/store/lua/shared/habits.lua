@@ -1,11 +1,13 @@
--- Who is chatting. It follows from what a user has lately asked of the engine, and nothing else.
+-- Decides which requests are chat and which users are chatting. The decision depends only on what the user
+-- has recently asked of the engine.
 
 local call, conversations, N, records = require('call'), require('conversations'), require('numbers'), require('records')
 local habits, now = {}, call.now
 
 local chatters = {} -- by pool, as last counted in this call
 
--- One huge request is not a habit, so it counts no more than the largest chat.
+-- Fades the recent use in `own` (a user's habits) and adds these tokens to it. One huge request is not a
+-- habit, so it adds no more than the largest chat prompt would.
 function habits.add_use(own, tokens)
   own.use = (own.use or 0) * math.exp(((own.used_at or now) - now) / N.USE_MEMORY) + math.min(tokens, N.CHAT_PROMPT)
   own.used_at = now

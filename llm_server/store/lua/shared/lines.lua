@@ -17,13 +17,14 @@ local function held_key(standing, scope)
   return prefix .. 'held:' .. standing.name .. ':' .. scope.id
 end
 
--- The parts of the ticket that one scope's `concurrent` limit leaves room for.
+-- Returns how many parts (prompts of a list) of the ticket may start under one scope's `concurrent` limit.
 local function parts_within(ticket, limit, running)
   if not limit or ticket.in_batch or (records.counts_as_one(ticket) and running < limit) then return math.huge end
   return records.counts_as_one(ticket) and 0 or math.max(math.floor((limit - running) / ticket.width), running == 0 and 1 or 0)
 end
 
--- The same for all its scopes; and its key or person, if that one allows none.
+-- Returns how many parts of the ticket may start under the `concurrent` limits of all its scopes. If a scope
+-- other than the user allows none, it returns 0 and that scope.
 function lines.parts_by_limits(ticket)
   local scopes, rules = meter.scopes_of(ticket)
   local parts = parts_within(ticket, scopes[1].concurrent, meter.count_in(scopes[1], rules[1], 'running', ticket.lane))
@@ -35,14 +36,17 @@ function lines.parts_by_limits(ticket)
   return parts
 end
 
--- Puts the first ticket that this scope holds back at its place.
+-- Takes the first ticket that this scope's limit holds back, and returns it to its original place in the
+-- user's line.
 local function release_one(standing, user, scope)
   repeat -- until one is still in the line: a host of an earlier release may have started it
     local id, place = unpack(redis.call('ZPOPMIN', held_key(standing, scope)))
   until not id or redis.call('ZADD', lines.key(standing, user), 'XX', 'CH', place, id) == 1
 end
 
--- The first ticket in the user's line that their limits let start. Those before it go to the back.
+-- Returns the user's first waiting ticket that the `concurrent` limits allow to start, if any. Tickets ahead
+-- of it that are blocked by another scope, such as a key or a person, are moved to the back of the line and
+-- noted in that scope's `held` set.
 function lines.next_ticket(standing, user)
   while standing.waiting > 0 do
     local id, place = unpack(redis.call('ZRANGE', lines.key(standing, user), '0', '0', 'WITHSCORES'))
@@ -53,12 +57,14 @@ function lines.next_ticket(standing, user)
     redis.call('ZADD', held_key(standing, full), place, id)
     redis.call('PEXPIRE', held_key(standing, full), call.DAY)
     full.holds = true
-    -- Its key has room that its person cannot use, so another person may.
+    -- This ticket is blocked by its person's limit, not its key's. So release a ticket that the key holds
+    -- back: it may be another person's, who can use the key's free room.
     if ticket.key_limits and full.id == ticket.person then release_one(standing, user, records.scope('key:' .. ticket.key)) end
   end
 end
 
--- A ticket has left its line or its engine, so the next one that its key or person held goes back.
+-- Called when a ticket leaves its line or its engine. Each of its scopes that holds tickets back returns the
+-- first of them to its place in the line.
 function lines.release_held(ticket)
   local user = records.scope(ticket.user)
   for _, scope in ipairs((meter.scopes_of(ticket))) do
@@ -70,7 +76,8 @@ function lines.release_held(ticket)
   end
 end
 
--- Small prompts go first, and of those the newcomers, so that none waits behind one that fits less.
+-- Adds the ticket to the pool's index of waiting chat tickets. Small prompts come first, and among those the
+-- tickets that may use more of the reserve, so that no ticket waits behind one that is harder to fit.
 local function index_chat(ticket)
   local class = (conversations.prompt_tokens(ticket) > N.SMALL_PROMPT and 3 or 0) + 2 - 2 * (ticket.reserve_share or 0)
   redis.call('ZADD', prefix .. 'chat:' .. ticket.pool, class * lines.CHAT_CLASS + ticket.sequence, ticket.id)
@@ -109,8 +116,9 @@ function lines.ready_at(rank, name)
   return user_id and lines.next_ticket(records.scope(user_id).lanes[name], records.scope(user_id))
 end
 
--- Gives the ticket a place at the back. But a front end's line is in fair order too: a ticket's
--- position is the service that its person will have had when it starts.
+-- Sets the ticket's place in its user's line, which is normally at the back. A front end's line is kept in
+-- fair order among its people instead: a ticket's `position` is the service that its person will have
+-- received when it starts.
 function lines.give_place(ticket)
   local pool, line = records.pool(ticket.pool), records.line_of(ticket)
   pool.sequence = pool.sequence + 1

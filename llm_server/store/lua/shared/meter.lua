@@ -6,15 +6,18 @@ local now, today, DAY = call.now, call.today, call.DAY
 local meter = {}
 
 local MINUTE = 60000
--- Time, requests, tokens. Packed in one string, since tables took a quarter of a script's time.
+-- A log entry holds a time, a count of requests and a count of tokens. The log is one packed string, because
+-- Lua tables took a quarter of a script's time.
 local ENTRY, ENTRY_BYTES, REQUESTS, TOKENS = '<dI4d', 20, 2, 3
 
 meter.REQUESTS, meter.TOKENS = REQUESTS, TOKENS
 
 local metered = {}
 
--- The scopes whose limits hold for a ticket; and for each, those limits and its kind: user (always
--- the first), key, group, person, model, or member (whom that person is). `user` and `row` say where its usage is, if it has any.
+-- Returns two parallel lists: the scopes whose limits apply to a ticket, and the rules of each. A rule has
+-- `limits` and a `kind`: user (always the first), key, group, person, model, or member (the member account
+-- that the person is joined to). If the scope has recorded usage, `user` names the usage hash and `row` is
+-- the start of its rows there.
 function meter.scopes_of(ticket)
   if not metered[ticket] then
     local scopes, rules = {records.scope(ticket.user)}, {{kind = 'user', limits = ticket.limits, user = ticket.user, row = ''}}
@@ -52,7 +55,8 @@ end
 function meter.add_to_counts(ticket, what, change)
   local scopes, rules = meter.scopes_of(ticket)
   for i, scope in ipairs(scopes) do
-    -- A member's own line would not be woken by the end of a front end's ticket.
+    -- Member scopes are not counted. If a front end's ticket held up the member's own tickets, nothing would
+    -- restart those when it ended.
     if rules[i].kind ~= 'member' then
       if ticket.in_batch then
         scope['batch_' .. what] = math.max(0, math.min(scope['batch_' .. what] or 0, scope['idle_' .. what]) + change)
@@ -148,7 +152,8 @@ function meter.settle(ticket, tokens, idle_tokens, counts_as_request, audio_seco
   end
 end
 
--- What is left of each limit, and the milliseconds until it is whole again.
+-- Returns, for each kind of limit, {limit, remaining, milliseconds until it resets}, from the scope that has
+-- the least left.
 function meter.allowance(ticket)
   local left = {}
   local function offer(name, limit, used, reset)

@@ -4,15 +4,15 @@ local costs = require('costs') -- those that Python needs too, from policy/costs
 
 return {
   -- WHO IS CHATTING
-  USE_MEMORY = 60000, -- recent use fades by a factor of e in this time, and so long somebody counts as chatting
+  USE_MEMORY = 60000, -- recent use fades by a factor of e in this time; a user counts as chatting for this long after a chat request
   CHAT_USE = 60000, -- tokens of recent use: a 6,000-token history every 7 s stays below it
   LEAST_USE = 1000, -- for each request, so that many tiny ones are heavy use too
   CHAT_PROMPT = 16384, CHAT_OUTPUT = 8192, -- tokens; more would keep other chat waiting
   CHAT_REQUESTS = 3, CHAT_CHOICES = 4, -- at a time; a chat app asks for a title and tags beside its reply
   -- MEMORY, in tokens
-  RESERVE = 8192, -- that heavy users leave to chat, but at most an eighth of the cache: one long history
+  RESERVE = 8192, -- the cache that heavy users must leave free for chat, capped at an eighth of it; this fits one long chat history
   GROWTH = 256, -- what a reply may make between two heartbeats
-  UNKNOWN_REPLY = 1000, -- is assumed until a user has had one. Clients' limits are far above their replies
+  UNKNOWN_REPLY = 1000, -- the reply length assumed until a user has had a reply, since clients' output limits are far above real lengths
   LONG_REPLY = 2048, -- a longer one would keep the reserve from newcomers for minutes
   SURE_SHARE = 0.75, -- of a prompt's estimated size: its real size is hardly ever less
   -- PROMPTS
@@ -26,12 +26,18 @@ return {
   CONVERSATIONS = 16, CONVERSATION_MEMORY = 1800000, -- remembered for each user; caches forget sooner
   TRUSTED_HITS = 0.4, -- two misses in a row, and a user's cache hits are no longer expected
   RETURNING = 0.3, -- the share of a user's prompts that must continue a conversation, for memory to be kept
-  KEEP = 3000, -- for the next turn: most of an agent's tools take less
-  STAY = 55000, -- about a dozen turns, which repay reading the prompt; and under half of two minutes
-  MOST_KEPT = 32, -- on one engine. Each grant looks at them all
+  KEEP = 3000, -- how long a conversation's memory is kept for its next turn; most of an agent's tool calls take less
+  -- How long a conversation may keep its memory in all: about a dozen turns, enough to repay reading the
+  -- prompt. It is under half of the two minutes over which docs/fairness.md promises that nobody starves.
+  STAY = 55000,
+  MOST_KEPT = 32, -- the most conversations that one engine keeps memory for; each grant looks at all of them
   -- FAIR ORDER
-  LEAD_HALF_LIFE = 30000, -- of a user's lead, while they are away: old work is not held against them
-  PASSED_MEMORY = 60000, -- then those who passed are counted anew, so that long replies do not end all passing
+  -- A user's lead (their counter minus virtual time) halves in this time while they are away, so that old
+  -- work is not held against them.
+  LEAD_HALF_LIFE = 30000,
+  -- After this long, the count of tickets that passed the first in fair order starts again, so that a few
+  -- long replies cannot block all further passing.
+  PASSED_MEMORY = 60000,
   LOOKAHEAD = 3, -- the chat tickets, and the users behind the first, that are tried for one grant
   MOST_SKIPPED = 64, -- users who are skipped because an engine does not serve their model
   -- UNTIL THE POOL HAS MEASURED THEM

@@ -3,7 +3,9 @@
 local call = require('call')
 local people, prefix = {}, call.prefix
 
--- Processes keep a front end's people for as long as its version stays. So that changes too.
+-- Called when an account is written or deleted. Processes cache a front end's people until the front end's
+-- version changes, so this changes the version of each front end that the account uses. It also removes the
+-- account from `people`.
 function people.account_changed(user_id, record)
   local passing = redis.call('HGET', prefix .. 'people', user_id)
   local front_ends = record.front_ends or {}

@@ -24,7 +24,9 @@ function periods.until_next(period)
   return (period == 'week' and first_day(period) + 7 or month_start(first_day(period) + 31)) * DAY - now
 end
 
--- A user's spending is in their usage. Other scopes have books only where they are needed.
+-- Adds tokens to the scope's entry for today in the `spending` hash, from which weekly and monthly totals are
+-- computed. Users are left out, because their usage hashes have the same numbers. Groups and members are
+-- always recorded, and other scopes only if they have a weekly or monthly limit.
 function periods.book_spending(scope, rules, tokens)
   local needed = rules.kind == 'group' or rules.kind == 'member' or rules.limits.tokens_per_week or rules.limits.tokens_per_month
   if tokens > 0 and needed and rules.kind ~= 'user' then
@@ -32,14 +34,17 @@ function periods.book_spending(scope, rules, tokens)
   end
 end
 
--- A key has both: usage from before it had such a limit, and books that count the idle lane too.
+-- Returns the tokens that are recorded for a scope on one day. For a key it takes the larger of two sources:
+-- the usage hash, which covers the time before the key had a weekly or monthly limit, and `spending`, which
+-- includes the idle lane.
 local function booked(day, scope, rules)
   local sum, flat = 0, rules.user and redis.call('HGETALL', prefix .. 'usage:' .. day .. ':' .. rules.user) or {}
   for i = 1, #flat, 2 do
     if flat[i]:find('charged_tokens ' .. rules.row, 1, true) == 1 then sum = sum + flat[i + 1] end
   end
   local spending = tonumber(redis.call('HGET', prefix .. 'spending', day .. ' ' .. scope.id)) or 0
-  -- A member's `spending` is what they used through a front end, which is in that one's usage.
+  -- A member's `spending` is what they used through a front end. That appears in the front end's usage hash
+  -- and not in their own, so the two are added.
   return rules.user == scope.id and sum + spending or math.max(sum, spending)
 end
 
@@ -48,7 +53,8 @@ function periods.catch_up(scope, rules)
   scope.spent = math.max(scope.spent, booked(today, scope, rules) + scope.held)
 end
 
--- With what live tickets have reserved. The scope must have been aged.
+-- Returns the tokens that the scope has spent in this week or month, including what live tickets have
+-- reserved. Call meter.age on the scope first.
 function periods.spent_in(period, scope, rules)
   if not scope.earlier or scope.earlier.day ~= today then scope.earlier = {day = today} end
   if not scope.earlier[period] then

@@ -6,7 +6,8 @@ local call, conversations, habits = require('call'), require('conversations'), r
 local maths, N, records = require('maths'), require('numbers'), require('records')
 local reading = {}
 
--- The engine's count that a prompt of this size goes into, and the most for that count; or nothing.
+-- Returns the name of the engine's reader counter that this prompt belongs in (long_lanes or short_lanes),
+-- and that counter's maximum. Returns nothing if the prompt is not limited.
 function reading.limit(ticket, engine, uncached)
   if ticket.chat or not engine.kv_tokens then return end
   local count, given = uncached > N.LONG_PROMPT and 'long_lanes' or 'short_lanes', engine.long_prompts or 1
@@ -19,7 +20,8 @@ function reading.limit(ticket, engine, uncached)
   end
 end
 
--- Tiny prompts of one list share a reader's place.
+-- Returns how many parts of the ticket the limit on readers allows to start. Several tiny prompts of one list
+-- count as one reader.
 function reading.parts_that_fit(ticket, engine, engine_id)
   local uncached = conversations.uncached_tokens(ticket, engine_id)
   local count, most = reading.limit(ticket, engine, uncached)
@@ -42,7 +44,8 @@ function reading.seconds_for(pool, uncached)
   return uncached * (pool.seconds_per_prompt_token or 1 / N.READING_RATE)
 end
 
--- At a first token. A short prompt's time is mostly the wait for a step.
+-- Updates the pool's measured reading speed when a ticket's first token arrives. Short prompts are ignored,
+-- because their time is mostly spent waiting for the engine's next step.
 function reading.measure(ticket)
   local pool, uncached = records.pool(ticket.pool), (ticket.tokens - ticket.cached) * ticket.batch
   if ticket.chat or ticket.lane ~= 'main' or uncached <= N.LONG_PROMPT then return end

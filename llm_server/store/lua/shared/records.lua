@@ -276,7 +276,8 @@ function records.delete_ticket(ticket)
   redis.call('HDEL', prefix .. 'owned:' .. ticket.process, ticket.id)
 end
 
--- The two lanes count apart, so that a backlog in the idle lane does not hold up a user's chat.
+-- Returns a scope's or a pool's `running` or `waiting` count for one lane. The lanes are counted separately,
+-- so that a backlog in the idle lane does not hold up a user's chat.
 function records.in_lane(holder, what, lane)
   local idle = holder['idle_' .. what]
   return lane == 'idle' and idle or holder[what] - idle
@@ -346,7 +347,8 @@ local function grant_text(ticket)
   if not ticket.size then return text end
   local pool = records.pool(ticket.pool)
   local engine = pool.engines[ticket.engine]
-  -- The first token of any prompt that is not small is wanted too, as it corrects its size.
+  -- Ask the process to report the first token of every prompt that is not small, even if it is not a reader,
+  -- because that report corrects the prompt's estimated size.
   local corrects = ticket.memory and ticket.tokens - ticket.cached > N.SMALL_PROMPT and 1 or nil
   return text .. ' ' .. cjson.encode({
     parts = ticket.batch, prompt_lanes = ticket.prompt_lanes or corrects,
@@ -356,7 +358,8 @@ local function grant_text(ticket)
   })
 end
 
--- The caller hears of its own tickets in the script's answer. `text` is for a grant of an earlier script.
+-- Tells the ticket's process about its grant: in the script's answer if that process is the caller, and
+-- otherwise through its inbox. `text` is given when a grant from an earlier script is being repeated.
 function records.announce_grant(ticket, text)
   if ticket.process == call.caller then
     grants[ticket.id] = text or ''

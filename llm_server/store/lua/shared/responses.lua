@@ -1,4 +1,5 @@
--- The books of kept responses. Their text expires by itself; these catch up at the next write.
+-- Keeps the sizes and indexes of stored responses. Redis expires a response's text by itself, and its size
+-- and index entries are removed when a later response is stored.
 
 local call = require('call')
 local prefix, now = call.prefix, call.now

@@ -8,8 +8,9 @@ function room.memory_reserve(engine)
   return math.min(N.RESERVE + conversations.fixed_tokens(engine, N.RESERVE), math.floor(engine.kv_tokens / 8))
 end
 
--- For one part. A heartbeat raises it for a reply that outgrows it. Chat starts small, since a full
--- engine preempts heavy requests first.
+-- Returns the cache tokens to set aside for one part of the ticket: its prompt and its likely reply. A
+-- heartbeat raises the amount if the reply grows longer. Chat gets a small estimate, because a full engine
+-- preempts heavy requests first.
 function room.memory_needed(ticket, engine)
   local peak = records.habits_of(ticket).peak_output
   local likely = ticket.chat and (peak or 0) <= N.LONG_REPLY and N.GROWTH or peak and 2 * peak or N.UNKNOWN_REPLY
@@ -30,9 +31,10 @@ local function class_of(ticket)
   return not ticket.chat and 3 or conversations.prompt_tokens(ticket) > N.LONG_PROMPT and 2 or 1
 end
 
--- The slots and memory that are open to a ticket which would pass `first`, the first in fair order.
--- All that have passed may hold as large a share as it needs itself, and must leave it room. So at
--- least half of the engine goes by fair order, and `first` waits only for what ran before it.
+-- Returns the slots and memory that a ticket may take if it starts ahead of `first`, the first ticket in fair
+-- order. All tickets that have passed may together hold as large a share of the engine as `first` needs, plus
+-- the reserve, and must leave enough for `first` to fit. So about half of the engine or more is given out in
+-- fair order, and `first` waits only for tickets that were running before it.
 local function open_beside(first, ticket, engine)
   local share, passed, class = room.share(first, engine), engine.passed, class_of(ticket)
   local slots = math.min(engine.slots - first.width, math.ceil(share * engine.slots) + engine.reserved)
@@ -41,7 +43,8 @@ local function open_beside(first, ticket, engine)
   return slots - (passed and passed.slots[class] or 0), (memory or 0) - (passed and passed.memory[class] or 0)
 end
 
--- The slots and memory that are free for a ticket, with the reserve.
+-- Returns the slots and memory that are free for this ticket. The reserve for chat is included; the caller
+-- subtracts it.
 local function free_for(ticket, engine)
   local slots, memory = engine.slots - engine.used, (engine.kv_tokens or 0) - engine.memory
   if ticket.lane == 'main' and engine.paced then -- the pacer takes the idle lane's room back
@@ -50,11 +53,12 @@ local function free_for(ticket, engine)
     slots = math.min(slots, engine.slots / 2 - engine.idle_used + engine.reserved)
     memory = engine.kv_tokens and math.min(memory, engine.kv_tokens / 2 - engine.idle_memory + room.memory_reserve(engine))
   end
-  -- What heavy replies have grown beyond their estimates is not theirs if chat needs it.
+  -- Chat may also use the memory by which heavy replies have outgrown their estimates.
   return slots, ticket.chat and memory + (engine.growth or 0) or memory
 end
 
--- How many parts of the ticket the engine can start now; or 0, and what is short.
+-- Returns how many parts of the ticket the engine can start now. If none, it returns 0 and what is lacking:
+-- slots, memory or prompt_lane. For memory, a third value says when the first kept conversation expires.
 function room.parts_that_fit(ticket, engine, engine_id, first)
   local slots, memory = free_for(ticket, engine)
   if first then
@@ -72,7 +76,8 @@ function room.parts_that_fit(ticket, engine, engine_id, first)
   local needed, allowed = room.memory_needed(ticket, engine), memory - room.memory_reserve(engine) * to_leave
   local kept, _, lapses = warm.kept_memory(engine)
   if not (ticket.chat or warm.kept_for(ticket)) then allowed = allowed - kept end
-  -- With no heavy ticket running, none will end and make room. So what is only kept free gives way.
+  -- If no heavy ticket is running, waiting for one to end would not help. So the ticket may then use the
+  -- reserve and the memory that is kept for warm conversations.
   if engine.heavy == 0 and not first and (needed <= memory or engine.used == 0) then allowed = math.max(allowed, needed) end
   if allowed < needed then return 0, 'memory', lapses end
   parts = math.min(parts, math.floor(allowed / needed), reading.parts_that_fit(ticket, engine, engine_id))

@@ -62,13 +62,15 @@ return function(args, receipt)
     if counts then measure(ticket, args) end
     if counts and user_exists and ticket.tokens then learn(ticket, args) end
   elseif ticket.blocking_since then
-    -- It left while room stood empty for it, half of it on average. Else a retry would be free.
+    -- The ticket gave up while slots were being saved for it. Charge it for half of them, the average that
+    -- stood empty. Otherwise a client could block the engine for free by giving up and retrying.
     local slots = (ticket.blocked_slots or ticket.width) - 1
     tickets.charge(ticket, tickets.slot_service(ticket, slots / 2, ticket.blocking_since))
   end
   if counts and user_exists and (reached or args.prompt > 0) then books.add_usage(ticket, args) end
   tickets.withdraw(ticket, pays and ticket.service or 0)
-  -- Else prompts that the engine refuses could be sent without end.
+  -- A request that the engine refused still counts against the request limit. Otherwise such prompts could be
+  -- sent without end.
   meter.settle(ticket, args.charged, args.idle_tokens, counts or reached and args['end'] == 'refused', args.audio_seconds)
   if user_exists then receipts.add(ticket.user, receipt) end
   tickets.depart(ticket, args.service)

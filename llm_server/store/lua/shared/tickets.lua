@@ -14,12 +14,14 @@ function tickets.charge(ticket, service)
   standing.counter, ticket.service = standing.counter + (service - (ticket.service or 0)) / ticket.weight, service
 end
 
--- The service that this many slots could have given since then.
+-- Returns the service that this many slots could have produced since the time `since`, at the pool's usual
+-- token rate.
 function tickets.slot_service(ticket, slots, since)
   return tickets.service_of(0, (records.pool(ticket.pool).token_rate or N.TOKEN_RATE) * slots * (now - since) / 1000)
 end
 
--- A slot's time is charged, so that a stalled request is not cheap. But a pacer rests requests.
+-- Returns `service`, raised to what the ticket's slots could have produced since its grant, so that a stalled
+-- request is not cheap. Engines with a pacer are exempt, because the pacer pauses requests on purpose.
 function tickets.at_least_slot_time(ticket, service)
   local engine = records.engine_of(ticket)
   if engine and engine.paced then return service end
@@ -49,7 +51,8 @@ function tickets.arrive(ticket)
   user.concurrent, user.weight, ticket.process = ticket.limits.concurrent, ticket.weight, call.caller
 end
 
--- `first` is the ticket that it passes, if any.
+-- Starts `parts` parts of the ticket on an engine, and charges its user the expected service in advance. If
+-- the ticket starts ahead of the first ticket in fair order, `first` is that ticket.
 function tickets.start(ticket, engine_id, parts, first)
   local line = records.line_of(ticket)
   ticket.engine, ticket.granted, ticket.batch, ticket.blocking_since = engine_id, now, parts, nil
@@ -72,7 +75,8 @@ function tickets.withdraw(ticket, service)
   ticket.engine, ticket.batch, ticket.service, ticket.begun, ticket.made = nil, nil, nil, nil, nil
 end
 
--- The ticket is no more. `service` is what it was billed in all.
+-- Deletes a ticket that has been withdrawn, and updates its user's line. `service` is the total that the
+-- ticket was billed.
 function tickets.depart(ticket, service)
   local line, user = records.line_of(ticket)
   local habits = ticket.position and records.habits_of(ticket)

@@ -6,7 +6,8 @@ local call, conversations, costs = require('call'), require('conversations'), re
 local maths, N, records = require('maths'), require('numbers'), require('records')
 local warm, now = {}, call.now
 
--- Also forgets what has lapsed. Returns the tokens, the conversations, and when the first will lapse.
+-- Returns the tokens that the engine keeps for warm conversations, the number of those conversations, and the
+-- time at which the first one expires. It also deletes the entries that have expired.
 function warm.kept_memory(engine)
   local tokens, count, first_end = 0, 0, nil
   for id, kept in pairs(engine.kept) do
@@ -19,7 +20,8 @@ function warm.kept_memory(engine)
   return tokens, count, first_end
 end
 
--- What is kept for the conversation that the ticket continues, unless another turn has claimed it.
+-- Returns the kept-memory entry of the conversation that this ticket continues, and its engine. Returns
+-- nothing if there is no entry, if it has expired, or if another ticket has claimed it.
 function warm.kept_for(ticket)
   local history = ticket.history
   local engine = history and history.id and records.pool(ticket.pool).engines[history.engine]
@@ -40,7 +42,9 @@ function warm.release(ticket)
   if kept then engine.kept[ticket.history.id], ticket.stay_ends = nil, kept.stay_ends end
 end
 
--- At the end of a call whose prompt was read, while the ticket still has its room.
+-- Records the finished turn as a conversation, and keeps its memory for the next turn if the user is likely
+-- to return. Call it after the engine has read the prompt, and before the ticket gives back its slots and
+-- memory.
 function warm.end_turn(ticket, engine, tokens, output)
   if not records.prefix_hashes(ticket) or tokens <= N.SMALL_PROMPT then return end
   local habits, kept, count = records.habits_of(ticket), warm.kept_memory(engine)
@@ -48,7 +52,8 @@ function warm.end_turn(ticket, engine, tokens, output)
   conversations.remember(ticket, engine, tokens, output, spare)
   habits.returns = maths.blend(habits.returns or 0.6, ticket.history and ticket.history.id and 1 or 0, 0.25)
   local is_worth_it = engine.kv_tokens and ticket.lane == 'main' and tokens > N.LONG_PROMPT and habits.returns > N.RETURNING
-  -- One that has passed the first in fair order must give its room back, or that one might never start.
+  -- No memory is kept for a ticket that started ahead of the first ticket in fair order, or the first one
+  -- might never start.
   if not is_worth_it or ticket.passed or count >= N.MOST_KEPT then return end
   local stay_ends = ticket.stay_ends or now + N.STAY
   engine.kept[records.prefix_hashes(ticket):sub(-costs.HASH_LENGTH)] = {
