@@ -19,6 +19,7 @@ from llm_server.store.queue import Scope, TicketSpec
 
 # An active person behind a front end is recorded as seen again after this long.
 SEEN_AGAIN_SECONDS = 3600
+_BUDGETS = ("tokens_per_day", "tokens_per_week", "tokens_per_month")
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,6 +58,10 @@ class Caller:
     def owner(self) -> str:
         """The id of the account that owns this caller's files, batches and kept responses."""
         return self.account.id if self.account else self.user
+
+    @property
+    def may_swap(self) -> bool:
+        return self.tier.may_swap and (self.person_tier or self.tier).may_swap
 
     @property
     def meter(self) -> str:
@@ -156,14 +161,16 @@ class Callers:
         )
 
 
-def ticket_for(request_id: str, caller: Caller, plan: Plan) -> TicketSpec:
+def ticket_for(request_id: str, caller: Caller, plan: Plan, in_batch: bool = False) -> TicketSpec:
     job, scopes = plan.job, caller.scopes
     person = scopes[-1].id if caller.person else None
-    if person and not job.operation.generates and not job.audio:
-        # This is an embedding, rerank or token count. One uploaded document makes a front end send
-        # dozens of those, so the person's own limits are left out. The front end's limits and group
-        # budgets still apply.
-        person, scopes = None, tuple(one for one in scopes if one.kind == "group")
+    if person and not (job.operation.generates or job.audio or in_batch):
+        # One upload makes a front end send dozens of embedding calls. They must not use up the
+        # person's limits for chat, so they get a budget of their own, of the same size.
+        numbers = (caller.person_tier or caller.tier).numbers
+        budget = {name: numbers[name] for name in _BUDGETS if name in numbers}
+        groups = (one for one in scopes if one.kind == "group")
+        person, scopes = None, (*groups, Scope(f"{person}:search", "person", budget))
     if most := plan.model.settings.tokens_per_day:
         scopes += (
             Scope(f"model:{hash_secret(plan.model.id)[:16]}", "model", {"tokens_per_day": most}),
@@ -192,4 +199,5 @@ def ticket_for(request_id: str, caller: Caller, plan: Plan) -> TicketSpec:
         audio_seconds=job.audio_seconds or None,
         details=caller.details,
         person=person,
+        in_batch=in_batch or None,
     )

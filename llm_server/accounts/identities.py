@@ -93,8 +93,12 @@ class Identities:
                 identity_id, settings.name, profile.subject, name, tier, int(self._clock())
             )
             identity = replace(identity, linked_by=linked_by)
+            # An identity that was linked and unlinked again returns to the account that it had.
+            # A new one each time would be a new quota each time.
+            closed = None if link_to else self._accounts.closed_by(identity_id)
+            target = closed.id if closed else link_to
             try:
-                user = self._link(link_to, identity) if link_to else self._join(identity, profile)
+                user = self._link(target, identity) if target else self._join(identity, profile)
             except IdentityTakenError:
                 raise _taken(settings) from None
             details = {"user": user.name, "provider": settings.name, "tier": tier}
@@ -133,6 +137,10 @@ class Identities:
                     self._apply(identifier, profile, settings)
             except ProviderError as error:
                 _log.warning("%s did not confirm user %s: %s", settings.name, identifier, error)
+            except ApiError as error:
+                if error.status != 404:
+                    raise
+                self._tokens.forget(identifier)  # they were deleted while we asked
             self._tokens.recheck_in(identifier, settings.recheck_seconds)
 
     def _give_up_second_account(self, second: User, link_to: str, settings: SignIn) -> None:
@@ -153,6 +161,7 @@ class Identities:
         change_account(
             self._accounts, second.id, lambda user: (replace(_present(user), identity=None), ended)
         )
+        self._accounts.note_closed(second.identity.id if second.identity else "", second)
         self._record("sign_in/move", {"user": target.name, "closed": second.name}, target.name)
 
     def _keep(self, user: str, token: Json, settings: SignIn) -> None:

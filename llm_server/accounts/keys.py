@@ -264,11 +264,18 @@ class Keys:
                         raise missing("such user")
                     is_linked = any(one.id == user.id for one in linked)
                     revoked = [replace(key, revoked=True) for key in keys if key.user == user.id]
-                    return replace(user, identity=None) if is_linked else user, revoked
+                    return self._unlinked(user) if is_linked else user, revoked
 
                 change_account(self._accounts, owner, change)
                 self._accounts.announce(owner)
         return ended
+
+    def _unlinked(self, user: User) -> User:
+        """Also takes back a tier that the identity brought, since nothing will recheck it."""
+        if user.identity and user.tier == user.identity.tier and not user.tier_is_set:
+            invite = self._accounts.invite(user.invite) if user.invite else None
+            user = replace(user, tier=invite.tier if invite else self._config.default_tier)
+        return replace(user, identity=None)
 
     def add(self, name: str, tier: str | None, key: Key, group: str | None = None) -> User:
         """Stores a key for the user `name`, and creates that user if they do not exist."""

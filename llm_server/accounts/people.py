@@ -33,7 +33,9 @@ def find_person(
         newcomer = User(account_name, tier, int(now), front_end=front_end.id, label=label)
         # If the account is not this front end's, an ordinary member has that name. Try the hashed
         # name then, so that the front end cannot act as that member.
-        if (person := accounts.see_person(newcomer)).front_end == front_end.id:
+        # Likewise for another person whose id differs only in letter case, which names ignore.
+        person = accounts.see_person(newcomer)
+        if (person.front_end, person.name) == (front_end.id, account_name):
             break
     else:
         return newcomer

@@ -257,6 +257,10 @@ class Users:
             raise invalid(
                 "user", "the config file declares a key of this user; remove it there first"
             )
+        # Ids are made from names, so a joined person would otherwise pass to a later namesake.
+        people = self._accounts.users() if found.front_ends else ()
+        for person in [one for one in people if one.joined_to == found.id]:
+            self._accounts.delete(person.id)
         self._accounts.delete(found.id)
         self._accounts.announce(found.id)
         return {"user": found.name, "status": "deleted"}

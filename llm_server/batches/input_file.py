@@ -18,6 +18,7 @@ from llm_server.protocol.json_body import repair_surrogates
 
 MAX_CUSTOM_ID = 512
 MAX_ERRORS = 100
+MAX_WITH_BLANKS = 4 * MAX_LINES  # lines; reading millions of blank ones would take a minute
 
 
 class _Fields(msgspec.Struct):
@@ -53,7 +54,7 @@ def read_lines(path: Path, longest: int) -> Iterator[tuple[int, bytes | None]]:
                 while text and not text.endswith(b"\n"):
                     text = file.readline(longest)
                 yield number, None
-            elif text := text.removeprefix(b"\xef\xbb\xbf").strip():
+            elif (text := text.removeprefix(b"\xef\xbb\xbf").strip()) or number > MAX_WITH_BLANKS:
                 yield number, text
 
 
@@ -73,6 +74,8 @@ def parse_line(index: int, text: bytes, endpoint: str) -> Line:
         raise ApiError(
             400, "invalid_request", f"It must have 1 to {MAX_CUSTOM_ID} characters.", "custom_id"
         )
+    if isinstance(fields.custom_id, int) and abs(fields.custom_id) >= 2**63:
+        raise ApiError(400, "invalid_request", "Write so large a number as a string.", "custom_id")
     if fields.method.upper() != "POST":
         raise ApiError(400, "invalid_method", "The method must be POST.", "method")
     if (fields.url or endpoint).strip("/").removeprefix("v1/") != endpoint.removeprefix("/v1/"):
@@ -88,8 +91,9 @@ def check_file(path: Path, endpoint: str, longest: int) -> tuple[int, list[Json]
     count = 0
     for count, (number, text) in enumerate(read_lines(path, longest), 1):
         try:
-            if count > MAX_LINES:
-                raise ApiError(400, "too_many_tasks", f"A batch may have {MAX_LINES:,} requests.")
+            if is_too_long := count > MAX_LINES or number > MAX_WITH_BLANKS:
+                most = f"{MAX_LINES:,} requests, in {MAX_WITH_BLANKS:,} lines"
+                raise ApiError(400, "too_many_tasks", f"A batch may have {most}.")
             if text is None:
                 raise ApiError(400, "request_too_large", f"A line may have {longest:,} bytes.")
             name = blake2b(
@@ -102,7 +106,7 @@ def check_file(path: Path, endpoint: str, longest: int) -> tuple[int, list[Json]
             errors.append(
                 {"code": error.code, "message": error.message, "param": error.param, "line": number}
             )
-            if len(errors) == MAX_ERRORS or count > MAX_LINES:
+            if len(errors) == MAX_ERRORS or is_too_long:
                 break
     if not count:
         errors.append(

@@ -156,7 +156,7 @@ class Library:
         }
         return {"object": "list", "data": data, **ends, "has_more": len(found) > limit}
 
-    def create_batch(self, fields: Json) -> Json:
+    def create_batch(self, fields: Json, network: str | None = None) -> Json:
         _new_batch().check(fields)
         if self.file(fields["input_file_id"]).purpose != "batch":
             raise invalid("input_file_id", "this file is a batch's result")
@@ -181,6 +181,7 @@ class Library:
                 (fields.get("output_expires_after") or {}).get("seconds")
             ),
             metadata=fields.get("metadata"),
+            network=network,
         )
         off_loop(self._folder.enqueue, batch)
         return batch.for_openai()

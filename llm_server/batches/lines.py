@@ -24,10 +24,13 @@ from llm_server.scheduling.refusals import explain
 from llm_server.scheduling.request import QueuedRequest
 from llm_server.store.queue import TicketSpec
 
-MAX_ANSWER_BYTES = 16 * 1024 * 1024
+MAX_ANSWER_BYTES = 32 * 1024 * 1024  # by our estimate; an answer is held in memory whole
 _THREAD_BYTES = 32 * 1024  # a larger line is planned off the event loop
 _DIALECTS = {dialect.path: dialect for dialect in DIALECTS}
-_QUOTAS = ("idle_tokens_per_day", "tokens_per_minute", "tokens_per_day")
+_QUOTAS = (
+    "idle_tokens_per_day",
+    *(f"tokens_per_{one}" for one in ("minute", "day", "week", "month")),
+)
 
 Answer = tuple[Entry, bytes]
 
@@ -102,12 +105,12 @@ def admit_line(
         )
 
     plan = off_loop(make_plan) if len(line.body) > _THREAD_BYTES else make_plan()
-    if plan.bulk_bytes > 16 * MAX_ANSWER_BYTES:
+    if plan.bulk_bytes > MAX_ANSWER_BYTES:
         raise ApiError(
             400, None, "This line's reply could be too large; ask for less in each line."
         )
     ticket, cancellation = (
-        replace(ticket_for(request_id, caller, plan), in_batch=True),
+        ticket_for(request_id, caller, plan, in_batch=True),
         Cancellation(),
     )
     request = QueuedRequest(process, plan, ticket, cancellation)
@@ -115,8 +118,9 @@ def admit_line(
     # the quota instead, so it is admitted in strict mode, which forbids that lowering. The
     # exception is a line that costs more than a whole quota, which would wait for ever.
     cost = ticket.prompt + ticket.output * ticket.sequences
-    quotas = [limits.numbers.get(name, cost) for limits in caller.limits for name in _QUOTAS]
-    admission = request.admit(None, None, cost <= min(quotas), "reject", caller.tier.may_swap)
+    limits = [ticket.limits, ticket.key_limits or {}, *(one.limits for one in ticket.scopes or ())]
+    is_strict = all(cost <= one.get(name, cost) for one in limits for name in _QUOTAS)
+    admission = request.admit(None, batch.network, is_strict, "reject", caller.may_swap)
     if admission.stale:
         raise StaleCallerError
     if admission.refused and admission.refused.cause == "strict":

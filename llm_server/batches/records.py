@@ -57,6 +57,7 @@ class Batch(msgspec.Struct):
     created_at: int
     keep_seconds: int  # of its results
     metadata: Json | None = None
+    network: str | None = None  # where it was made, disguised; for `networks_per_day`
     status: str = "validating"
     moments: dict[str, int] = {}  # by status
     errors: list[Json] = []  # what is wrong with its file

@@ -59,7 +59,9 @@ class BatchRun:
         folder: BatchFolder,
         batch: Batch,
         lacks_room: Callable[[], str | None],
+        schema_pauses: dict[str, float],
     ) -> None:
+        self._schema_pauses = schema_pauses  # by user: when a slow schema's pause ends
         self.batch = batch
         self.wants_turn = batch.status not in FINAL  # it has lines that are yet to get a ticket
         self.has_turn = False
@@ -94,8 +96,10 @@ class BatchRun:
         off_loop(self._journal.load)
         if batch.status not in FINAL:
             self._charge_what_redis_lost()
-            if not batch.total:
-                self._check_file()
+        while not batch.total and batch.status not in FINAL:
+            if self._is_left:
+                return
+            self._begin()
         if batch.status not in FINAL:
             watcher = gevent.spawn(self._watch)
             try:
@@ -117,6 +121,24 @@ class BatchRun:
                 off_loop(self._folder.dequeue, batch.id, batch.owner)
                 BatchBooks(self._process.store).forget(batch.id)
                 return
+
+    def _begin(self) -> None:
+        """Checks the file, once the owner has room for results. Until then no line gets an answer.
+
+        Otherwise a member could fill the disk with the error files of cancelled batches.
+        """
+        batch = self.batch
+        if not (cause := self._lacks_room()):
+            batch.paused = None
+            self._check_file()
+            return
+        self._look_for_an_end()
+        if self._ending:
+            batch.enter(self._ending[0], time.time())
+        if self._ending or batch.paused != cause:
+            batch.paused = cause
+            self._save()
+        gevent.sleep(0 if self._ending else PAUSE_SECONDS)
 
     def _check_file(self) -> None:
         batch, longest = self.batch, self._process.config.http.max_body_bytes
@@ -149,7 +171,9 @@ class BatchRun:
     def _feed(self) -> None:
         lines = self._unanswered()
         self._look_for_an_end()
-        while not (self._ending or self._is_left):
+        while not (
+            self._ending or self._is_left or len(self._journal.answered) == self.batch.total
+        ):
             self._changed.clear()
             if not self._may_add():
                 self._changed.wait(0.1)
@@ -162,7 +186,8 @@ class BatchRun:
                 return
 
     def _may_add(self) -> bool:
-        if (self.wants_turn and not self.has_turn) or time.monotonic() < self._rest_until:
+        rest_until = max(self._rest_until, self._schema_pauses.get(self.batch.user, 0))
+        if (self.wants_turn and not self.has_turn) or time.monotonic() < rest_until:
             return False
         if cause := self._lacks_room():
             self.batch.paused = cause
@@ -199,7 +224,7 @@ class BatchRun:
             if admitted.plan.grammar_ms > QUICK_READING_MS:
                 # A slow schema stalls the engine's other streams, so pause as a live sender would
                 # have to.
-                self._rest_until = time.monotonic() + admitted.plan.grammar_ms / 30
+                self._schema_pauses[caller.user] = time.monotonic() + admitted.plan.grammar_ms / 30
 
     def _run_line(self, admitted: AdmittedLine) -> None:
         line, request = admitted.line, admitted.request

@@ -7,13 +7,14 @@ import fcntl
 import logging
 import socket
 import time
+from collections import Counter
 from contextlib import suppress
 from typing import BinaryIO
 
 import gevent
 
 from llm_server.batches.folder import BatchFolder, off_loop, open_private
-from llm_server.batches.records import Batch
+from llm_server.batches.records import FINAL, Batch
 from llm_server.batches.run import BatchRun
 from llm_server.config.settings import BatchSettings, Config
 from llm_server.protocol.errors import ApiError
@@ -58,6 +59,7 @@ class BatchRunner:
         self._runs: dict[str, BatchRun] = {}
         self._sizes: dict[str, int] = {}
         self._measured_at = self._swept_at = -SWEEP_SECONDS
+        self._schema_pauses: dict[str, float] = {}
         self._stopped = False
 
     def look(self) -> None:
@@ -109,15 +111,19 @@ class BatchRunner:
     def _start_runs(self) -> None:
         """Starts a run for each owner's oldest queued batches, up to AT_ONCE of them.
 
-        A batch further back is started early only if it was cancelled, so that it can end.
+        A batch further back is started early only if it was cancelled, so that it can end. Those
+        go one at a time for each owner, since each has a whole file to read.
         """
-        busy: dict[str, int] = {}
+        busy, closing = Counter[str](), set[str]()
         for identifier, owner in off_loop(self._folder.queued):
             run = self._runs.get(identifier)
             is_cancelled = (self._folder.root / owner / f"{identifier}.cancel").exists
-            if not run and not self._stopped and (busy.get(owner, 0) < AT_ONCE or is_cancelled()):
+            may_close = owner not in closing and is_cancelled()
+            if not run and not self._stopped and (busy[owner] < AT_ONCE or may_close):
                 run = self._start(identifier, owner)
-            busy[owner] = busy.get(owner, 0) + bool(run and run.wants_turn)
+            busy[owner] += bool(run and run.wants_turn)
+            if may_close and run and run.batch.status not in FINAL:
+                closing.add(owner)
         self._hand_out_turns()
 
     def _start(self, identifier: str, owner: str) -> BatchRun | None:
@@ -136,7 +142,8 @@ class BatchRunner:
         def lacks_room() -> str | None:
             return lack_of_room(self._sizes, owner, self._process.config.batches or BatchSettings())
 
-        run = self._runs[identifier] = BatchRun(self._process, self._folder, batch, lacks_room)
+        run = BatchRun(self._process, self._folder, batch, lacks_room, self._schema_pauses)
+        self._runs[identifier] = run
         gevent.spawn(self._run, run)
         return run
 

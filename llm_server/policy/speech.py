@@ -17,6 +17,7 @@ MAX_AUDIO_BYTES = 25 * MIB
 MAX_AUDIO_SECONDS = 3900  # an hour's meeting, and a little more
 CLIP_SECONDS = 30  # Whisper works on pieces of this length, each a sequence of its own
 _BYTES_PER_SECOND = 16_000  # what browsers record at, where the header tells no length
+_MOST_BYTES_PER_SECOND: dict[str | None, int] = {"wav": 400_000, "flac": 400_000}
 _CONTAINERS = re.compile(
     rb"(?s)(?P<wav>RIFF....WAVE)|(?P<mp3>ID3|\xff[\xe0-\xff])|(?P<ogg>OggS)|(?P<flac>fLaC)"
     rb"|(?P<m4a>....ftyp)|(?P<webm>\x1a\x45\xdf\xa3)"
@@ -60,6 +61,8 @@ def _seconds_of(audio: bytes) -> int:
     # A WAV that was written as a stream claims the largest size there is.
     if not 0 < seconds < len(audio) / (8000 if container["wav"] else 100) + 1:
         seconds = len(audio) / (2 * _BYTES_PER_SECOND if container["wav"] else _BYTES_PER_SECOND)
+    # A header can lie, and a client that leaves early pays by this estimate.
+    seconds = max(seconds, len(audio) / _MOST_BYTES_PER_SECOND.get(container.lastgroup, 64_000))
     if seconds > MAX_AUDIO_SECONDS:
         raise invalid(
             "file", f"it is too long: {seconds:,.0f} s, where {MAX_AUDIO_SECONDS:,} s is the most"

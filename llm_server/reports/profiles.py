@@ -133,10 +133,12 @@ class Profiles:
                 key=lambda row: (row.day, row.model),
             )
             todays = [row for row in rows if row.day == today]
-        elif audio := sum(
-            row.counts.get("audio_seconds", 0) for row in recorded if row.day == today
-        ):
-            todays[0].counts["audio_seconds"] = audio
+        else:  # seconds of speech are booked only in the detailed rows
+            by_model = {row.model: row for row in todays}
+            for row in recorded:
+                seconds = row.counts.get("audio_seconds") if row.day == today else None
+                if seconds and (shown := by_model.get(row.model)):
+                    shown.counts["audio_seconds"] = shown.counts.get("audio_seconds", 0) + seconds
         tightest: dict[str, int] = {}
         for numbers in (limits, key_limits or {}, *(scope.limits for scope in scopes)):
             tightest |= {name: min(one, tightest.get(name, one)) for name, one in numbers.items()}

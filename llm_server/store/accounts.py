@@ -296,6 +296,21 @@ class Accounts:
         user = self.user(holder.decode())[0] if holder else None
         return user if user and user.identity and user.identity.id == identity_id else None
 
+    def note_closed(self, identity_id: str, user: User) -> None:
+        """Remembers the account that an identity had, before it was linked to another one."""
+        self._store.call(
+            "HSET",
+            f"{self._prefix}identities",
+            f"closed:{identity_id}",
+            f"{user.id} {user.created}",
+        )
+
+    def closed_by(self, identity_id: str) -> User | None:
+        noted = self._store.call("HGET", f"{self._prefix}identities", f"closed:{identity_id}")
+        identifier, _, created = (noted or b"").decode().partition(" ")
+        user = self.user(identifier)[0] if noted else None
+        return user if user and str(user.created) == created and not user.identity else None
+
     def invite_uses(self, identifier: str) -> int:
         return int(self._store.call("HGET", f"{self._prefix}invite_uses", identifier) or 0)
 

@@ -2,6 +2,7 @@
 
 import pytest
 
+from llm_server.policy.catalog import CacheLayout
 from llm_server.policy.prompt_size import prefix_hashes
 
 CACHE = 100_000
@@ -495,3 +496,48 @@ def test_a_chat_that_does_not_fit_hides_no_later_one_that_does(queue):
     for number in range(4):
         queue.add(f"player{number}", prompt=12_000)
     chats(queue)
+
+
+def test_a_chat_is_counted_at_a_short_reply_until_it_outgrows_that(queue):
+    queue.add("ann", prompt=300, output=900)
+    assert engine(queue)["memory"] == 300 + 256
+
+
+def test_a_long_history_that_is_cached_counts_half_as_use(queue):
+    priorities = [turn(queue, "ann", "a", 9000 + at, cached=9000).priority for at in range(10)]
+    assert priorities == [0] * 10
+
+
+def test_a_hybrid_model_costs_a_fixed_amount_and_hits_the_cache_in_whole_blocks(make_queue):
+    queue = make_queue(slots=64, kv_tokens=CACHE, layout=CacheLayout(3000, 1, 800))
+    (ticket,) = queue.add("ann", prompt=300)
+    assert engine(queue)["memory"] == 300 + 20 + 3000
+    queue.end(ticket)
+    turn(queue, "bob", "a", 5000)
+    assert turn(queue, "bob", "a", 5100).cached == 4800
+
+
+def test_those_who_pass_the_first_hold_no_more_slots_than_its_share(make_queue):
+    queue = make_queue(slots=40, kv_tokens=CACHE, pacer="on")
+    make_heavy(queue, "a", "first", "small")
+    queue.add("a", prompt=75_000)
+    (first,) = queue.add("first", prompt=20_000)
+    small = queue.add("small", 30, prompt=10)
+    assert first not in queue.running and 0 < len(queue.running.keys() & small) <= 10
+
+
+def test_a_single_reserved_slot_is_not_for_a_second_request(make_queue):
+    queue = make_queue(slots=3, reserved=1)
+    make_heavy(queue, "script")
+    queue.add("script")
+    _, second = queue.add("ann", 2)
+    assert second not in queue.running and queue.add("bob")[0] in queue.running
+
+
+def test_each_engine_has_its_own_first_in_fair_order(make_queue):
+    queue = make_queue(slots=1, engines=("one", "two"))
+    make_heavy(queue, *"abcdefg")
+    queue.add("a", only=["one"])
+    for user in "bcdef":
+        queue.add(user, only=["one"])
+    assert queue.add("g", only=["two"])[0] in queue.running

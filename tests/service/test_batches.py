@@ -246,3 +246,46 @@ def test_the_window_ends_and_old_files_go(stack, member):
     assert output and (shown["status"], errors[0]["error"]["code"]) == ("expired", "batch_expired")
     server.write(batches={"keep_days": 0.00002})
     wait_for(lambda: not list(record.parent.iterdir()), 30)
+
+
+def test_files_that_would_never_end_are_refused(server, member):
+    client = member(server)
+    for text, words in ((line(10**21), "as a string"), ("\n" * 300_000, "200,000 lines")):
+        assert words in ended(client, start(client, text))["errors"]["data"][0]["message"]
+
+
+def test_a_front_end_may_name_the_owner_in_the_query(server, member):
+    front = member(server, people_tier="default")
+    assert upload(front, "a", params={"user": "ann"}).ok
+    listed = [front.get(f"/v1/files?user={one}").json()["data"] for one in ("ann", "ANN", "bob")]
+    assert list(map(len, listed)) == [1, 0, 0]
+
+
+def test_a_line_that_costs_more_than_a_weeks_limit_holds_up_nothing(server, member):
+    client = member(server, limits={"tokens_per_week": 60})
+    assert (
+        ended(client, start(client, line("a", chat_body(max_tokens=90))))["status"] == "completed"
+    )
+
+
+def test_answers_that_fill_the_storage_still_end_the_batch(server, member):
+    client = member(server)
+    wide = chat_body(script(width=150_000, first=0.5))
+    batch = start(
+        client, "\n".join([line("a", wide), line("b", wide), line("c", chat_body(script(first=3)))])
+    )
+    assert ended(client, batch)["status"] == "completed"
+
+
+@pytest.mark.slow
+def test_cancelled_batches_do_not_fill_the_disk(server, member):
+    client = member(server)
+    file = upload(client, "\n".join(line(f"{at:0500}", SLOW) for at in range(900))).json()["id"]
+    made = [
+        client.post("/v1/batches", {"input_file_id": file, "endpoint": CHAT}) for _ in range(30)
+    ]
+    for one in made:
+        client.post(f"/v1/batches/{one.json()['id']}/cancel", b"")
+    shown = [ended(client, one.json()["id"]) for one in made]
+    assert {one["status"] for one in shown} == {"cancelled"}
+    assert 0 < sum(bool(one["error_file_id"]) for one in shown) < 15

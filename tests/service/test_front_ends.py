@@ -20,7 +20,7 @@ def server(module_stack):
     }
     server = module_stack.server(
         engines=engines,
-        tiers=TIERS | {"tiny": {"requests_per_minute": 2}},
+        tiers=TIERS | {"tiny": {"requests_per_minute": 2}, "thrifty": {"tokens_per_day": 1000}},
         default_tier="chat",
         groups={"class": {"tokens_per_day": 10**6}},
         responses={"keep_seconds": 60},
@@ -119,3 +119,19 @@ def test_people_who_were_seen_once_are_forgotten(server, person, module_stack):
     redis.zadd(f"{prefix}people_seen", {redis.zrange(f"{prefix}people_seen", -1, -1)[0]: 0})
     assert person("new").chat().ok
     wait_for(lambda: not server.admin("users/list", search="webui/once"))
+
+
+def test_a_joined_person_does_not_pass_to_a_later_namesake(server, person, member):
+    assert person("s").chat().ok and server.key("sam")
+    server.admin("users/join", person="webui/s", user="sam")
+    server.admin("users/delete", user="sam")
+    kept = member(server, "Sam").post("/v1/responses", {"input": script(length=1)}).json()["id"]
+    assert person("s").get(f"/v1/responses/{kept}").status_code == 404
+
+
+def test_a_persons_embeddings_have_a_budget_of_their_own(server, person):
+    hal = person("hal")
+    assert hal.chat().ok
+    server.admin("users/tier", user="webui/hal", tier="thrifty")
+    statuses = [hal.post("/v1/embeddings", {"input": "x" * 2400}).status_code for _ in range(2)]
+    assert statuses == [200, 429] and hal.chat("x" * 2400).ok

@@ -200,3 +200,15 @@ def test_discord_and_github(stack, where):
     cai["groups"] = None
     wait_for(lambda: "no longer in the group" in client.chat().text)
     assert not any(secret in server.log for secret in (*provider._grants, CLIENT["client_secret"]))
+
+
+def test_linking_and_unlinking_makes_no_new_quota_and_leaves_no_tier(uni):
+    server, provider = uni
+    key, names = server.key("loop"), set()
+    provider.be("9", groups=["staff"], preferred_username="spare")
+    for _ in range(2):
+        assert sign_in(server, "uni", link_key=key).usage()["tier"] == "agent"
+        key = server.admin("keys/rotate", key=key, leaked=True)["key"]
+        assert Client(server.url, key).usage()["tier"] == "chat"
+        names.add(sign_in(server, "uni").usage()["user"])
+    assert names == {"spare"}

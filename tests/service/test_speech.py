@@ -88,3 +88,8 @@ def test_bad_audio_never_reaches_the_engine(server, whisper, member):
     assert error_of(transcribe(client, recording(1), model="tiny"), 400)["param"] == "model"
     assert error_of(client.chat(model="whisper"), 400)["param"] == "model"
     assert len(whisper.bodies) == before
+
+
+def test_a_header_that_lies_does_not_make_a_recording_cheap(server, member):
+    reply = transcribe(member(server, tier="brief"), recording(1) + bytes(4_000_000))
+    assert reply.status_code in (400, 429) and "11" in reply.text

@@ -201,9 +201,8 @@ class Admitter:
         network = self._service.network_of(address) if caller.key else None
         ticket = ticket_for(ticket_id, caller, plan)
         request = self._service.new_request(plan, ticket, self.cancellation)
-        may_swap = caller.tier.may_swap and (caller.person_tier or caller.tier).may_swap
         strict = plan.changes.strict
-        admission = request.admit(self._max_wait(), network, strict, over_quota, may_swap)
+        admission = request.admit(self._max_wait(), network, strict, over_quota, caller.may_swap)
         if admission.stale:
             raise _StaleCallerError
         self.left = admission.left or {}

@@ -2,21 +2,25 @@
 
 import os
 from collections.abc import Iterator
+from weakref import WeakValueDictionary
 
 import gevent
 from flask import Blueprint, Response, request
+from gevent.lock import Semaphore
 
 from llm_server.batches.folder import off_loop
 from llm_server.batches.library import Upload
 from llm_server.batches.records import MAX_FILE_BYTES, Batch, File
 from llm_server.protocol.errors import ApiError, invalid
 from llm_server.protocol.events import Json
+from llm_server.web.server.addresses import client_address
 from llm_server.web.server.forms import MAX_FORM_BYTES, read_form
 from llm_server.web.server.middleware import context_of
 from llm_server.web.server.responses import PRIVATE, json_response
 from llm_server.web.server.service import Service
 
 UPLOAD_SECONDS = 3600  # for 200 MiB, that is 60 kB a second
+UPLOADS_AT_ONCE = 4  # of one user, in each process; more wait
 _PIECE = 256 * 1024
 
 
@@ -47,6 +51,7 @@ class _BoundedInput:
 
 def batch_routes(service: Service) -> Blueprint:
     routes = Blueprint("batches", __name__, url_prefix="/v1")
+    uploads = WeakValueDictionary[str | None, Semaphore]()
 
     def answer(payload: Json) -> Response:
         return json_response(payload, headers=PRIVATE)
@@ -68,7 +73,9 @@ def batch_routes(service: Service) -> Blueprint:
             with gevent.Timeout(UPLOAD_SECONDS, _too_slow()):
                 return read_form(body, request.content_type or "", lambda: file)
 
-        return answer(library.upload(read, declared))
+        # Room is looked at only now and then, so many uploads at once could overshoot it by far.
+        with uploads.setdefault(context_of(request.environ).user, Semaphore(UPLOADS_AT_ONCE)):
+            return answer(library.upload(read, declared))
 
     @routes.get("/files")
     def list_files() -> Response:
@@ -112,7 +119,8 @@ def batch_routes(service: Service) -> Blueprint:
     def create() -> Response:
         library = service.library(request.environ)
         fields = service.small_body(request.environ, service.address_of(request.environ), 65536)
-        return answer(library.create_batch(fields))
+        address = client_address(request.environ, service.config.trusted_networks)
+        return answer(library.create_batch(fields, service.network_of(address)))
 
     @routes.get("/batches")
     def list_batches() -> Response:

@@ -2,6 +2,7 @@
 
 import time
 from functools import cached_property, lru_cache
+from urllib.parse import parse_qsl
 from wsgiref.types import WSGIEnvironment
 
 from llm_server.accounts.callers import Caller
@@ -96,7 +97,8 @@ class Service:
         if not (settings := self.config.batches):
             advice = 'For work that can wait, send `service_tier: "flex"`.'
             raise ApiError(404, "not_found", f"Files and batches are not offered here. {advice}")
-        caller = self.authenticator.as_person(self.caller(environ), environ, {})
+        query = dict(parse_qsl(environ.get("QUERY_STRING", "")))
+        caller = self.authenticator.as_person(self.caller(environ), environ, query)
         if not caller.key:
             raise ApiError(401, "invalid_api_key", "Files and batches need an API key.")
         if BatchBooks(self._store).claim_host(own := host_name(self.config)) != own:

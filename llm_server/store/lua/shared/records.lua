@@ -19,7 +19,7 @@
 --   networks:DAY:KEY          set     the disguised networks that the key was used from
 --   attempt_ids:KIND:WHO      set     ids of attempts, such as failed sign-ins, in this window
 --   spending                  hash    "DAY SCOPE" -> tokens, for weeks and months (periods.lua)
---   identities                hash    a provider's identity, hashed -> the user who last had it
+--   identities                hash    a provider's identity, hashed -> the user who last had it; closed:IDENTITY -> its own first account
 --   sign_in_tokens            hash    user -> their provider's token, encrypted
 --   rechecks                  zset    users, by when their provider is asked about them again
 --   recheck:USER              string  set while a process is asking
