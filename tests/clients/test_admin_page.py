@@ -94,6 +94,8 @@ def test_members_are_paged_and_each_form_shows_what_holds_now(browser, server):
     assert Client(server.url, browser.take_secret()).chat().ok
     assert len(server.admin("keys/list", user="zoe")) == 2
     browser.act("Delete")
+    browser.shows("No member fits.")  # the search is kept
+    browser.fill(".filters", search=" ")
     browser.shows("of 61")
 
 

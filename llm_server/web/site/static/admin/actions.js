@@ -3,18 +3,20 @@
 import { showSecret } from "../lib/dialog.js";
 import { el } from "../lib/dom.js";
 import * as fields from "../lib/fields.js";
-import { moment } from "../lib/format.js";
+import { describeEnded, moment } from "../lib/format.js";
 import { showProblem } from "../lib/notices.js";
 import { setKey } from "../lib/session.js";
-import { api, memberHash, options, perform, session, tierOptions } from "./api.js";
+import { api, memberHash, options, perform, readMember, session, tierOptions } from "./api.js";
 
 const ENCODINGS = ["windows-1252", "windows-1250", "windows-1251", "windows-1256", "shift_jis", "gbk", "big5", "euc-kr"];
 const ROLES = [["", "Member"], ["viewer", "Viewer: reads these pages"], ["moderator", "Moderator: also bans and invites"], ["admin", "Admin: everything"]];
 const keyName = (key) => `${key.label ? `“${key.label}”` : key.id}${key.ends_with && ` (…${key.ends_with})`} of ${key.user}`;
 const label = (value = "") => fields.text("label", "Label", { value, maxLength: 200 });
-const showKey = ({ data }) => showSecret(`The new key of ${data.user}`, data.key, { notices: [data.notice] });
+const showKey = ({ data }) => showSecret(`The new key of ${data.user}`, data.key, { notices: [data.notice, describeEnded(data)] });
 
 export const isBanned = ({ status }) => ["banned", "suspended"].includes(status);
+// Someone behind a front end. A member's own name may have a slash too, but they have keys or a sign-in.
+export const isPerson = ({ user, keys, identity }) => user.includes("/") && !keys.length && !identity;
 
 function frontEnd(present) {
   const choices = [["", "No"], ...tierOptions().map(([tier]) => [tier, `Yes: each person has the limits of ${tier}`])];
@@ -22,16 +24,23 @@ function frontEnd(present) {
   return { node: picker.node, read: () => ({ ...picker.read(), front_end: picker.input.value !== "" }) };
 }
 
+let latestBan;
+
 export async function ban(user) {
-  const member = await api.read("users/show", { user }).catch(showProblem);
-  if (!member) return;
+  const [asked, view] = [(latestBan = readMember(user).catch(showProblem)), location.hash];
+  const member = await asked;
+  // A late reply must not put one member's dialog, with their reason, where the next one's is expected.
+  if (!member || asked !== latestBan || view !== location.hash) return;
+  const isFrontEnd = member.keys.some((key) => key.people_tier && key.status === "active");
   const until = fields.when("until", "Ends", { present: member.until, resend: true });
   const closeInvite = fields.tick("close_invite", "Also revoke their invite code. It is still open, so they could join again.", !member.until);
   // Others may share that code, so a ban that ends leaves it alone unless asked.
   until.input.addEventListener("change", () => (closeInvite.input.checked = until.input.value === "never"));
   perform("users/ban", { user }, {
     title: `Ban ${user}`, verb: `Ban ${user}`, danger: true, done: `${user} is banned.`,
-    text: "All their keys stop working, and their waiting requests leave the queue.",
+    text: isFrontEnd
+      ? `This is a front end, so everyone behind it is locked out. To ban one person, find them among the members as ${user}/…`
+      : `${isPerson(member) ? "The front end's requests for them are refused" : "All their keys stop working"}, and their waiting requests leave the queue.`,
     fields: [
       fields.text("reason", "Reason, which they see", { value: member.reason, maxLength: 500 }),
       until, member.invite_is_open && closeInvite,

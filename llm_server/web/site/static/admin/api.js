@@ -1,5 +1,6 @@
 import { ask } from "../lib/dialog.js";
 import { el } from "../lib/dom.js";
+import { withLocalTimes } from "../lib/format.js";
 import { say } from "../lib/notices.js";
 import { call, callOnce, send } from "../lib/session.js";
 
@@ -27,13 +28,22 @@ export function perform(operation, fixed, { done, once = false, ...dialog }) {
       const reply = await (once ? callOnce : call)(`${BASE}/${operation}`, { ...fixed, ...values });
       const { notice } = reply.data;
       if (typeof done === "function") done(reply);
-      else say([done, notice].filter(Boolean).join(" "), notice ? "warn" : "good");
+      else say([done, withLocalTimes(notice)].filter(Boolean).join(" "), notice ? "warn" : "good");
       api.onChange().catch(() => null); // its own polling reports an outage
     },
   });
 }
 
 export const memberHash = (user) => `#member/${encodeURIComponent(user)}`;
-export const memberLink = (user) => (/^\(anonymous-/.test(user) ? user : el("a", { href: memberHash(user) }, user));
+export const memberLink = (user) => el("a", { href: memberHash(user) }, user);
+
+// A visitor without a key is listed under a name that a member could take too. Only the server can tell them apart.
+export const readMember = (user) => api.read("users/show", { user }).catch((error) => {
+  if (error.status === 404 && user.startsWith("(anonymous-")) {
+    error.message = `${user} is a visitor without a key, who has no account to show or ban. The config's “anonymous” sets what visitors may do.`;
+  }
+  throw error;
+});
+
 export const options = (names) => names.map((name) => [name, name]);
 export const tierOptions = () => options(Object.keys(session.tiers));

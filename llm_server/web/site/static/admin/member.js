@@ -1,10 +1,10 @@
 import { badge, button, el, facts, fill, heading } from "../lib/dom.js";
-import { describeLimits, moment, number, words } from "../lib/format.js";
+import { describeLimits, moment, number, withoutAdvice, words } from "../lib/format.js";
 import { showProblem } from "../lib/notices.js";
 import { Table } from "../lib/table.js";
 import { daysChart, quotas, receiptsTable } from "../lib/usage.js";
 import * as actions from "./actions.js";
-import { api, isAdmin, mayModerate } from "./api.js";
+import { api, isAdmin, mayModerate, readMember } from "./api.js";
 
 function about(member) {
   const boosts = Object.entries(member.boosts).map(([name, { value, until }]) => `${number(value)} ${words(name)}, until ${moment(until)}`);
@@ -37,14 +37,16 @@ export function member(user) {
       button("Edit", onKey(id, actions.editKey)), button("Replace", onKey(id, actions.replaceKey)), button("Revoke", onKey(id, actions.revokeKey)),
     ],
   }, { key: (key) => key.id, empty: "No keys." });
+  const title = el("h1", user);
+  const keysPart = el("div", heading("h2", "Keys", isAdmin() && button("New key", on(actions.addKey))), keys.node);
   const body = el("div", { hidden: true },
-    el("div.grid", profile, summary), quota, heading("h2", "Keys", isAdmin() && button("New key", on(actions.addKey))), keys.node,
+    el("div.grid", profile, summary), quota, keysPart,
     heading("h2", "Usage"), days, heading("h2", "The last 50 requests"), receipts.node);
 
   function showTools() {
     const wanted = el("div",
       isAdmin() && [button("Tier", on(actions.changeTier)), button("Boost", on(actions.boost)), button("Group", on(actions.changeGroup))],
-      isAdmin() && (found.user.includes("/") ? button("Join", on(actions.join)) : button("Rename", on(actions.rename))),
+      isAdmin() && (actions.isPerson(found) ? button("Join", on(actions.join)) : button("Rename", on(actions.rename))),
       isAdmin() && found.identity && button("Unlink", on(actions.unlink)),
       mayModerate() && (!actions.isBanned(found) ? button("Ban", () => actions.ban(found.user)) : button("Unban", on(actions.unban))),
       isAdmin() && button("Delete", on(actions.remove)));
@@ -53,16 +55,18 @@ export function member(user) {
 
   async function refresh() {
     try {
-      found = await api.read("users/show", { user });
+      found = await readMember(user);
     } catch (error) {
       if (![400, 404].includes(error.status)) throw error;
       body.hidden = true;
       fill(tools, el("p.problem", error.message));
       return;
     }
+    title.textContent = found.user; // a person who was joined to a member leads to that member, whom the buttons act on
+    keysPart.hidden = actions.isPerson(found);
     showTools();
     fill(profile, about(found));
-    fill(summary, el("h3", "How it has been for them"), found.summary.map((line) => el("p", line)));
+    fill(summary, el("h3", "How it has been for them"), found.summary.map((line) => el("p", withoutAdvice(line))));
     fill(quota, quotas(found));
     fill(days, daysChart(found));
     keys.show(found.keys.toSorted((one, other) => (one.status !== "active") - (other.status !== "active")));
@@ -70,5 +74,5 @@ export function member(user) {
     body.hidden = false;
   }
 
-  return { content: [el("div.row.heading", el("h1", user), tools), body], refresh, seconds: 10 };
+  return { content: [el("div.row.heading", title, tools), body], refresh, seconds: 10 };
 }

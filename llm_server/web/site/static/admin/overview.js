@@ -2,7 +2,7 @@ import { barChart } from "../lib/chart.js";
 import { ask } from "../lib/dialog.js";
 import { button, download, el, fill, heading } from "../lib/dom.js";
 import * as fields from "../lib/fields.js";
-import { duration, moment, number, withoutAdvice, words } from "../lib/format.js";
+import { duration, moment, number, withLocalTimes, withoutAdvice, words } from "../lib/format.js";
 import { showProblem } from "../lib/notices.js";
 import { Table } from "../lib/table.js";
 import { quotaCards } from "../lib/usage.js";
@@ -33,7 +33,7 @@ function findRequest() {
       fill(found);
       const { user, time, changed, ...rest } = await api.read("requests/show", values);
       const pairs = [["user", memberLink(user)], ["time", moment(time)], ...Object.entries(rest)].filter(([, value]) => value !== null && value !== undefined);
-      fill(found, el("dl", pairs.map(([name, value]) => [el("dt", words(name)), el("dd", value instanceof Node ? value : String(value))])));
+      fill(found, el("dl", pairs.map(([name, value]) => [el("dt", words(name)), el("dd", value instanceof Node ? value : withLocalTimes(String(value)))])));
     },
   });
 }

@@ -14,7 +14,7 @@ export function queue() {
     "Longest wait": (row) => (row.waiting ? duration(row.longest_wait) : "–"),
     "Waits for": (row) => (row.waits_for ? words(row.waits_for) : "–"),
     Kind: (row) => (row.running + row.waiting ? (row.chat ? "chat" : "other") : "done"),
-    "": ({ user }) => mayModerate() && memberLink(user) !== user && button("Ban…", () => ban(user)),
+    "": ({ user }) => mayModerate() && button("Ban…", () => ban(user)),
   }, { key: (row) => row.user, empty: "Nothing is running or waiting." });
 
   async function refresh() {

@@ -4,7 +4,7 @@ import * as fields from "../lib/fields.js";
 import { capital, number } from "../lib/format.js";
 import { showProblem } from "../lib/notices.js";
 import { Table } from "../lib/table.js";
-import { api, options } from "./api.js";
+import { api, memberLink, options } from "./api.js";
 
 const SHOWN_ROWS = 100;
 const DAY = 864e5;
@@ -12,14 +12,24 @@ const DAY = 864e5;
 const tokensOf = (row) => row.prompt_tokens + row.completion_tokens;
 const dayOf = (time) => new Date(time).toISOString().slice(0, 10);
 
-// Days with no use have no row, but they need their place in the chart.
-function chart(rows) {
+// The times of a period's first and last day.
+function endsOf({ month, first_day: first, last_day: last }) {
+  if (!month) return [first, last].map(Date.parse);
+  const start = new Date(month);
+  return [start.getTime(), Date.UTC(start.getUTCFullYear(), start.getUTCMonth() + 1, 0)];
+}
+
+// Days with no use have no row, but they need their place in the chart. A long or open period is cut to its use.
+function chart(rows, period) {
   if (!rows.length) return null;
   const tokens = new Map(rows.map((row) => [row.day, tokensOf(row)]));
-  const [first, last] = [rows[0], rows.at(-1)].map((row) => Date.parse(row.day));
+  const ends = endsOf(period);
+  const [first, last] = ends[1] - ends[0] <= 366 * DAY ? ends : [rows[0], rows.at(-1)].map((row) => Date.parse(row.day));
   const days = Array.from({ length: (last - first) / DAY + 1 }, (_, at) => dayOf(first + at * DAY));
   return barChart("Tokens a day (UTC)", days.map((day) => ({ label: day, value: tokens.get(day) ?? 0 })), { last: dayOf(last) });
 }
+
+let lastChosen = {}; // so that Back, from a member, finds the report as it was
 
 export function usage() {
   const today = new Date();
@@ -27,27 +37,39 @@ export function usage() {
   const month = fields.choice("month", "Month", [...options(months), ["", "A range of days…"]]);
   const range = [fields.text("first_day", "From", { type: "date", value: dayOf(today - 29 * DAY) }), fields.text("last_day", "To", { type: "date", value: dayOf(today) })];
   const by = fields.choice("by", "By", options(["group", "tier", "user", "person", "model", "key"]), "user");
+  const all = [month, ...range, by];
+  for (const { input } of all) input.value = lastChosen[input.name] ?? input.value;
   const [drawn, listed, notes] = [el("div", { id: "usage-chart" }), el("div"), el("div")];
   const period = () => Object.assign({}, ...(month.input.value ? [month] : range).map((field) => field.read()));
   let latest;
 
   async function refresh() {
     for (const field of range) field.node.hidden = Boolean(month.input.value);
-    const column = by.input.value;
-    const asked = (latest = Promise.all([column, "day"].map((one) => api.page("usage", { ...period(), by: [one] }))));
-    const [{ data, notices }, days] = await asked;
+    const [column, chosen] = [by.input.value, period()];
+    lastChosen = Object.fromEntries(all.map(({ input }) => [input.name, input.value]));
+    const asked = (latest = Promise.all([column, "day"].map((one) => api.page("usage", { ...chosen, by: [one] }))));
+    const replies = await asked.catch((error) => (error.status === 400 ? error : Promise.reject(error)));
     if (asked !== latest) return;
+    if (replies instanceof Error) {
+      // The figures of the period before would pass for this one's.
+      fill(drawn);
+      fill(listed);
+      fill(notes, el("p.problem", { role: "alert" }, replies.message));
+      return;
+    }
+    const [{ data, notices }, days] = replies;
+    const name = (value) => (["user", "person"].includes(column) ? memberLink(value) : value);
     const table = new Table("usage", {
-      [capital(column)]: (row) => row[column] || "(none)", Requests: (row) => row.requests, Prompt: (row) => row.prompt_tokens,
+      [capital(column)]: (row) => (row[column] ? name(row[column]) : "(none)"), Requests: (row) => row.requests, Prompt: (row) => row.prompt_tokens,
       Output: (row) => row.completion_tokens, Charged: (row) => row.charged_tokens,
       ...(data[0]?.audio_seconds !== undefined && { "Speech, s": (row) => row.audio_seconds }),
     }, { empty: "No usage in this time." });
-    fill(drawn, chart(days.data));
+    fill(drawn, chart(days.data, chosen));
     fill(listed, table.show(data.sort((one, other) => tokensOf(other) - tokensOf(one)).slice(0, SHOWN_ROWS)).node);
     fill(notes, notices.map((notice) => el("p.warn", notice)), data.length > SHOWN_ROWS && el("p.muted", `The first ${SHOWN_ROWS} of ${number(data.length)}. The CSV has all.`));
   }
 
   const saveCsv = () => api.csv("usage", { ...period(), by: [by.input.value] }).then((file) => download(`usage-by-${by.input.value}.csv`, file), showProblem);
-  const filters = el("div.filters", { onchange: () => refresh().catch(showProblem) }, [month, ...range, by].map((field) => field.node));
+  const filters = el("div.filters", { onchange: () => refresh().catch(showProblem) }, all.map((field) => field.node));
   return { content: [heading("h1", "Usage", button("Save as CSV", saveCsv)), filters, drawn, listed, notes], refresh, seconds: 300 };
 }

@@ -8,17 +8,26 @@ function open(title, content) {
   return dialog;
 }
 
+// Runs `task` once no secret is on the screen, and no form is waiting for a reply that may hold one.
+export function afterSecrets(task) {
+  if (document.querySelector("#secret-text, dialog form[aria-busy=true]")) setTimeout(afterSecrets, 200, task);
+  else task();
+}
+
 // A form in a dialog. `act` gets the fields' values; if it fails, the dialog stays and says why.
+// It also gets a signal, which aborts when the dialog closes.
 export function ask({ title, text, fields = [], verb, danger = false, staysOpen = false, act }) {
-  if (document.querySelector("dialog")) return;
+  if (document.querySelector("dialog[open]")) return;
   const shown = fields.filter(Boolean);
   const tools = el("div.tools", button(staysOpen ? "Close" : "Cancel", () => dialog.close()), el(danger ? "button.danger" : "button", verb));
   const form = el("form", text && el("p", text), shown.map((field) => field.node), tools);
   const dialog = open(title, form);
   // The second click of a double click lands on whatever has just appeared under the pointer.
   dialog.addEventListener("click", (event) => event.detail > 1 && event.target.matches("button") && event.preventDefault(), true);
+  const closed = new AbortController();
+  dialog.addEventListener("close", () => closed.abort());
   onSubmit(form, async () => {
-    await act(Object.assign({}, ...shown.map((field) => field.read())));
+    await act(Object.assign({}, ...shown.map((field) => field.read())), closed.signal);
     if (!staysOpen) dialog.close();
   });
 }

@@ -68,5 +68,6 @@ export function limits(present, tier, { names = LIMITS, empty = "An empty box le
 export function leaked(made) {
   const box = tick("leaked", "It has leaked: also end all that was made with it");
   const rows = made.map(({ user, what }) => el("li", `${capital(what)}, of ${user}`));
-  return { node: el("div", box.node, rows.length ? el("ul.muted", rows) : el("p.muted", "Nothing was made with it.")), read: box.read };
+  const ending = rows.length ? [el("p.muted", "That would end:"), el("ul.muted", rows)] : el("p.muted", "Nothing was made with it.");
+  return { node: el("div", box.node, ending), read: box.read };
 }

@@ -23,6 +23,15 @@ export const withoutAdvice = (cause) => withLocalTimes(cause)?.replace(/ Try aga
 export const describeLimits = (limits) =>
   Object.entries(limits).map(([name, value]) => (name === "models" ? `models: ${value.join(", ")}` : `${number(value)} ${words(name)}`)).join("; ");
 
+// The lines that a cancel or an expiry left are counted as failed, though they never ran.
+export function batchCounts({ status, total, completed, failed }) {
+  const wasCut = ["cancelling", "cancelled", "expired"].includes(status);
+  return { done: wasCut ? completed : completed + failed, total, failures: failed > 0 && `${number(failed)} ${wasCut ? "not run, or failed" : "failed"}` };
+}
+
+// From the reply to replacing a leaked key.
+export const describeEnded = ({ ended }) => ended?.length > 0 && `This also ended ${ended.join(", ")}.`;
+
 // The server writes its times in UTC.
 export const withLocalTimes = (text) => text?.replace(/\d{4}-\d\d-\d\dT[\d:.]+Z/g, moment);
 

@@ -1,5 +1,6 @@
 // The key lives in this tab's session storage. A sign-out loads the page anew, so nothing outlives it.
 
+import { afterSecrets } from "./dialog.js";
 import { byId } from "./dom.js";
 import { plainError } from "./format.js";
 import { onSubmit, poll, showProblem } from "./notices.js";
@@ -38,7 +39,10 @@ export async function send(path, body, { key = sessionStorage.getItem(KEY), sign
   const refusal = await refusalIn(response);
   // While its replacement is on the way, a key's refusal is no news.
   const current = key && key === sessionStorage.getItem(KEY) && !(refusal.status === 401 && isUnanswered("/member/api/rotate"));
-  if (current && ENDS_SESSION.includes(refusal.code)) signOut(refusal.message);
+  if (current && ENDS_SESSION.includes(refusal.code)) {
+    // Replacing a leaked key can end the present one too, and a sign-out would wipe the new key off the screen.
+    afterSecrets(() => key === sessionStorage.getItem(KEY) && signOut(refusal.message));
+  }
   throw refusal;
 }
 

@@ -1,7 +1,7 @@
 import { ask, showSecret } from "../lib/dialog.js";
 import { badge, button, byId, el } from "../lib/dom.js";
 import * as fields from "../lib/fields.js";
-import { count, describeLimits, moment, number } from "../lib/format.js";
+import { count, describeEnded, describeLimits, moment, number } from "../lib/format.js";
 import { say, showProblem } from "../lib/notices.js";
 import { call, callOnce, setKey, signOut } from "../lib/session.js";
 import { Table } from "../lib/table.js";
@@ -9,15 +9,17 @@ import { Table } from "../lib/table.js";
 const CAPS = ["tokens_per_day", "tokens_per_week", "tokens_per_month", "requests_per_minute"];
 const nameOf = (key) => (key.label ? `“${key.label}”` : `…${key.ends_with}`);
 
+const showReplacement = (reply) => showSecret("Your new key", reply.key, { notices: [describeEnded(reply)] });
+
 let replacing;
 
 // However many ask at once, there is one request, and the new key is shown once.
 export function replacePresentKey(values = {}) {
-  replacing ??= callOnce("/member/api/rotate", values).then(({ key }) => {
-    setKey(key);
+  replacing ??= callOnce("/member/api/rotate", values).then((reply) => {
+    setKey(reply.key);
     document.querySelector("dialog")?.close();
-    showSecret("Your new key", key);
-    return key;
+    showReplacement(reply);
+    return reply.key;
   }).finally(() => (replacing = null));
   return replacing;
 }
@@ -29,12 +31,12 @@ export class Keys {
   #table = new Table("keys", {
     Key: (key) => [key.label || "(no label)", el("small.id", `…${key.ends_with}`, key.in_use && " · signed in with it")],
     Caps: (key) => describeLimits(key.limits) || "none",
-    Spent: ({ spent }) => spent && [`${number(spent.today)} today`, el("small", `${number(spent.last_30_days)} in 30 days`)],
+    Spent: ({ spent }) => spent && [`${count(spent.today, "token")} today`, el("small", `${number(spent.last_30_days)} in 30 days`)],
     Expires: (key) => [moment(key.expires) ?? "never", key.status === "expired" && el("small", badge("expired"))],
     "": ({ id }) => [
-      this.#account.may_manage && button("Edit", () => this.#edit(this.#find(id))),
-      button("Replace", () => this.#replace(this.#find(id))),
-      this.#account.may_manage && button("Revoke", () => this.#revoke(this.#find(id))),
+      this.#account.may_manage && button("Edit", () => this.#open(id, this.#edit)),
+      button("Replace", () => this.#open(id, this.#replace)),
+      this.#account.may_manage && button("Revoke", () => this.#open(id, this.#revoke)),
     ],
   }, { key: (key) => key.id, empty: "You have no key yet. Make one, and give it to your client." });
 
@@ -53,8 +55,15 @@ export class Keys {
       : "This key has caps of its own, so it cannot manage your other keys.";
   }
 
-  #find(id) {
-    return this.#account.keys.find((key) => key.id === id);
+  // A dialog must say what holds now, and the keys may have been changed elsewhere.
+  async #open(id, dialog) {
+    try {
+      const key = (await this.#refresh()).keys.find((one) => one.id === id);
+      if (key) await dialog.call(this, key);
+      else say("That key has been revoked or replaced meanwhile.", "warn");
+    } catch (error) {
+      showProblem(error);
+    }
   }
 
   #caps(present) {
@@ -91,15 +100,14 @@ export class Keys {
   }
 
   async #replace(key) {
-    const made = await call(`/member/api/keys/${key.id}/made`).catch(showProblem);
-    if (!made) return;
+    const made = await call(`/member/api/keys/${key.id}/made`);
     ask({
       title: `Replace the key ${nameOf(key)}`, verb: "Replace", danger: true,
-      text: "It stops working at once. You get a new one with the same label and caps.",
+      text: `${key.status === "expired" ? "The new one lasts as long as this one did, and" : "It stops working at once. The new one"} has its label and caps.`,
       fields: [fields.leaked(made.data)],
       act: async (values) => {
         if (key.in_use) await replacePresentKey(values);
-        else showSecret("Your new key", (await callOnce("/member/api/keys/rotate", { key: key.id, ...values })).key);
+        else showReplacement(await callOnce("/member/api/keys/rotate", { key: key.id, ...values }));
         this.#showChange();
       },
     });
