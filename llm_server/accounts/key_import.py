@@ -84,7 +84,7 @@ def _name_for_key(row: Json) -> str:
 
 def _expiry(text: str) -> str:
     """Databases give a time as seconds or milliseconds since 1970, and `never` as -1 or 0."""
-    if text in ("-1", "0"):
+    if text.removesuffix(".0") in ("-1", "0"):
         return "never"
     if found := re.fullmatch(r"([0-9]{9,10})([0-9]{3}|\.[0-9]+)?", text):
         return time_text(int(found[1])) or ""
@@ -94,7 +94,10 @@ def _expiry(text: str) -> str:
 def _is_switched_off(row: Json) -> bool:
     if (blocked := _TRUTHS.get(row.get("blocked", "").lower())) is None:
         raise invalid("blocked", "expected true or false")
-    if (status := row.get("status", "").lower()) not in (*_WORKING, *_NOT_WORKING):
+    if (status := row.get("status", "").lower().removesuffix(".0")) not in (
+        *_WORKING,
+        *_NOT_WORKING,
+    ):
         cause = f"'{shorten(status, 40)}' does not say whether the key works"
         raise invalid("status", f"{cause}; write active or disabled, or remove the column")
     return blocked or status in _NOT_WORKING or row.get("deleted_at", "") not in ("", "0")

@@ -64,7 +64,7 @@ def explain_recent(receipts: Sequence[Json]) -> list[str]:
     """What has made their last requests slow, or fail."""
     if not receipts:
         return ["They have sent no request in the last week."]
-    said, of = [], f"of their last {_count(receipts)} requests"
+    said, of = [], f"of their last {(count := _count(receipts))} request{'s' * (count != 1)}"
     if waited := [one for one in receipts if one["queued_ms"] >= SLOW_MILLISECONDS]:
         by_cause = Counter[str]()
         for one in waited:

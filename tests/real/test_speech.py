@@ -61,7 +61,7 @@ def test_each_container(server, member, say, kind, codec):
     reply = audio_of(client).transcriptions.create(
         file=("blob", target.read_bytes()), model="whisper-1", language="en"
     )
-    assert "test" in reply.text.lower() and 2 <= reply.usage.seconds <= 4
+    assert "world" in reply.text.lower() and 2 <= reply.usage.seconds <= 4
     assert client.usage()["recent"][0]["audio_seconds"] == reply.usage.seconds
 
 
@@ -73,11 +73,11 @@ def test_formats_a_stream_a_translation_and_a_recording_of_several_clips(server,
     assert "-->" in audio.transcriptions.create(response_format="srt", **asked)
     assert "test" in list(audio.transcriptions.create(stream=True, **asked))[-1].text.lower()
     assert "test" in audio.translations.create(**asked).text.lower()
-    long = say(" ".join(f"This is sentence number {at}." for at in range(1, 19)))
-    reply = audio.transcriptions.create(
-        model="whisper-1", file=long, response_format="verbose_json", language="en"
-    )
-    assert 30 < reply.segments[-1].end <= reply.duration + 2
+    verbose = audio.transcriptions.create(response_format="verbose_json", **asked)
+    assert 1 < verbose.segments[-1].end <= verbose.duration + 1
+    long = say("Hello world, this is a test. " + "The weather is good today. " * 14 + "Thank you.")
+    reply = audio.transcriptions.create(model="whisper-1", file=long, language="en")
+    assert reply.usage.seconds > 30 and "weather" in reply.text.lower()
 
 
 def test_audio_that_only_the_engine_finds_broken(server, member):
