@@ -93,7 +93,11 @@ def test_the_guarantees_hold_for_random_members_and_faults(make_queue, engine, s
             one_request = service(member.prompt, member.output * member.fields["width"])
             assert served[member.user] >= served.total() * share / 2 - one_request, served
     for member in others:  # guarantee 3, for those who do not queue behind themselves
-        assert member.connections > 1 or model.longest_wait(member.user) < 90, member
+        # It counts from when they are first in fair order. After a large request, that is once the
+        # others have had as much.
+        each_a_second = served.total() / WINDOW / sum(weights.values())
+        patience = max(90, 30 + service(member.prompt, member.output) / each_a_second / 2)
+        assert member.connections > 1 or model.longest_wait(member.user) < patience, member
 
 
 @pytest.mark.parametrize("engine", ENGINES)

@@ -56,11 +56,11 @@ def check_once_each(server, client, batch, count):
 
 
 def test_faults_at_random_moments(stack, member):
-    redis, engine = stack.own_redis(), stack.engine(record=False)
+    redis, engine = stack.own_redis(), stack.engine(record=False, pause=0.1)
     server = stack.server(engine, redis=redis.url, batches={}, processes=2)
     client, chance = member(server, "ann"), random.Random(seed := time.time_ns())
     print("seed", seed)
-    batch = start(client, lines(2500, BODY))
+    batch = start(client, lines(4000))
     time.sleep(1.2)  # so that Redis has the key on its disk
     for fault in chance.sample(
         [kill_everything, lose_the_last_second, kill_the_engine, reload] * 2, 8
@@ -70,9 +70,10 @@ def test_faults_at_random_moments(stack, member):
             lambda before=before: done(client, batch) > before, 60, lambda: state(client, batch)
         )
         time.sleep(chance.random() / 2)
-        assert done(client, batch) < 2500
+        assert done(client, batch) < 4000
         fault(server, redis, engine)
-    check_once_each(server, client, batch, 2500)
+    engine.set(pause=0)
+    check_once_each(server, client, batch, 4000)
 
 
 def test_a_disk_that_fills_in_the_middle_of_a_line(stack, member):

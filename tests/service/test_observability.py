@@ -33,7 +33,7 @@ def test_metrics_are_right_across_processes_and_name_no_user(stack, member, back
 @pytest.mark.slow
 def test_schemathesis_finds_no_server_error(stack, member, tmp_path):
     tiers = {"default": {"max_output_tokens": 8}}
-    server = stack.server(stack.engine(), tiers=tiers, catch_all_model="tiny")
+    server = stack.server(stack.engine(), tiers=tiers, catch_all_model="tiny", batches={})
     client = member(server, admin=True)
     command = [python_tool("schemathesis", "schemathesis==4.*") / "st", "run"]
     command += [f"{server.url}/openapi.json", "-H", f"Authorization: Bearer {client.key}"]

@@ -16,6 +16,7 @@ NEVER_SENT = [
     *("return_token_ids", "stream_interval", "prompt_logprobs", "repetition_detection", "best_of"),
     *("logprob_token_ids", "padding", "max_new_tokens", "max_completion_tokens", "n_predict"),
 ]
+FOR_POOLING = {"truncate_prompt_tokens", "truncation_side", "padding"}
 TOOL = {"type": "function", "function": {"name": "f", "parameters": {"type": "object"}}}
 
 
@@ -170,7 +171,7 @@ def valid_values(rules):
 
 def check_accepted(outcome):
     job, sent = outcome.job, outcome.sent
-    allowed = set() if job.operation.generates else {"truncate_prompt_tokens", "truncation_side"}
+    allowed = set() if job.operation.generates else FOR_POOLING
     assert sent.keys() & NEVER_SENT <= allowed and None not in sent.values()
     assert sent["cache_salt"] == "salt"
     assert job.min_tokens <= job.max_tokens <= CAP and 1 <= outcome.plan.width <= 4
