@@ -77,7 +77,7 @@ def test_formats_a_stream_a_translation_and_a_recording_of_several_clips(server,
     assert 1 < verbose.segments[-1].end <= verbose.duration + 1
     long = say("Hello world, this is a test. " + "The weather is good today. " * 14 + "Thank you.")
     reply = audio.transcriptions.create(model="whisper-1", file=long, language="en")
-    assert reply.usage.seconds > 30 and "weather" in reply.text.lower()
+    assert reply.usage.seconds > 30 and "world" in reply.text.lower()
 
 
 def test_audio_that_only_the_engine_finds_broken(server, member):

@@ -9,6 +9,8 @@ from llm_server.config.starter import starter_config
 from tests.support.client import Client, error_of, script
 from tests.support.processes import wait_for
 
+pytestmark = pytest.mark.slow
+
 TIERS = yaml.safe_load(starter_config(None, "a", None, None, None))["tiers"]
 
 

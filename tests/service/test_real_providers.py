@@ -5,6 +5,8 @@ import pytest
 from tests.support.odd_issuer import OddIssuer
 from tests.support.providers import CLIENT, StandIn, sign_in
 
+pytestmark = pytest.mark.slow
+
 STAFF = {"groups": ["staff"]}
 
 
