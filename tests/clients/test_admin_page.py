@@ -8,6 +8,8 @@ from tests.support.client import Client
 from tests.support.launched import launch
 from tests.support.nginx import Nginx
 
+pytestmark = pytest.mark.slow
+
 TIERS = {"chat": {"tokens_per_day": 100_000, "requests_per_minute": 60}, "batch": {}}
 
 
@@ -99,7 +101,6 @@ def test_members_are_paged_and_each_form_shows_what_holds_now(browser, server):
     browser.shows("of 61")
 
 
-@pytest.mark.slow
 def test_invites_by_batch_engines_and_an_outage_that_ends(browser, server):
     open_as_admin(browser, server, "invites")
     browser.act("New invites", label="Fair", count="10")

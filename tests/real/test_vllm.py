@@ -268,7 +268,8 @@ def test_greedy_text_under_load_is_the_same_as_without_the_pacer(server, stack):
     def texts(one):
         def ask(prompt, priority):
             body = {"prompt": prompt, "priority": priority, **fields}
-            return direct(one).post("/v1/completions", body).json()["choices"][0]["text"]
+            reply = direct(one).post("/v1/completions", body, timeout=600)
+            return reply.json()["choices"][0]["text"]
 
         with ThreadPoolExecutor(len(prompts)) as pool:
             return list(pool.map(ask, prompts, [2, 1, 1, 0, 0, 0]))

@@ -7,11 +7,12 @@ import pytest
 from tests.support.client import chat_body, error_of, read_until, samples, script, streamed_text
 from tests.support.processes import wait_for
 
+pytestmark = pytest.mark.slow
+
 IMPATIENT = {"first_token_timeout_seconds": 1, "between_tokens_timeout_seconds": 1}
 LONG = "word " * 3000
 
 
-@pytest.mark.slow
 def test_a_full_engine_is_judged_by_its_counters(stack, member, background):
     engine = stack.engine(kv_tokens=100_000, one_at_a_time=True)
     server = stack.server(engine, engine_options=IMPATIENT)
@@ -26,7 +27,6 @@ def test_a_full_engine_is_judged_by_its_counters(stack, member, background):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-@pytest.mark.slow
 def test_a_hang_is_still_caught_when_the_counters_stand_still(stack, member, stream):
     server = stack.server(stack.engine(kv_tokens=100_000, hang_after=0), engine_options=IMPATIENT)
     error_of(member(server).chat(stream=stream, max_tokens=4000), 502)
@@ -42,7 +42,6 @@ def test_an_engine_that_says_busy_is_waited_for(stack, member, status):
     assert error_of(refusal, 503)["code"] == "queue_timeout"
 
 
-@pytest.mark.slow
 def test_after_all_that_fits_a_plain_reply_has_its_full_time(stack, member):
     engine = stack.engine()
     client = member(stack.server(engine, engine_options=IMPATIENT))
@@ -77,7 +76,6 @@ def test_the_listener_outlives_a_message_that_it_cannot_read(stack, member):
 
 
 @pytest.mark.parametrize("relayed", [False, True])
-@pytest.mark.slow
 def test_a_long_plain_request_is_streamed_from_the_engine_and_frees_its_lane(
     stack, member, background, relayed
 ):

@@ -10,6 +10,8 @@ import pytest
 from tests.support.client import Client, error_of, read_until
 from tests.support.processes import wait_for
 
+pytestmark = pytest.mark.slow
+
 TIERS = {
     "chat": {"tokens_per_day": 100_000, "requests_per_minute": 1000, "max_keys": 3},
     "tiny": {"requests_per_minute": 2, "max_output_tokens": 2},
@@ -175,7 +177,6 @@ def test_a_class_shares_a_budget_exactly_and_its_keys_expire(server, background)
     assert ask(0).ok and not ask(1).ok
 
 
-@pytest.mark.slow
 def test_budgets_and_roles_come_back_from_a_backup_on_a_new_host(server, stack, member, tmp_path):
     client = member(server, "saver", tier="secret", role="moderator")
     server.cli("users", "group", "saver", "lab")
@@ -227,7 +228,6 @@ def test_a_front_ends_people_have_their_own_limits_inside_its_own(server, member
     assert [plain.chat(user=str(at)).status_code for at in range(3)] == [200, 200, 429]
 
 
-@pytest.mark.slow
 def test_a_ban_empties_the_backlog_and_a_slow_member_is_explained(stack, member, background):
     server = stack.server(stack.engine(), slots=1)
     pest, ann = member(server, "pest"), member(server, "ann")

@@ -11,6 +11,8 @@ from tests.support.client import CHAT, Client, chat_body, error_of, events, read
 from tests.support.launched import engine_processes, failing, launch, statuses
 from tests.support.processes import free_port, wait_for
 
+pytestmark = pytest.mark.slow
+
 TIERS = {"default": {}, "local": {"models": ["tiny", "never"]}}
 
 
@@ -110,7 +112,6 @@ def test_an_idle_engine_unloads_and_wakes_on_demand(stack, member):
     assert client.chat(script(pause=0.8)).ok and "asleep" not in statuses(server).values()
 
 
-@pytest.mark.slow
 def test_the_default_model_is_served_through_a_swap_that_fails(stack, member, background):
     server = stack.server(engines={"main": {"launch": launch(load=1)}})
     client = member(server)
@@ -126,7 +127,6 @@ def test_the_default_model_is_served_through_a_swap_that_fails(stack, member, ba
     assert {one.result().json().get("model") or one.result().text for one in replies} == {"tiny"}
 
 
-@pytest.mark.slow
 def test_a_slow_hub_holds_up_nothing(stack, tmp_path):
     server = stack.server(stack.engine())
     (python := tmp_path / "python").write_text(
@@ -139,7 +139,6 @@ def test_a_slow_hub_holds_up_nothing(stack, tmp_path):
     server.child("sleep").kill()
 
 
-@pytest.mark.slow
 def test_a_removed_engines_alert_is_resolved(stack):
     told = []
 
@@ -178,7 +177,6 @@ def test_the_doctor_wants_a_real_tool_call_and_reasoning_apart(site, settings, e
     assert expected in server.cli("doctor", check=False).stdout
 
 
-@pytest.mark.slow
 def test_the_doctor_measures_under_load_and_asks_first(stack, member):
     server = stack.server(stack.engine(pause=0.01), tiers={"default": {"requests_per_minute": 2}})
     assert member(server, "ann").chat().ok

@@ -6,6 +6,8 @@ import pytest
 
 from tests.support.client import Client, error_of
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def server(module_stack):

@@ -10,6 +10,8 @@ from tests.support.client import Client, error_of
 from tests.support.processes import wait_for
 from tests.support.providers import CLIENT, OpenIdProvider, StandIn, sign_in
 
+pytestmark = pytest.mark.slow
+
 TIERS = {"chat": {}, "agent": {}, "special": {}}
 
 
@@ -173,7 +175,6 @@ def test_state_nonce_and_pkce_are_each_checked(uni):
 @pytest.mark.parametrize(
     "where", [{"kind": "discord", "guild": "42"}, {"kind": "github", "org": "lab"}]
 )
-@pytest.mark.slow
 def test_discord_and_github(stack, where):
     provider = stack.enter_context(StandIn())
     settings = {"url": provider.url, "tiers": {"*": "chat", "777": "agent"}, "recheck_seconds": 1}

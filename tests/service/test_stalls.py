@@ -16,13 +16,14 @@ from tests.support import spec
 from tests.support.client import CHAT, Client, chat_body, error_of, events, samples, script
 from tests.support.processes import COMMAND, wait_for
 
+pytestmark = pytest.mark.slow
+
 
 def log_lines(server, **wanted):
     lines = (json.loads(line) for line in server.log.splitlines() if line.startswith("{"))
     return [line for line in lines if wanted.items() <= line.items()]
 
 
-@pytest.mark.slow
 def test_repeated_refusals_are_folded_and_still_all_counted(stack, member, background):
     server = stack.server(stack.engine(), tiers={"default": {"requests_per_minute": 1}})
     client, sent = member(server), 500
@@ -49,7 +50,6 @@ def test_repeated_refusals_are_folded_and_still_all_counted(stack, member, backg
 @pytest.mark.parametrize(
     ("path", "key"), [("/v1/usage", True), ("/", False), ("/v1/models", False)]
 )
-@pytest.mark.slow
 def test_polling_and_wrong_keys_are_slowed_and_folded(stack, member, background, path, key):
     server = stack.server(stack.engine())
     client = member(server) if key else Client(server.url, "sk-llm-wrong")

@@ -17,6 +17,8 @@ from tests.support.client import Client, samples
 from tests.support.launched import engine_processes, launch
 from tests.support.processes import alive, wait_for
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def hooks():
@@ -55,7 +57,6 @@ def test_the_test_alert_has_each_services_shape_and_mentions_nobody(stack, hooks
     assert json.loads(plain)["event"] == "test" and ntfy.endswith("This is a test alert.")
 
 
-@pytest.mark.slow
 def test_of_two_hosts_one_tells_of_an_engine_and_of_redis(stack, hooks):
     engine, redis = stack.engine(), stack.own_redis()
     for _ in range(2):
@@ -70,7 +71,6 @@ def test_of_two_hosts_one_tells_of_an_engine_and_of_redis(stack, hooks):
     assert hooks.told() == expected
 
 
-@pytest.mark.slow
 def test_a_crash_a_refused_config_a_low_disk_and_long_waits_are_told(stack, hooks, member):
     alerts = hooks.config | {"long_wait_seconds": 1}
     server = stack.server(engines={"main": {"launch": launch(), "slots": 1}}, alerts=alerts)
@@ -96,7 +96,6 @@ def assert_all_checks_say_so(server, client, remedy):
     assert time.monotonic() - started < 30
 
 
-@pytest.mark.slow
 def test_redis_at_maxmemory(stack, member, hooks, tmp_path):
     server = stack.server(stack.engine(), redis=None, alerts=hooks.config)
     client = member(server)
@@ -132,7 +131,6 @@ def test_a_full_disk(stack, member, tmp_path):
     stack.checked[server] = len(server.log)
 
 
-@pytest.mark.slow
 def test_doctor_does_not_wait_for_a_redis_that_is_stuck(stack):
     server = stack.server(stack.engine(), redis=None)
     redis = server.child("-server ")
@@ -143,7 +141,6 @@ def test_doctor_does_not_wait_for_a_redis_that_is_stuck(stack):
 
 
 @pytest.mark.parametrize("command", ["serve", "restore"])
-@pytest.mark.slow
 def test_a_tail_of_zeros_is_repaired_with_a_copy_kept(stack, tmp_path, command):
     server = stack.server(stack.engine(), redis=None)
     key, folder = server.key("ada"), Path(server.settings.data_dir)
@@ -160,7 +157,6 @@ def test_a_tail_of_zeros_is_repaired_with_a_copy_kept(stack, tmp_path, command):
     assert [copy.read_bytes() for copy in folder.glob("damaged-*")] == [damaged]
 
 
-@pytest.mark.slow
 def test_a_half_written_config_is_not_applied(stack, member):
     engines = {"main": {"url": stack.engine().url}}
     server = stack.server(engines=engines, models={"tiny": {"aliases": ["old"]}})
