@@ -15,7 +15,7 @@ from tests.support import batches
 from tests.support.client import Client, chat_body
 from tests.support.real_engines import direct, serve_as_init_does, timed_gpu_launch
 
-SECONDS = 40
+SECONDS = 25
 PROMPT, REPLY = 300, 60  # the tokens of a row to label
 
 
