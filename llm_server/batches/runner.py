@@ -121,9 +121,10 @@ class BatchRunner:
             may_close = owner not in closing and is_cancelled()
             if not run and not self._stopped and (busy[owner] < AT_ONCE or may_close):
                 run = self._start(identifier, owner)
-            busy[owner] += bool(run and run.wants_turn)
-            if may_close and run and run.batch.status not in FINAL:
-                closing.add(owner)
+            if run and run.batch.status not in FINAL:
+                # A cancelled batch still has its error file to write, so it keeps its place.
+                busy[owner] += run.wants_turn or is_cancelled()
+                closing |= {owner} if may_close else set()
         self._hand_out_turns()
 
     def _start(self, identifier: str, owner: str) -> BatchRun | None:
@@ -142,6 +143,8 @@ class BatchRunner:
         def lacks_room() -> str | None:
             return lack_of_room(self._sizes, owner, self._process.config.batches or BatchSettings())
 
+        # Measured now, since the batch before this one may just have filled the owner's storage.
+        self._sizes = off_loop(self._folder.sizes)
         run = BatchRun(self._process, self._folder, batch, lacks_room, self._schema_pauses)
         self._runs[identifier] = run
         gevent.spawn(self._run, run)

@@ -33,8 +33,11 @@ def test_systemd_accepts_the_units_and_rates_them_hardened(need, tmp_path):
 def test_the_compose_file_and_its_config_agree(monkeypatch, tmp_path):
     if not (compose := shutil.which("docker-compose")):
         pytest.skip("docker-compose is not installed")
-    arguments = ["--env-file", "env.example", "config", "--format", "json"]
-    resolved = json.loads(run(compose, *arguments, cwd=DEPLOY / "docker").stdout)
+    # As the operator does it, but in a copy, so that a developer's own .env is left alone.
+    docker = shutil.copytree(DEPLOY / "docker", tmp_path / "deploy" / "docker")
+    (tmp_path / "llm_server").symlink_to(ROOT / "llm_server")
+    shutil.copy(docker / "env.example", docker / ".env")
+    resolved = json.loads(run(compose, "config", "--format", "json", cwd=docker).stdout)
     services = resolved["services"]
     monkeypatch.setenv("DOMAIN", services["llm-server"]["environment"]["DOMAIN"])
     assert resolved["networks"]["front"]["enable_ipv6"]

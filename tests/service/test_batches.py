@@ -8,6 +8,7 @@ from pathlib import Path
 import openai
 import pytest
 
+from llm_server.batches.runner import AT_ONCE
 from tests.support.batches import (
     charged,
     done,
@@ -288,4 +289,4 @@ def test_cancelled_batches_do_not_fill_the_disk(server, member):
         client.post(f"/v1/batches/{one.json()['id']}/cancel", b"")
     shown = [ended(client, one.json()["id"]) for one in made]
     assert {one["status"] for one in shown} == {"cancelled"}
-    assert 0 < sum(bool(one["error_file_id"]) for one in shown) < 15
+    assert 0 < sum(bool(one["error_file_id"]) for one in shown) <= AT_ONCE + 1
