@@ -17,5 +17,11 @@ def test_petals_own_client_with_no_network_but_loopback(need, tmp_path):
     isolated += ["sh", "-c", f'{need("ip")} link set lo up && exec "$@"', "sh"]
     tests = [sys.executable, "-m", "pytest", "-q", "--real", Path(__file__).parent / "isolated.py"]
     command = [*isolated, *tests, "--tb=short", "--basetemp", tmp_path / "inner"]
-    done = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True)
+    for _ in range(2):
+        done = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True)
+        # Rarely, Petals' client hangs before it has opened a session. We restart it, but the tests
+        # that ran meanwhile have failed. Only that is worth a second try.
+        logs = (tmp_path / "inner").glob("stack0/*/log")
+        if not (done.returncode and any("stopped making" in log.read_text() for log in logs)):
+            break
     assert done.returncode == 0, done.stdout[-12000:] + done.stderr
