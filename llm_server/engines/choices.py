@@ -8,6 +8,7 @@ from llm_server.protocol.events import Delta, Json, Usage
 
 MAX_TOKEN_COUNT = 50_000_000  # more than the largest request holds, or any reply
 
+_NUMBERS = (int, float)
 _FINISHES = ("stop", "length", "tool_calls", "content_filter")
 _COMPLETION_LOGPROBS = ("tokens", "token_logprobs", "top_logprobs", "text_offset")
 
@@ -52,7 +53,7 @@ class ChoiceReader:
 
 def believable(count: object) -> int | None:
     """An engine's token count. An absurd one is taken as missing, so that we use our own."""
-    return int(count) if isinstance(count, int | float) and 0 <= count <= MAX_TOKEN_COUNT else None
+    return int(count) if isinstance(count, _NUMBERS) and 0 <= count <= MAX_TOKEN_COUNT else None
 
 
 def read_usage(source: Json, totals: Usage) -> None:

@@ -57,10 +57,9 @@ class HttpClient:
         self.close_idle()
         while self._idle:
             connection = self._idle.pop()[0]
-            connection.settimeout(0)
             try:
-                connection.recv(1)
-            except (BlockingIOError, ssl.SSLWantReadError):
+                os.read(connection.fileno(), 1)  # it cannot block, as the socket has a timeout
+            except BlockingIOError:
                 return connection
             except OSError:
                 pass
@@ -170,8 +169,9 @@ class Call:
             self._connection.settimeout(SEND_SECONDS)
             if (sent := self._connection.send(self._request)) < len(self._request):
                 self._connection.sendall(memoryview(self._request)[sent:])
-            self._connection.settimeout(TICK_SECONDS)
-            if not isinstance(self._connection, ssl.SSLSocket):  # whose buffer hides what has come
+            if isinstance(self._connection, ssl.SSLSocket):  # whose buffer hides what has come
+                self._connection.settimeout(TICK_SECONDS)
+            else:
                 self._readable = _Readable(self._connection.fileno())
         except OSError:
             raise EngineFaultError("The engine did not take the request.") from None

@@ -102,7 +102,7 @@ class OpenAiEngine(Engine):
         }
 
     def _prepare(self, job: Job, fields: Json) -> Call:
-        body = job.edited(**fields).body if fields else job.body
+        body = job.body_with(fields) if fields else job.body
         return self.client.prepare(job.operation.engine_path.encode(), body)
 
     def _plain(self, job: Job, totals: Usage, cancellation: Cancellation) -> Events:

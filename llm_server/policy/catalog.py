@@ -84,6 +84,7 @@ class EngineCard:
     pacer: str | None = None  # on, failed, or unsuited to its model; None if it has none
     layout: CacheLayout | None = None
     optional: bool = False  # its absence is no trouble
+    idle_slots: int | None = None  # see fleet/capacity.py
 
     @property
     def pacer_status(self) -> str:
@@ -128,20 +129,20 @@ class Model:
     engines: Sequence[EngineCard]
     only: Sequence[str] | None  # engine ids, where not all of the pool's engines serve it
 
-    @property
+    @cached_property
     def names(self) -> list[str]:
         return [self.id, *self.settings.aliases]
 
-    @property
+    @cached_property
     def widest(self) -> int:
         """The most slots that one request may take."""
         return min(engine.slots - engine.reserved for engine in self.engines)
 
-    @property
+    @cached_property
     def serving(self) -> bool:
         return any(engine.serving for engine in self.engines)
 
-    @property
+    @cached_property
     def coming(self) -> bool:
         """No engine serves it now, but one will."""
         return not self.serving and any(engine.coming for engine in self.engines)
@@ -162,7 +163,7 @@ class Model:
         """An engine of its that the operator has paused or drained."""
         return next((engine for engine in self.engines if engine.hold), None)
 
-    @property
+    @cached_property
     def down(self) -> bool:
         """Whether no engine serves it, and none is loading it except to recover from a crash."""
         crashed = all(one.launch and one.launch.crashed for one in self.engines if one.coming)

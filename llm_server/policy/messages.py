@@ -30,7 +30,8 @@ from llm_server.protocol.json_body import object_or_none
 MAX_IMAGES = 256
 MAX_CALL_ID = 512
 
-_ROLES = ("system", "user", "assistant", "tool", "function")
+_PLAIN_ROLES = ("system", "user", "assistant")
+_ROLES = (*_PLAIN_ROLES, "tool", "function")
 _PART_KEYS = frozenset({"type", "text", "refusal", "image_url"})
 _MESSAGE_KEYS = frozenset(
     {"role", "content", "name", "tool_call_id", "tool_calls", "function_call"}
@@ -86,6 +87,8 @@ class Conversation:
 
     def _message(self, index: int, source: Json) -> Json:
         role, content = source["role"], source.get("content")
+        if len(source) == 2 and isinstance(content, str) and role in _PLAIN_ROLES:
+            return {"role": role, "content": content}  # most messages need nothing more
         if role not in _ROLES:
             role = self._role(index, role)
         if content is None and role in ("system", "user"):
@@ -208,10 +211,9 @@ class Conversation:
                 message["content"] = (
                     kept and (kept[0]["text"] if isinstance(content, str) else kept)
                 ) or None
-        if any(message["content"] is None for message in self.messages):
-            self.messages = [one for one in self.messages if one["content"] is not None]
-            if not self.messages:
-                raise invalid("messages", "there is nothing to answer")
+        self.messages = [one for one in self.messages if one["content"] is not None]
+        if not self.messages:
+            raise invalid("messages", "there is nothing to answer")
 
     def _order_results(self) -> None:
         """Puts each result directly after its call. One with no call becomes user text."""

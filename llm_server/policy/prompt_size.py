@@ -5,7 +5,7 @@ import string
 from bisect import bisect_right
 from dataclasses import dataclass, field, replace
 from hashlib import sha256
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from operator import mul
 from typing import Self
 
@@ -20,6 +20,8 @@ BYTES_PER_TOKEN = 4
 FIRST_PREFIX_BYTES = 1024
 
 _PREFIX_ENDS = list(accumulate([FIRST_PREFIX_BYTES] + [PREFIX_GROWTH] * 500, mul))  # up to 2 GB
+_PIECES = [slice(int(start), int(end)) for start, end in pairwise([0, *_PREFIX_ENDS])]
+_KEPT_OF_DIGEST = slice(HASH_LENGTH // 2)
 _PROSE = f"{string.ascii_letters} ".encode()
 _IMAGE_DATA = re.compile(rb'"image_url":{"url":"data:[^"]*')
 
@@ -88,10 +90,8 @@ def prefix_hashes(text: bytes, seed: bytes) -> str:
 
     `seed` holds all else that shapes the prompt, and a secret, so the hashes give nothing away.
     """
-    running, view = sha256(seed), memoryview(text)
-    digests, done = [], 0
-    for end in _PREFIX_ENDS[: bisect_right(_PREFIX_ENDS, len(text))] or [len(text)] * bool(text):
-        running.update(view[done : int(end)])
-        digests.append(running.digest()[: HASH_LENGTH // 2])
-        done = int(end)
-    return b"".join(digests).hex()
+    running, view, digests = sha256(seed), memoryview(text), b""
+    for piece in _PIECES[: bisect_right(_PREFIX_ENDS, len(text)) or bool(text)]:
+        running.update(view[piece])
+        digests += running.digest()[_KEPT_OF_DIGEST]
+    return digests.hex()

@@ -1,5 +1,6 @@
 """A job: what one engine is asked to do."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from typing import Any, Self
@@ -12,12 +13,14 @@ _split_fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode  # the value
 
 
 class Operation(StrEnum):
-    """A kind of job. Each member lists its name, and then the four attributes declared below."""
+    """A kind of job. Each member lists its name, and then the first four attributes below."""
 
     engine_path: str
     input_field: str
     generates: bool  # it makes tokens, so it has samplers, stops and an output limit
     uses_model: bool  # it runs the model, so it takes slots and costs tokens
+    takes_audio: bool
+    takes_messages: bool
 
     CHAT = "chat", "/v1/chat/completions", "messages", True, True
     COMPLETIONS = "completions", "/v1/completions", "prompt", True, True
@@ -33,15 +36,9 @@ class Operation(StrEnum):
         member = str.__new__(cls, name)
         member._value_ = name
         member.engine_path, member.input_field, member.generates, member.uses_model = row
+        member.takes_audio = member.input_field == "file"
+        member.takes_messages = member.input_field == "messages"
         return member
-
-    @property
-    def takes_audio(self) -> bool:
-        return self.input_field == "file"
-
-    @property
-    def takes_messages(self) -> bool:
-        return self.input_field == "messages"
 
 
 @dataclass(slots=True)
@@ -99,6 +96,8 @@ class Job:
 
     def edited(self, **changes: object) -> "Job":
         """A copy with these fields of the body set, or removed where the value is None."""
+        return replace(self, body=self.body_with(changes))
+
+    def body_with(self, changes: Mapping[str, object]) -> bytes:
         fields = {**_split_fields(self.body), **changes}
-        kept = {name: value for name, value in fields.items() if value is not None}
-        return replace(self, body=msgspec.json.encode(kept))
+        return msgspec.json.encode({name: one for name, one in fields.items() if one is not None})

@@ -29,7 +29,8 @@ def bill(
     idle_lane: bool = False,
 ) -> Settlement:
     """The settlement of a request whose user pays for `calls`."""
-    prompt = completion = cached = 0
+    prompt = completion = cached = audio = 0
+    prompt_was_read = cached_is_known = bool(calls)
     for call in calls:
         usage = call.usage
         own_prompt = usage.prompt or call.prompt_estimate
@@ -37,10 +38,12 @@ def bill(
         prompt += own_prompt
         completion += usage.completion + max(0, min(unseen, call.output_limit - usage.completion))
         cached += min(own_prompt, usage.cached if usage.cached_is_known else call.expected_cached)
+        audio += usage.audio_seconds or call.audio_estimate
+        prompt_was_read &= usage.prompt > 0
+        cached_is_known &= usage.cached_is_known
     # Rounded first, or 0.1 * 30 would be charged as 4.
     counted_prompt = prompt - cached + math.ceil(round(cached * cached_weight, 6))
     tokens = counted_prompt + completion
-    audio = sum(call.usage.audio_seconds or call.audio_estimate for call in calls)
     return Settlement(
         ticket_id,
         end,
@@ -51,6 +54,6 @@ def bill(
         service=service(counted_prompt + AUDIO_TOKENS_PER_SECOND * audio, completion),
         audio_seconds=audio,
         idle_tokens=tokens if idle_lane else 0,
-        prompt_was_read=bool(calls) and all(call.usage.prompt for call in calls),
-        cached_is_known=bool(calls) and all(call.usage.cached_is_known for call in calls),
+        prompt_was_read=prompt_was_read,
+        cached_is_known=cached_is_known,
     )

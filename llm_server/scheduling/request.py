@@ -318,10 +318,13 @@ class QueuedRequest:
         """Returns whether the request is complete. If not, it goes back in line."""
         self._confirm_quirks()
         batches, call, self._running = self._batches, self._running, None
-        if call and job.operation.uses_model:
-            self._finished.append(replace(call, usage=replace(self.usage)))
         batches.done += job.prompts
-        if batches.done >= batches.job.prompts:
+        is_complete = batches.done >= batches.job.prompts
+        if call and job.operation.uses_model:
+            # Where there are several batches, `usage` is used again, so each keeps a copy.
+            is_only = is_complete and not self._finished
+            self._finished.append(call if is_only else replace(call, usage=replace(self.usage)))
+        if is_complete:
             for earlier in self._finished[:-1]:
                 self.usage.add(earlier.usage)
             return True

@@ -48,6 +48,9 @@ def on_starting(server: Any) -> None:
 def post_worker_init(worker: Any) -> None:
     import gevent
 
+    from llm_server.web.server.lean_gunicorn import make_lean
+
+    make_lean(worker)
     requests = StopRequests(lambda: setattr(worker, "alive", False))
 
     def drain_when_told() -> None:

@@ -19,7 +19,7 @@ def bound_grammars(draft: Draft) -> None:
     """vLLM stops all its streams while it reads a grammar, and reads it anew for each prompt."""
     if not draft.model.abilities.takes("structured_outputs"):  # the estimates are vLLM's
         return
-    factor = max((one.grammar_factor for one in draft.limits if isinstance(one, Tier)), default=1)
+    factor = max([one.grammar_factor for one in draft.limits if isinstance(one, Tier)] or [1])
     job, each = draft.job, tools.grammar_reading_ms(draft.fields, factor)
     if each > QUICK_READING_MS:
         if job.prompts > 1 and each * job.prompts > factor * MAX_READING_MS:
@@ -36,7 +36,7 @@ def measure_prompt(draft: Draft) -> None:
         return
     if messages := draft.fields.get("messages"):
         # Looked at first, since measuring takes several copies of a huge prompt.
-        texts = (one["content"] for one in messages if isinstance(one["content"], str))
+        texts = [one["content"] for one in messages if isinstance(one["content"], str)]
         _refuse_if_hopeless(draft, tokens_by_bytes(sum(map(len, texts))))
         draft.sizes = PromptSizes.of_chat(draft.fields, draft.model.image_rule)
     _refuse_if_hopeless(draft, largest := max(draft.sizes.by_bytes))
@@ -44,7 +44,7 @@ def measure_prompt(draft: Draft) -> None:
         message = f"The prompt is about {largest} tokens; your limit is {most}."
         raise ApiError(400, "context_length_exceeded", message, job.input_field)
     # Whether a prompt fits is the engine's decision, but it never reads more than its context.
-    estimate = sum(min(size, context or size) for size in draft.sizes.by_bytes)
+    estimate = sum([min(size, context or size) for size in draft.sizes.by_bytes])
     job.prompt_estimate = draft.reply.prompt_estimate = estimate
 
 

@@ -35,4 +35,4 @@ class Draft:
 
     def tightest(self, limit: str, *others: int | None) -> int | None:
         """The lowest of the caller's limits of this name, and of the others."""
-        return tightest(*(getattr(own, limit) for own in self.limits), *others)
+        return tightest(*[getattr(own, limit) for own in self.limits], *others)

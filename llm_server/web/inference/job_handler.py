@@ -3,7 +3,7 @@
 import time
 from collections.abc import Generator
 from contextlib import closing, suppress
-from wsgiref.types import WSGIEnvironment
+from wsgiref.types import WSGIApplication, WSGIEnvironment
 
 from flask import Response
 from msgspec import structs
@@ -29,7 +29,7 @@ from llm_server.web.server.middleware import context_of
 from llm_server.web.server.responses import (
     error_response,
     in_turns,
-    json_response,
+    json_success,
     rate_limit_headers,
 )
 from llm_server.web.server.service import Service
@@ -41,7 +41,7 @@ MAX_PLAIN_REPLY_BYTES = 128 * MIB
 _STREAM_HEADERS = (("Cache-Control", "no-cache"), ("X-Accel-Buffering", "no"))
 
 
-def answer_job(service: Service, dialect: Dialect, environ: WSGIEnvironment) -> Response:
+def answer_job(service: Service, dialect: Dialect, environ: WSGIEnvironment) -> WSGIApplication:
     return JobHandler(service, dialect, environ).respond()
 
 
@@ -63,7 +63,7 @@ class JobHandler:
         self._sender: str | None = None
         self._bulk_bytes = 0
 
-    def respond(self) -> Response:
+    def respond(self) -> WSGIApplication:
         try:
             caller, admitter = self._service.caller(self._environ, cached=True), self._admitter
             self._brake(caller)
@@ -87,7 +87,7 @@ class JobHandler:
             if self._bulk_bytes:
                 pieces = in_turns(bulk.written(payload))
                 return Response(pieces, 200, self._headers(), content_type="application/json")
-            return json_response(payload, headers=self._headers())
+            return json_success(payload, self._headers())
         except ClientGoneError as gone:
             self._finish(gone)
             return Response(status="499 Client Closed Request")

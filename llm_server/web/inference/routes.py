@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator, Sequence
+from wsgiref.types import WSGIApplication
 
 import gevent
 from flask import Blueprint, Response, request
@@ -21,8 +22,8 @@ from llm_server.web.server.responses import json_response
 from llm_server.web.server.service import Service
 
 
-def job_view(service: Service, dialect: Dialect) -> Callable[[], Response]:
-    def run() -> Response:
+def job_view(service: Service, dialect: Dialect) -> Callable[[], WSGIApplication]:
+    def run() -> WSGIApplication:
         return JobHandler(service, dialect, request.environ).respond()
 
     return run

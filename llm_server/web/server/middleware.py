@@ -86,7 +86,7 @@ class RequestContext:
         """Its line in the log."""
         milliseconds = round((time.monotonic() - self.started) * 1000, 1)
         line: Json = {"request_id": self.id, "status": self.status, "ms": milliseconds}
-        line.update((name, value) for name in _LOGGED if (value := getattr(self, name)))
+        line |= {name: value for name in _LOGGED if (value := getattr(self, name))}
         return line | self.receipt.measures() if self.receipt else line
 
     def __iter__(self) -> Iterator[bytes]:

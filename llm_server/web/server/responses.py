@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from http import HTTPStatus
 from typing import Any
-from wsgiref.types import StartResponse, WSGIEnvironment
+from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
 import gevent
 import orjson
@@ -38,6 +38,18 @@ def json_response(payload: Any, status: int = 200, headers: Headers = ()) -> Res
     return _JsonResponse(orjson.dumps(payload), f"{status} {HTTPStatus(status).phrase}", headers)
 
 
+def json_success(payload: Any, headers: Headers) -> WSGIApplication:
+    """A 200 for the routes that bypass Flask. It saves making one of Flask's responses."""
+    body = orjson.dumps(payload)
+
+    def answer(environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
+        length = ("Content-Length", str(len(body)))
+        start_response("200 OK", [("Content-Type", "application/json"), *headers, length])
+        return (body,)
+
+    return answer
+
+
 def error_response(error: ApiError, body: Json, headers: Headers = ()) -> Response:
     headers = list(headers)
     if error.retry_after is not None:
@@ -58,7 +70,7 @@ def rate_limit_headers(left: Allowance) -> list[tuple[str, str]]:
         if numbers:
             limit, remaining, milliseconds = numbers
             if name == "tokens":
-                remaining = min(one[1] for one in tokens)
+                remaining = min([one[1] for one in tokens])
             headers += [
                 (f"x-ratelimit-limit-{name}", str(limit)),
                 (f"x-ratelimit-remaining-{name}", str(remaining)),
