@@ -14,6 +14,8 @@ from llm_server.policy.launch_status import LaunchStatus
 
 TOKENS_FOR_A_SLOT = 1024  # a short exchange; memory itself bounds the longer ones
 FEWEST_DEFAULT_SLOTS = 8
+# vLLM's default --max-num-seqs on most GPUs. If an engine's is lower, the rest waits inside it.
+USUAL_SEQUENCES = 256
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,9 @@ class Capacity:
     reserved: int
     kv_tokens: int | None
     layout: CacheLayout | None = None
+    # Beside a pacer, the idle lane may fill this many slots, since it gives them back on demand.
+    # Short rows use a GPU well only when there are many of them.
+    idle_slots: int | None = None
 
 
 def capacity(
@@ -36,16 +41,17 @@ def capacity(
     if blocks and told_kv_tokens:
         told_kv_tokens, layout = _with_fixed_costs(told_kv_tokens, blocks, launch)
     kv_tokens = told_kv_tokens if settings.kv_tokens is None else settings.kv_tokens
-    slots, reserved = settings.slots, settings.reserved
+    slots, reserved, idle_slots = settings.slots, settings.reserved, None
     if kv_tokens:
         if settings.slots_follow_cache:
             slots = max(FEWEST_DEFAULT_SLOTS, kv_tokens // TOKENS_FOR_A_SLOT)
             given = settings.launch and settings.launch.number_of("--max-num-seqs")
-            lowered = min((launch and launch.most_sequences) or slots, MOST_DEFAULT_SLOTS)
-            slots = min(slots, ranks * (given or lowered))
+            most = min((launch and launch.most_sequences) or USUAL_SEQUENCES, USUAL_SEQUENCES)
+            slots = min(slots, ranks * (given or min(most, MOST_DEFAULT_SLOTS)))
+            idle_slots = ranks * (given or most)
         if settings.reserved_slots is None:
             reserved = slots // 8
-    return Capacity(slots, min(reserved, slots - 1), kv_tokens or None, layout)
+    return Capacity(slots, min(reserved, slots - 1), kv_tokens or None, layout, idle_slots)
 
 
 def _with_fixed_costs(

@@ -94,6 +94,7 @@ class Tickets:
         del self.live[ticket_id]
         self._unsettled[ticket_id] = (ticket, settlement, receipt)
         if settlement.end == "done":
+            settlement.unawaited = True
             self.queue.start_settling(
                 settlement, receipt, lambda: self._unsettled.pop(ticket_id, None)
             )

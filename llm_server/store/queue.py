@@ -144,6 +144,7 @@ class Settlement:
     speed: float = 0  # not used
     audio_seconds: int = 0
     once: tuple[str, int] | Literal[False] = False  # a batch and its line, which pays only once
+    unawaited: bool = False  # nobody waits for the answer, so it need not say what is left
 
 
 class Queue:

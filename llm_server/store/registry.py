@@ -16,7 +16,8 @@ from llm_server.store.core import without_none
 from llm_server.store.queue import LEASE_SECONDS, Queue
 
 _READ_BY_SCRIPTS = ("id", "name", "pool", "slots", "reserved", "up")
-_NEWER = ("kv_tokens", "long_prompts", "layout")  # an earlier release does not publish these
+# An earlier release does not publish these.
+_NEWER = ("kv_tokens", "long_prompts", "layout", "idle_slots")
 _KEPT_IN_CARD = ("kind", "models", "task", "stalled")
 _KEPT_IF_SET = (
     "unsupported_fields",

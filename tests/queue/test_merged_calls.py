@@ -43,3 +43,16 @@ def test_a_call_that_fails_does_not_undo_those_before_it(make_queue):
     )
     assert settled == {} and type(broken) is type(later) is StoreUnavailableError
     assert queue.pool["engines"]["one"]["used"] == 0
+
+
+def test_settlements_of_one_script_are_all_booked_and_count_for_a_new_limit(make_queue):
+    queue = make_queue()
+    tickets = queue.add("ann", 3, details="default\t\t")
+    capped = {"key_limits": {"tokens_per_day": 1000}}
+    *_, (_, admission) = together(
+        *(lambda one=one: queue.end(one) for one in tickets), lambda: queue.ask("ann", **capped)
+    )
+    assert admission.left["day"][1] == 1000 - 4 * 30
+    for kind in ("usage", "usage_details"):
+        (key,) = queue.redis.client.keys(f"{queue.prefix}{kind}:*")
+        assert sorted(map(int, queue.redis.client.hvals(key))) == [3, 30, 60, 90]

@@ -267,16 +267,10 @@ def test_beside_a_pacer_only_long_heavy_prompts_take_turns(make_queue, given, at
     assert queue.grants[story].paced and queue.grants[story].priority == 0
 
 
-@pytest.mark.parametrize(("usual_seconds", "stuck_after"), [(None, 30), (1, 10), (40, 120)])
-def test_a_prompt_is_stuck_after_three_times_the_usual_time(queue, usual_seconds, stuck_after):
-    if usual_seconds:
-        (measured,) = queue.add("other", prompt=20_000)
-        queue.advance(usual_seconds)
-        queue.first_token(measured)
-        queue.end(measured)
+def test_a_stuck_prompt_stops_counting_as_a_reader(queue):
     (stuck,) = queue.add("script", prompt=20_000)
     readers = []
-    for seconds in (stuck_after - 1, 2):
+    for seconds in (29, 2):
         queue.advance(seconds)
         queue.queue.heartbeat({stuck: 0})
         readers.append(engine(queue)["long_lanes"])
@@ -415,6 +409,27 @@ def test_beside_a_pacer_the_idle_lane_fills_the_engine_and_is_in_nobodys_way(pac
     paced.add("script", prompt=40_000)
     paced.beat()
     assert len(paced.running) == 12
+
+
+@pytest.mark.parametrize(("pacer", "at_once"), [("on", 38), (None, 14)])
+def test_beside_a_pacer_the_idle_lane_has_more_slots_and_others_keep_theirs(
+    make_queue, pacer, at_once
+):
+    queue = make_queue(slots=16, reserved=2, kv_tokens=CACHE, idle_slots=40, pacer=pacer)
+    queue.add("batch", 50, lane="idle", stoppable=True)
+    assert len(queue.running) == at_once
+    assert queue.pool["wait_seconds"] == 0
+    make_heavy(queue, "script")
+    script = queue.add("script", 20)
+    queue.beat()
+    assert len(queue.running.keys() & script) == 14
+
+
+def test_a_prompt_that_shares_only_its_start_is_expected_in_the_cache_that_far(queue):
+    turn(queue, "a", "a", 20_000)
+    hashes = prefix_hashes(b"x" * 40_000 + b"y" * 40_000, b"a")
+    (ticket,) = queue.add("a", prompt=20_000, prefix_hashes=hashes)
+    assert queue.grants[ticket].cached == pytest.approx(10_000, rel=0.04)
 
 
 def test_without_a_pacer_streams_in_the_idle_lane_take_half_of_the_memory(queue):

@@ -41,12 +41,16 @@ def config_with(**engine):
     ("settings", "told", "expected"),
     [
         ({}, None, (32, 2, None)),
-        ({}, 126_256, (123, 15, 126_256)),
-        ({}, 2_000_000, (128, 16, 2_000_000)),
+        ({}, 126_256, (123, 15, 126_256, None, 256)),
+        ({}, 2_000_000, (128, 16, 2_000_000, None, 256)),
         ({"slots": 16, "reserved_slots": 0}, 126_256, (16, 0, 126_256)),
-        ({"kv_tokens": 40_960}, 126_256, (40, 5, 40_960)),
+        ({"kv_tokens": 40_960}, 126_256, (40, 5, 40_960, None, 256)),
         ({"kv_tokens": 0}, 126_256, (32, 2, None)),
-        ({"launch": {"model": "m", "args": ["--max-num-seqs=8"]}}, 126_256, (8, 1, 126_256)),
+        (
+            {"launch": {"model": "m", "args": ["--max-num-seqs=8"]}},
+            126_256,
+            (8, 1, 126_256, None, 8),
+        ),
     ],
 )
 def test_slots_follow_the_cache_unless_the_operator_says_otherwise(settings, told, expected):

@@ -14,7 +14,6 @@ if ticket and ticket.memory and not ticket.begun and ticket.attempt == args.atte
     room.add(ticket, engine, 0, math.max(more, args.prompt - ticket.memory))
     engine.allocated, ticket.tokens = engine.allocated + more, args.prompt
   end
-  reading.measure(ticket)
   reading.finish(ticket, engine)
   ticket.begun = true
   records.keep_ticket(ticket)

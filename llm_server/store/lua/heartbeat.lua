@@ -7,6 +7,7 @@
 local call, dispatch, habits, lines = require('call'), require('dispatch'), require('habits'), require('lines')
 local meter, N, reading, records = require('meter'), require('numbers'), require('reading'), require('records')
 local registry, room, tickets = require('registry'), require('room'), require('tickets')
+local last_release = require('last_release')
 local prefix, args, now = call.prefix, call.args, call.now
 
 local FORGET_ENGINE_AFTER = 600000
@@ -32,7 +33,7 @@ local function note_progress(ticket, made)
     records.keep_ticket(ticket)
     lines.rank(records.scope(ticket.user))
   end
-  if ticket.lane_kind and (made > 0 and ticket.batch == 1 or reading.is_stuck(ticket)) then
+  if ticket.lane_kind and (made > 0 and ticket.batch == 1 or now - ticket.granted > N.LONGEST_READING) then
     reading.finish(ticket, engine)
     records.keep_ticket(ticket)
   end
@@ -68,17 +69,6 @@ local function stop_idle(running)
   return stopped
 end
 
--- A host of release cb225fe adds the time since the pool's `epoch` to the ranks that it writes.
-local function rank_by_counter_again(pool)
-  for _, lane in ipairs({'main', 'idle'}) do
-    for _, user_id in ipairs(redis.call('ZRANGE', prefix .. 'ready:' .. lane .. ':' .. pool.name, 0, -1)) do
-      lines.rank(records.scope(user_id))
-    end
-  end
-  pool.epoch = nil
-  for _, engine in pairs(pool.engines) do engine.reading = nil end -- a sum that only those hosts keep
-end
-
 -- Returns whether processes with expired leases may be removed now. If no process at all has sent a heartbeat
 -- for a while, Redis itself was probably unreachable, so all processes first get time to renew their leases.
 local function may_reap()
@@ -109,7 +99,7 @@ for id, grant in pairs(known) do
     waiting[#waiting + 1] = id
   end
 end
-if waiting[1] then lines.release_if_free(records.find_ticket(waiting[math.floor(now / 1000) % #waiting + 1])) end
+if waiting[1] then last_release.release_if_free(records.find_ticket(waiting[math.floor(now / 1000) % #waiting + 1])) end
 for id in pairs(args.live) do
   if not known[id] then missing[id] = true end
 end
@@ -133,7 +123,7 @@ if may_reap() then
 end
 -- All pools, in case the process that was told when to wake the queue has died.
 for _, pool in pairs(records.read_all_pools()) do
-  if pool.epoch then rank_by_counter_again(pool) end
+  if pool.epoch then last_release.rank_by_counter_again(pool) end
 end
 dispatch.run()
 local stopped = stop_idle(stoppable)

@@ -1,5 +1,5 @@
 -- Records what the caller sees of an engine, and that it runs jobs for it.
--- In:  id, name, pool, slots, reserved, kv_tokens, layout, long_prompts, paced, up,
+-- In:  id, name, pool, slots, reserved, idle_slots, kv_tokens, layout, long_prompts, paced, up,
 --      card (JSON, kept as it is), lease (ms)
 -- An engine that has not answered the caller yet keeps the models and the size that it was
 -- last seen with.
@@ -18,7 +18,7 @@ if record.workers[caller] and not record.up then
 end
 record.workers[caller] = record.up
 if old and (record.pool == '' or (not record.up and registry.is_up(record))) then
-  for _, name in ipairs({'pool', 'card', 'slots', 'reserved', 'kv_tokens', 'layout', 'paced'}) do record[name] = old[name] end
+  for _, name in ipairs({'pool', 'card', 'slots', 'reserved', 'idle_slots', 'kv_tokens', 'layout', 'paced'}) do record[name] = old[name] end
 elseif old and old.pool ~= record.pool then
   registry.leave_pool(old)
 end

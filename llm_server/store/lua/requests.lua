@@ -19,6 +19,7 @@ for i = 4, #ARGV, 3 do
 end
 if not answers[1] then return redis.error_reply(failure) end
 local grants = has_changed and records.save(answers[1]).grants or {}
+require('books').save()
 -- All grants are returned in the first answer, except that a newly admitted ticket's grant moves to the
 -- answer of its own call.
 for number = #answers, 1, -1 do

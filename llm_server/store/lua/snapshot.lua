@@ -9,8 +9,9 @@ local N, records, warm = require('numbers'), require('records'), require('warm')
 local prefix, args = call.prefix, call.args
 
 local function has_room_for_chat(engine)
-  local memory = not engine.kv_tokens or engine.memory + N.SMALL_PROMPT <= engine.kv_tokens
-  return engine.state == 'open' and engine.used < engine.slots and memory
+  local used, memory = engine.used, engine.memory + N.SMALL_PROMPT
+  if engine.paced then used, memory = used - engine.idle_used, memory - engine.idle_memory end
+  return engine.state == 'open' and used < engine.slots and memory <= (engine.kv_tokens or memory)
 end
 
 local pools = records.read_all_pools()

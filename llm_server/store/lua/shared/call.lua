@@ -6,15 +6,22 @@ local time = KEYS[1] and cjson.decode(redis.call('GET', KEYS[1])) or redis.call(
 local now = time[1] * 1000 + math.floor(time[2] / 1000)
 local done_key = ARGV[1] .. 'done:' .. ARGV[2]
 
+local renewed = {}
+
+-- Sets a key's time to live. The requests that one call handles often share their keys, and once is enough.
+local function renew(key, seconds)
+  renewed[key] = renewed[key] or redis.call('EXPIRE', key, seconds)
+end
+
 -- A process that got no answer sends a script again. So a step that must happen once leaves its id
 -- in a set, until the process's heartbeat shows that it will not be sent any more.
 local function first_time(id)
   local new = redis.call('SADD', done_key, id) == 1
-  redis.call('PEXPIRE', done_key, '86400000')
+  renew(done_key, '86400')
   return new
 end
 
 return {
   prefix = ARGV[1], caller = ARGV[2], args = cjson.decode(ARGV[3]), done_key = done_key, first_time = first_time,
-  time = time, now = now, today = math.floor(now / DAY), DAY = DAY,
+  renew = renew, time = time, now = now, today = math.floor(now / DAY), DAY = DAY,
 }

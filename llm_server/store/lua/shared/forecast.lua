@@ -1,24 +1,18 @@
--- Expected waits. A busy pool grants as fast as its scarcest resource comes free.
+-- Expected waits. A busy pool grants as fast as its room comes free.
 
-local call, conversations, lines, N = require('call'), require('conversations'), require('lines'), require('numbers')
-local reading, records, room, warm = require('reading'), require('records'), require('room'), require('warm')
+local call, lines, N, records = require('call'), require('lines'), require('numbers'), require('records')
+local room, warm = require('room'), require('warm')
 local forecast = {}
 
 -- The seconds between grants of tickets like this one. With no ticket, it is for a newcomer's small one.
 function forecast.seconds_per_grant(pool, ticket)
-  -- A pool that has granted nothing for longer than a ticket runs is slower than its history says.
-  local turnover, per_second = math.max(pool.run_seconds or N.RUN_SECONDS, (call.now - pool.granted_at) / 1000), 0
-  for id, engine in pairs(pool.engines) do
-    local rate = (engine.slots - engine.reserved) / math.max(ticket and ticket.width or 1, 1) / turnover
-    if ticket and engine.kv_tokens then
-      local uncached = conversations.uncached_tokens(ticket, id)
-      local at_once = math.floor((engine.kv_tokens - room.memory_reserve(engine)) / room.memory_needed(ticket, engine))
-      local _, readers = reading.limit(ticket, engine, uncached)
-      rate = math.min(rate, at_once / turnover, (readers or math.huge) / reading.seconds_for(pool, uncached))
-    end
-    if engine.state == 'open' or engine.state == 'drain' then per_second = per_second + rate end
+  local at_once = 0
+  for _, engine in pairs(pool.engines) do
+    local fit = math.min(engine.slots - engine.reserved, ticket and math.floor(1 / room.share(ticket, engine)) or math.huge)
+    if engine.state == 'open' or engine.state == 'drain' then at_once = at_once + fit end
   end
-  return per_second > 0 and 1 / per_second or turnover
+  -- A pool that has granted nothing for longer than a ticket runs is slower than its history says.
+  return math.max(pool.run_seconds or N.RUN_SECONDS, (call.now - pool.granted_at) / 1000) / math.max(at_once, 1)
 end
 
 -- A waiting ticket's place in its own line, and the seconds it should expect to wait.
@@ -36,7 +30,7 @@ function forecast.of(ticket)
   local turns = ticket.lane == 'idle' and pool.waiting
     or (redis.call('ZRANK', ready, user.id) or 0) + 1 + (place - 1) * math.max(1, redis.call('ZCARD', ready))
   local at_own_limit = user.concurrent and place * (pool.run_seconds or N.RUN_SECONDS) * ticket.width / user.concurrent or 0
-  -- Newcomers pass a heavy user, and only the pace of that user's own line shows how often.
+  -- Only the pace of the user's own line shows how often chat passes it, or how slowly its prompts are read.
   return place, math.max(turns * per_grant, at_own_limit, place * (line.pace or 0))
 end
 

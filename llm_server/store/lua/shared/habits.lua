@@ -4,8 +4,6 @@
 local call, conversations, N, records = require('call'), require('conversations'), require('numbers'), require('records')
 local habits, now = {}, call.now
 
-local chatters = {} -- by pool, as last counted in this call
-
 -- Fades the recent use in `own` (a user's habits) and adds these tokens to it. One huge request is not a
 -- habit, so it adds no more than the largest chat prompt would.
 function habits.add_use(own, tokens)
@@ -19,12 +17,10 @@ function habits.note_chatting(ticket)
     redis.call('ZREMRANGEBYSCORE', key, '-inf', now - N.USE_MEMORY)
   end
   redis.call('PEXPIRE', key, N.USE_MEMORY)
-  chatters[ticket.pool] = nil
 end
 
 function habits.chatters(pool_name)
-  chatters[pool_name] = chatters[pool_name] or redis.call('ZCOUNT', call.prefix .. 'chatting:' .. pool_name, now - N.USE_MEMORY, '+inf')
-  return chatters[pool_name]
+  return redis.call('ZCOUNT', call.prefix .. 'chatting:' .. pool_name, now - N.USE_MEMORY, '+inf')
 end
 
 -- Adds a new ticket to its user's recent use. If it is chat, it gets `chat` and `reserve_share`.
@@ -38,7 +34,6 @@ function habits.classify(ticket)
   own.heavy = own.use > N.CHAT_USE or others >= N.CHAT_REQUESTS
   if own.heavy and not was_heavy then -- a script's first requests looked like chat
     redis.call('ZREM', call.prefix .. 'chatting:' .. ticket.pool, ticket.person or ticket.user)
-    chatters[ticket.pool] = nil
   end
   local known = math.max(ticket.least_output or 0, math.min(own.peak_output or 0, ticket.output))
   local large = tokens > N.CHAT_PROMPT or ticket.sequences * known > N.CHAT_OUTPUT or ticket.sequences > N.CHAT_CHOICES

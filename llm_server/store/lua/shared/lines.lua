@@ -7,7 +7,7 @@ local lines, prefix = {}, call.prefix
 
 local HELD = 2 ^ 200 -- the place in its line of a ticket whose key or person is at its limit
 local PLACES_PER_TOKEN = 2 ^ 18 -- in a front end's line; tickets of one position go by their sequence
-lines.CHAT_CLASS = 2 ^ 40
+lines.CHAT_CLASS, lines.HELD = 2 ^ 40, HELD
 
 function lines.key(standing, user)
   return prefix .. 'line:' .. standing.name .. ':' .. user.id
@@ -100,14 +100,6 @@ function lines.rank(user)
     if standing.fresh then redis.call('ZREM', prefix .. 'fresh:' .. name, user.id) end
     standing.ready, standing.fresh = ticket ~= nil, nil
   end
-end
-
--- A host of release cb225fe ends tickets without releasing those that they held.
-function lines.release_if_free(ticket)
-  local line, user = records.line_of(ticket)
-  if tonumber(redis.call('ZSCORE', lines.key(line, user), ticket.id)) < HELD or lines.parts_by_limits(ticket) < 1 then return end
-  redis.call('ZADD', lines.key(line, user), ticket.order or ticket.sequence, ticket.id)
-  lines.rank(user)
 end
 
 -- The next ticket of the user at this rank in fair order.

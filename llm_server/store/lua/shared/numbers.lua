@@ -20,7 +20,7 @@ return {
   LONG_PROMPT = 2048, -- uncached tokens; more take several steps on most cards
   PACED_READERS = 2, -- long prompts beside a pacer: one is being read, and the next is at hand
   QUIET_READERS = 4, -- without a pacer, while nobody chats: their chunks fill half of a step
-  LEAST_READING = 10000, STUCK_FACTOR = 3, -- a prompt is stuck after this long, and this multiple of the usual time
+  LONGEST_READING = 30000, -- a prompt that takes longer no longer counts as a reader, so a stuck one blocks nobody
   MEASURABLE_PROMPT = 128, TEMPLATE_TOKENS = 384, -- a chat template's own tokens say nothing about a user's text
   -- CONVERSATIONS
   CONVERSATIONS = 16, CONVERSATION_MEMORY = 1800000, -- remembered for each user; caches forget sooner
@@ -41,6 +41,6 @@ return {
   LOOKAHEAD = 3, -- the chat tickets, and the users behind the first, that are tried for one grant
   MOST_SKIPPED = 64, -- users who are skipped because an engine does not serve their model
   -- UNTIL THE POOL HAS MEASURED THEM
-  TOKEN_RATE = 20, READING_RATE = 2000, -- tokens a second, of one reply and of one prompt
+  TOKEN_RATE = 20, -- tokens a second, of one reply
   RUN_SECONDS = 5,
 }

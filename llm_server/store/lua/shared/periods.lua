@@ -38,6 +38,7 @@ end
 -- the usage hash, which covers the time before the key had a weekly or monthly limit, and `spending`, which
 -- includes the idle lane.
 local function booked(day, scope, rules)
+  require('books').save() -- earlier requests of this call count too
   local sum, flat = 0, rules.user and redis.call('HGETALL', prefix .. 'usage:' .. day .. ':' .. rules.user) or {}
   for i = 1, #flat, 2 do
     if flat[i]:find('charged_tokens ' .. rules.row, 1, true) == 1 then sum = sum + flat[i + 1] end

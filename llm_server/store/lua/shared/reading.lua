@@ -2,8 +2,7 @@
 -- its first token. More would only wait inside the engine, where nobody keeps fair order. Without
 -- a pacer, each would also make every step longer.
 
-local call, conversations, habits = require('call'), require('conversations'), require('habits')
-local maths, N, records = require('maths'), require('numbers'), require('records')
+local conversations, habits, N = require('conversations'), require('habits'), require('numbers')
 local reading = {}
 
 -- Returns the name of the engine's reader counter that this prompt belongs in (long_lanes or short_lanes),
@@ -38,23 +37,6 @@ end
 function reading.finish(ticket, engine)
   if ticket.lane_kind then engine[ticket.lane_kind] = engine[ticket.lane_kind] - ticket.prompt_lanes end
   ticket.lane_kind, ticket.prompt_lanes = nil, nil
-end
-
-function reading.seconds_for(pool, uncached)
-  return uncached * (pool.seconds_per_prompt_token or 1 / N.READING_RATE)
-end
-
--- Updates the pool's measured reading speed when a ticket's first token arrives. Short prompts are ignored,
--- because their time is mostly spent waiting for the engine's next step.
-function reading.measure(ticket)
-  local pool, uncached = records.pool(ticket.pool), (ticket.tokens - ticket.cached) * ticket.batch
-  if ticket.chat or ticket.lane ~= 'main' or uncached <= N.LONG_PROMPT then return end
-  pool.seconds_per_prompt_token = maths.blend(pool.seconds_per_prompt_token, (call.now - ticket.granted) / 1000 / uncached, 0.2)
-end
-
-function reading.is_stuck(ticket)
-  local usual = 1000 * reading.seconds_for(records.pool(ticket.pool), (ticket.tokens - ticket.cached) * ticket.batch)
-  return call.now - ticket.granted > math.max(N.LEAST_READING, N.STUCK_FACTOR * usual)
 end
 
 return reading

@@ -9,11 +9,19 @@ function receipts.add(user_id, receipt)
   local key = prefix .. 'receipts:' .. user_id
   redis.call('LPUSH', key, receipt)
   redis.call('LTRIM', key, '0', '49')
-  redis.call('EXPIRE', key, '604800')
+  call.renew(key, '604800')
+end
+
+local versions = {} -- by user; the requests of one call often have the same
+
+-- The version of the user's account, or false if it has been deleted.
+function receipts.version_of(user_id)
+  versions[user_id] = versions[user_id] or redis.call('HGET', prefix .. 'versions', user_id)
+  return versions[user_id]
 end
 
 function receipts.is_stale(request)
-  return request.version and redis.call('HGET', prefix .. 'versions', request.user) ~= request.version
+  return request.version and receipts.version_of(request.user) ~= request.version
 end
 
 return receipts

@@ -143,13 +143,13 @@
 --   shortage        what the last blocked ticket lacked
 --   run_seconds     mean time from grant to end, over `samples`
 --   token_rate      mean tokens a second of one sequence
---   seconds_per_prompt_token  likewise for a long prompt, from its grant to its first token
 --   reports_cache   whether its engines tell how much of a prompt was cached
 --   engines         id -> what dispatch needs to know of an engine:
 --     state              open; drain (no new tickets); coming (tickets wait for it to load); closed;
 --                        none once it has left and tickets still run on it
 --     load_seconds       how long it last took to load
 --     slots, reserved    how many it has, and how many of them are kept for newcomers
+--     idle_slots         how many the idle lane may fill beside a pacer; none means `slots`
 --     used, idle_used    slots in use, and those of them in the idle lane
 --     kv_tokens          its cache's size; none if it works by slots alone
 --     layout             its CacheLayout (policy/catalog.py), if not every token costs the same
@@ -169,13 +169,13 @@
 --   safe_until      the engine's `allocated` at which eviction reaches it
 --
 -- ENGINE RECORD: what workers have published (EngineCard in policy/catalog.py).
---   id name pool slots reserved kv_tokens layout long_prompts paced up lease
+--   id name pool slots reserved idle_slots kv_tokens layout long_prompts paced up lease
 --   card            JSON with the rest of the card
 --   workers         process -> whether the engine answers it; left_at: when the last one left
 --
 -- Hosts of release cb225fe may share this Redis. They read a kept conversation's `counter` and
 -- `weight`, and an engine's `paced_until`, so we still write those. They also write fields and keys of
--- their own. lines.rank takes users out of their `fresh` sets, and heartbeat.lua undoes `epoch`.
+-- their own. lines.rank takes users out of their `fresh` sets, and last_release.lua does the rest.
 --
 -- Records are read once, changed in memory, and written back by `save`. A record that an earlier
 -- release stored lacks the newer fields, so those are filled in as it is read.

@@ -59,7 +59,7 @@ function registry.write(record)
     local engine = engines[record.id] or records.complete_engine({})
     local hold = redis.call('HGET', prefix .. 'holds', record.name)
     hold = hold and cjson.decode(hold).hold
-    engine.slots, engine.reserved, engine.layout = record.slots, record.reserved, record.layout
+    engine.slots, engine.reserved, engine.idle_slots, engine.layout = record.slots, record.reserved, record.idle_slots, record.layout
     engine.kv_tokens, engine.long_prompts, engine.paced = record.kv_tokens, record.long_prompts, record.paced
     -- An engine that was down may come back with an empty cache.
     if not record.up and engine.state ~= 'closed' then

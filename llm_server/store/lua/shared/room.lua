@@ -49,7 +49,9 @@ local function free_for(ticket, engine)
   local slots, memory = engine.slots - engine.used, (engine.kv_tokens or 0) - engine.memory
   if ticket.lane == 'main' and engine.paced then -- the pacer takes the idle lane's room back
     slots, memory = slots + engine.idle_used, memory + engine.idle_memory
-  elseif ticket.lane == 'idle' and not (engine.paced or ticket.stoppable) then -- its room cannot be taken back
+  elseif engine.paced then
+    slots = (engine.idle_slots or engine.slots) - engine.used
+  elseif ticket.lane == 'idle' and not ticket.stoppable then -- its room cannot be taken back
     slots = math.min(slots, engine.slots / 2 - engine.idle_used + engine.reserved)
     memory = engine.kv_tokens and math.min(memory, engine.kv_tokens / 2 - engine.idle_memory + room.memory_reserve(engine))
   end

@@ -6,7 +6,6 @@
 local call, conversations, habits, maths = require('call'), require('conversations'), require('habits'), require('maths')
 local meter, N, receipts, records = require('meter'), require('numbers'), require('receipts'), require('records')
 local books, tickets, warm = require('books'), require('tickets'), require('warm')
-local prefix = call.prefix
 
 local MEASURABLE_OUTPUT = 8 -- a shorter reply says little about the token rate
 local MAX_TOKEN_RATE = 10000
@@ -50,7 +49,7 @@ return function(args, receipt)
 
   local pool, standing = records.pool(ticket.pool), records.standing_of(ticket)
   local counts = args['end'] == 'done' or args['end'] == 'aborted'
-  local user_exists = not ticket.version or redis.call('HEXISTS', prefix .. 'versions', ticket.user) == 1
+  local user_exists = not ticket.version or receipts.version_of(ticket.user)
   local reached = ticket.engine ~= nil
   local pays = reached and ticket.width > 0 and args['end'] ~= 'failed'
   if pays then
@@ -75,5 +74,5 @@ return function(args, receipt)
   if user_exists then receipts.add(ticket.user, receipt) end
   tickets.depart(ticket, args.service)
   if #records.touched_pools() > 1 or pool.waiting > 0 then require('dispatch').run() end
-  return {left = meter.allowance(ticket)}
+  return {left = args.unawaited and {} or meter.allowance(ticket)}
 end
