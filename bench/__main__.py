@@ -24,6 +24,7 @@ from tests.support.stack import Stack
 
 BENCHMARKS = {
     "overhead": overhead.compare,
+    "tokens": overhead.tokens_from_vllm,
     "streams": overhead.many_streams,
     "stalls": stalls.worst_member,
     "store": stalls.big_store,

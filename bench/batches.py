@@ -9,14 +9,15 @@ from typing import Any
 from bench.community import play
 from bench.load import chat, keep_open, once
 from bench.measure import ALL_POLICY, table
-from bench.members import LOADS, prose
+from bench.members import people, prose
 from bench.record import quantile
 from tests.support import batches
 from tests.support.client import Client, chat_body
 from tests.support.real_engines import direct, serve_as_init_does, timed_gpu_launch
 
-SECONDS = 25
-PROMPT, REPLY = 300, 60  # the tokens of a row to label
+SECONDS = 40
+# The tokens of a row to label. Replies of one length would all end together, in waves.
+PROMPT, REPLY, REPLY_SPREAD = 300, 60, 20
 
 
 def _tokens_made(engine: Any) -> float:
@@ -31,10 +32,12 @@ async def beside_others(stack: Any) -> None:
     server, chance = serve_as_init_does(stack, timed_gpu_launch()), random.Random(1)
     server.write(tiers=server.config["tiers"] | {"owner": {}, "script": {"concurrent": 16}})
     engine, owner = direct(server), Client(server.url, server.key(tier="owner"))
-    people = [one for one in LOADS["labels"] if one.tier == "chat"]
+
+    def reply() -> int:
+        return chance.randint(REPLY - REPLY_SPREAD, REPLY + REPLY_SPREAD)
 
     def row() -> bytes:
-        return chat(prose(chance, PROMPT), model="", max_tokens=REPLY)
+        return chat(prose(chance, PROMPT), model="", max_tokens=reply())
 
     async def engines_speed() -> float:
         await asyncio.sleep(15)
@@ -44,17 +47,17 @@ async def beside_others(stack: Any) -> None:
 
     async def others() -> list[float]:
         done = await keep_open(server.url, server.key(tier="script"), row, 16, SECONDS)
-        seen = await play(server.url, lambda one: server.key(one.user), people)
+        seen = await play(server.url, lambda one: server.key(one.user), people(4))
         return [sum(one.whole for one in done) / SECONDS, seen.first_token, seen.speed, seen.gap]
 
     speeds = {}
-    for width in (64, 128, 256):
+    for width in (128, 256):
         load = keep_open(engine.url, engine.key, row, width, SECONDS + 16)
         speeds[f"a script on vLLM, {width} at once"], _ = await asyncio.gather(
             engines_speed(), load
         )
     alone = await others()
-    bodies = (chat_body(prose(chance, PROMPT), max_tokens=REPLY) for _ in range(20_000))
+    bodies = (chat_body(prose(chance, PROMPT), max_tokens=reply()) for _ in range(20_000))
     batch = batches.start(owner, "\n".join(map(batches.line, range(20_000), bodies)))
     speeds["a batch"] = await engines_speed()
     beside = await others()

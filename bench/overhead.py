@@ -5,6 +5,7 @@ import json
 import os
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 from statistics import median, quantiles
 from typing import Any
@@ -15,6 +16,7 @@ from bench.load import chat, keep_open, once
 from bench.measure import ALL_POLICY, cpu_seconds, table
 from bench.record import quantile
 from tests.support.processes import Process, free_port, wait_for
+from tests.support.real_engines import CHAT_MODEL, timed_gpu_alone
 from tests.support.tools import python_tool
 
 LITELLM, ROUTER = "litellm[proxy]==1.108.*", "vllm-router==0.1.17"
@@ -70,9 +72,9 @@ async def _cpu_a_request(target: Target) -> float:
     return (cpu_seconds(target.process) - before) / len(served)
 
 
-async def _cpu_a_token(target: Target) -> float:
+async def _cpu_a_token(target: Target, body: bytes = STREAM) -> float:
     before = cpu_seconds(target.process)
-    streams = await keep_open(target.url, target.key, STREAM.__bytes__, 32, 8)
+    streams = await keep_open(target.url, target.key, body.__bytes__, 32, 8)
     spent = cpu_seconds(target.process) - before
     await asyncio.sleep(0.5)  # until the cut streams are gone
     return spent / sum(len(one.arrivals) for one in streams)
@@ -122,6 +124,20 @@ async def compare(stack: Any) -> None:
     tokens = await _interleaved(_cpu_a_token, proxies, 7)
     rows.append(_row("CPU a streamed token", tokens, "vllm-router"))
     table(["µs", *proxies, "median ratio", "quartiles", "rounds"], rows)
+
+
+async def tokens_from_vllm(stack: Any) -> None:
+    """CPU for a token beside vllm-router, with real vLLM on a timed GPU as the engine"""
+    url = timed_gpu_alone(stack)
+    server = stack.server(engines={"main": {"url": url}}, redis=None, tiers=ALL_POLICY)
+    proxies = {
+        "llm-server": Target(server.url, server.key(), server.process),
+        "vllm-router": _router(stack, url),
+    }
+    body = chat(model=CHAT_MODEL, max_tokens=900, ignore_eos=True, stream=True)
+    rounds = await _interleaved(partial(_cpu_a_token, body=body), proxies, 5)
+    row = _row("CPU a streamed token", rounds, "vllm-router")
+    table(["µs", *proxies, "median ratio", "quartiles", "rounds"], [row])
 
 
 async def many_streams(stack: Any, streams: int = 256, rate: int = 80, tokens: int = 1600) -> None:

@@ -52,7 +52,8 @@ class Watchdog:
         self._engine = engine
         self._patience = engine.settings.first_token_timeout_seconds
         self._allowance = job.max_tokens * SLOWEST_SECONDS_PER_TOKEN + job.audio_seconds
-        self._allowance += engine.longest_rest(job)
+        # A plain reply is silent through all of its rests.
+        self._allowance += engine.longest_rest(job) * (1 if job.stream else max(job.max_tokens, 1))
         self._heard_at = time.monotonic()
         self._steady = False
         self._examination: gevent.Greenlet[..., Activity] | None = None

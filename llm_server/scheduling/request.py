@@ -278,8 +278,11 @@ class QueuedRequest:
         # Ask the engine for a stream, even if the client did not, in three cases: the queue wants
         # to hear of the first token; the reply is large and should be read in pieces; or the pacer
         # may pause the request, which must then be billed by the tokens we saw and not by its time.
+        # Beside a pacer, a batch's line needs neither the first nor the last: it is billed only
+        # when it is whole. Hundreds of streams would keep vLLM's one API process busy for nothing.
         may_rest = grant.paced and bool(grant.priority)
-        wants_stream = grant.prompt_lanes > 0 or self._bulky or may_rest
+        is_watched = not (grant.paced and self._ticket.spec.in_batch)
+        wants_stream = self._bulky or (is_watched and (grant.prompt_lanes > 0 or may_rest))
         stream = job.stream or (self._can_stream and wants_stream)
         if stream == job.stream and grant.priority is None:
             return job

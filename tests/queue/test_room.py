@@ -411,7 +411,7 @@ def test_beside_a_pacer_the_idle_lane_fills_the_engine_and_is_in_nobodys_way(pac
     assert len(paced.running) == 12
 
 
-@pytest.mark.parametrize(("pacer", "at_once"), [("on", 38), (None, 14)])
+@pytest.mark.parametrize(("pacer", "at_once"), [("on", 40), (None, 14)])
 def test_beside_a_pacer_the_idle_lane_has_more_slots_and_others_keep_theirs(
     make_queue, pacer, at_once
 ):

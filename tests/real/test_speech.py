@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+import wave
 
 import openai
 import pytest
@@ -14,7 +15,7 @@ pytestmark = pytest.mark.timeout(START_SECONDS + 300)
 CONVERT = """
 import sys, av
 with av.open(sys.argv[1]) as source, av.open(sys.argv[2], "w") as target:
-    stream = target.add_stream(sys.argv[3], rate=48000, layout="mono")
+    stream = target.add_stream(sys.argv[3], rate=int((sys.argv[4:] or [48000])[0]), layout="mono")
     for frame in [*source.decode(audio=0), None]:
         target.mux(stream.encode(frame))
 """
@@ -78,6 +79,22 @@ def test_formats_a_stream_a_translation_and_a_recording_of_several_clips(server,
     long = say("Hello world, this is a test. " + "The weather is good today. " * 14 + "Thank you.")
     reply = audio.transcriptions.create(model="whisper-1", file=long, language="en")
     assert reply.usage.seconds > 30 and "world" in reply.text.lower()
+
+
+def test_a_recording_of_an_hour(server, member, say, tmp_path):
+    def frames(text):
+        with wave.open(str(say(text))) as said:
+            return said.readframes(said.getnframes()).ljust(2 * 22050 * 10, b"\0")
+
+    with wave.open(str(source := tmp_path / "hour.wav"), "wb") as hour:
+        hour.setparams((1, 2, 22050, 0, "NONE", ""))
+        hour.writeframes(frames("Hello world.") * 357 + frames("The weather is good today.") * 3)
+    target = tmp_path / "hour.mp3"
+    command = [os.environ["LLM_SERVER_VLLM_PYTHON"], "-c", CONVERT, source, target, "libmp3lame"]
+    subprocess.run([*command, "16000"], check=True)
+    audio = audio_of(member(server))
+    reply = audio.transcriptions.create(model="whisper-1", file=target, language="en", timeout=900)
+    assert "weather" in reply.text[-200:].lower() and abs(reply.usage.seconds - 3600) <= 1
 
 
 def test_audio_that_only_the_engine_finds_broken(server, member):

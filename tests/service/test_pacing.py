@@ -2,9 +2,15 @@
 
 import sys
 import time
+from contextlib import nullcontext
+from types import SimpleNamespace
 
 import pytest
 
+from llm_server.engines.control import EngineFaultError
+from llm_server.engines.watchdog import Watchdog
+from llm_server.protocol.job import Job
+from tests.support import batches
 from tests.support.client import chat_body, error_of, read_until, samples, script, streamed_text
 from tests.support.processes import ROOT, wait_for
 
@@ -121,6 +127,28 @@ def test_the_queue_hears_when_the_pacer_fails(stack, member):
     with client.open(chat_body(script(first=60), service_tier="flex")):
         wait_for(lambda: [row["reading_prompt"] for row in server.admin("queue")] == [True])
     assert "pacer has failed" in server.cli("doctor").stdout
+
+
+@pytest.mark.slow
+def test_beside_a_pacer_a_batchs_lines_are_not_streamed(stack, member):
+    engine = stack.engine(kv_tokens=100_000, pacer=1)
+    client = member(stack.server(engine, batches={}))
+    batch = batches.start(client, batches.lines(1, chat_body("word " * 1000)))
+    assert batches.ended(client, batch)["request_counts"]["completed"] == 1
+    assert (engine.last["stream"], engine.last["priority"]) == (False, 2)
+
+
+@pytest.mark.parametrize(("stream", "is_lost"), [(True, True), (False, False)])
+def test_a_plain_reply_may_be_silent_through_a_rest_for_each_token(monkeypatch, stream, is_lost):
+    settings = SimpleNamespace(first_token_timeout_seconds=60)
+    engine = SimpleNamespace(settings=settings, reports_progress=True, longest_rest=lambda _: 20)
+    watchdog = Watchdog(engine, Job("chat", "m", b"", stream=stream, max_tokens=1000))
+    engine.progress_at = later = time.monotonic() + 8000
+    monkeypatch.setattr(
+        "llm_server.engines.watchdog.time", SimpleNamespace(monotonic=lambda: later)
+    )
+    with pytest.raises(EngineFaultError) if is_lost else nullcontext():
+        watchdog.check()
 
 
 def test_the_operators_word_counts_where_the_engine_tells_nothing(stack):

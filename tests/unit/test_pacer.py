@@ -269,3 +269,21 @@ def test_the_lowest_priority_and_the_newest_make_room_and_only_if_that_helps():
     assert to_preempt(prompt(CHAT, 2400), holders, 500) == ["idle", "new"]
     assert to_preempt(prompt(CHAT, 100), holders, 500) == ["idle"]  # it lacks a slot
     assert to_preempt(prompt(HEAVY, 2400), holders, 500) == []
+
+
+@pytest.mark.parametrize(
+    ("priority", "chat", "under_way", "waits"),
+    [
+        (HEAVY, NONE, 0.05, False),
+        (HEAVY, NONE, 0.1, True),
+        (IDLE, NONE, 0.1, False),
+        (IDLE, NONE, 0.14, True),
+        (IDLE, ONE, 0.1, True),
+    ],
+)
+def test_a_long_step_is_planned_ahead_only_if_a_newcomer_can_bear_both(
+    priority, chat, under_way, waits
+):
+    plan = planned(demand(prompt(priority, left=1700), chat=chat), credit=1)
+    assert tokens(plan) == [1700]
+    assert rules.holds_up_newcomers(COST, plan, under_way) == waits

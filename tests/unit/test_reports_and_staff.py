@@ -1,12 +1,20 @@
 """Reports by month and class, the audit trail, and what bounds a moderator."""
 
 from datetime import UTC, datetime
+from types import SimpleNamespace
 
 import pytest
 
+from llm_server.accounts.values import time_text
 from llm_server.admin.guard import CHANGES_PER_HOUR, INVITED_PER_DAY
 from llm_server.protocol.errors import ApiError
+from llm_server.reports.profiles import explain_recent
+from llm_server.scheduling.refusals import explain
 from llm_server.store.accounts import user_id
+from llm_server.store.ledger import AUDIT_DAYS, Ledger
+from llm_server.store.queue import Refusal
+from llm_server.web.server import brakes
+from tests.support.policy import chat
 
 
 def test_earlier_days_go_by_the_present_group_and_the_report_says_so(office, shared_redis):
@@ -56,3 +64,38 @@ def test_users_by_role(office):
     office.do("keys/create", user="ann", role="moderator")
     office.do("keys/create", user="bob")
     assert [row["user"] for row in office.do("users/list", role="moderator")] == ["ann"]
+
+
+def test_audit_entries_go_by_their_age(office):
+    ledger = Ledger(office.store)
+    for days in (AUDIT_DAYS + 2, AUDIT_DAYS - 2, 0):
+        ledger.add_audit({"time": time_text(office.now - days * 86400), "days": days})
+    ledger.prune_usage(30)
+    assert [entry["days"] for entry in ledger.audit(10)] == [0, AUDIT_DAYS - 2]
+
+
+def test_a_profile_counts_repeated_refusals_and_names_the_longest_wait():
+    waits = [("slots", 1500), ("slots", 1500), ("own_limit", 40_000)]
+    receipts = [{"waited_for": cause, "queued_ms": ms} for cause, ms in waits]
+    receipts.append({"queued_ms": 0, "cause": "Too many requests.", "repeats": 280})
+    waited, refused = explain_recent(receipts)
+    assert waited.startswith("3 of their last 284") and "their own limit" in waited
+    assert refused.startswith("281 were refused")
+
+
+def test_a_budget_that_classmates_hold_is_named_as_the_cause():
+    refusal = Refusal("tokens_held", 5000, wait=1000, scope="group")
+    message = explain(refusal, chat().plan).message
+    assert "also other members'" in message and "Your group shares" in message
+
+
+def test_a_slow_schema_pauses_its_sender_and_not_the_others_on_the_key(monkeypatch):
+    clock = SimpleNamespace(now=0.0, monotonic=lambda: clock.now)
+    clock.sleep = lambda seconds: setattr(clock, "now", clock.now + seconds)
+    monkeypatch.setattr(brakes, "time", clock)
+    monkeypatch.setattr(brakes, "gevent", clock)
+    pauses, starts = brakes.SchemaPauses(), []
+    for person in ("ann", "bob", "ann"):
+        pauses.take_turn(person, "webui", brakes.ENGINE_LOOP_SHARE)
+        starts.append(clock.now)
+    assert starts == pytest.approx([0, 1 / brakes.FRONT_END_SHARES, 1])

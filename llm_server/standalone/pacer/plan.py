@@ -19,6 +19,7 @@ from .step_cost import StepCost, Work, chunk_work
 
 LONGEST_STEP = 0.115  # seconds, while somebody reads a reply: a longer gap shows as a stutter
 LONGEST_UNWATCHED_STEP = 0.14  # while nobody does. A newcomer waits for one such step
+LONGEST_PAIR = 0.21  # of two steps of the idle lane in a row, which a newcomer may have to wait for
 LONGEST_CHAT_STEP = 0.22  # of chat's own prompts, where each cut delays a first token
 # With at most this many chat replies running, a step that reads chat's prompts may take up to twice
 # LONGEST_CHAT_STEP. That applies on GPUs where the fixed cost of each step would otherwise be more
@@ -151,7 +152,11 @@ def holds_up_newcomers(cost: StepCost, plan: Plan, seconds_under_way: float) -> 
     """
     if not plan.chunks or any(p.priority == CHAT and not p.admitted for p, _ in plan.chunks):
         return False
-    return min(seconds_under_way, cost.seconds(plan.work)) > LONGEST_STEP / 2
+    seconds = cost.seconds(plan.work)
+    if plan.chunks[0][0].priority == IDLE and not plan.interval:
+        # Beside a batch's hundreds of replies, planning takes vLLM far longer, so it is worth more.
+        return seconds_under_way + seconds > LONGEST_PAIR
+    return min(seconds_under_way, seconds) > LONGEST_STEP / 2
 
 
 def _fill(

@@ -49,8 +49,8 @@ local function free_for(ticket, engine)
   local slots, memory = engine.slots - engine.used, (engine.kv_tokens or 0) - engine.memory
   if ticket.lane == 'main' and engine.paced then -- the pacer takes the idle lane's room back
     slots, memory = slots + engine.idle_used, memory + engine.idle_memory
-  elseif engine.paced then
-    slots = (engine.idle_slots or engine.slots) - engine.used
+  elseif engine.paced then -- so the idle lane need not leave a reserve of its own slots
+    slots = engine.idle_slots and engine.idle_slots + engine.reserved - engine.used or slots
   elseif ticket.lane == 'idle' and not ticket.stoppable then -- its room cannot be taken back
     slots = math.min(slots, engine.slots / 2 - engine.idle_used + engine.reserved)
     memory = engine.kv_tokens and math.min(memory, engine.kv_tokens / 2 - engine.idle_memory + room.memory_reserve(engine))
