@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any
 
 from msgspec import UNSET, UnsetType
@@ -65,8 +66,7 @@ class Usage:
 
     def become(self, other: "Usage") -> None:
         """Copies in place, since a reply that is being written holds this object."""
-        for name in self.__slots__:
-            setattr(self, name, getattr(other, name))
+        Usage.__init__(self, *_counts_of(other))
 
     def for_openai(self) -> Json:
         usage: Json = {
@@ -79,6 +79,9 @@ class Usage:
         if self.reasoning:
             usage["completion_tokens_details"] = {"reasoning_tokens": self.reasoning}
         return usage
+
+
+_counts_of = attrgetter(*Usage.__slots__)
 
 
 def join_choices(deltas: list[Delta]) -> list[Delta]:

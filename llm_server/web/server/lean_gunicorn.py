@@ -58,6 +58,6 @@ def make_lean(worker: Any) -> None:
     wsgi.Response = LeanResponse
     # A request reads some 25 settings, each through two calls. They never change in a worker.
     config = worker.cfg
-    vars(config).update({name: getattr(config, name) for name in config.settings})
+    vars(config).update({name: setting.get() for name, setting in config.settings.items()})
     shared = wsgi.base_environ(config)
     wsgi.base_environ = lambda _: shared.copy()
