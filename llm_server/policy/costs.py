@@ -5,9 +5,6 @@ OUTPUT_WEIGHT = 2  # making a token costs the engine about twice as much as read
 # it is, but not against any token limit.
 AUDIO_TOKENS_PER_SECOND = 50
 SMALL_PROMPT = 512  # uncached tokens; a prompt of no more is read in a step or two
-# Shorter prompts are not remembered as conversations. That would take a tenth of our work on such a
-# request, and finding one in the cache saves little.
-REMEMBERED_PROMPT = 1024
 PREFIX_GROWTH = 1.03  # each of a prompt's prefix hashes covers this much more than the one before
 HASH_LENGTH = 8  # hex digits
 

@@ -9,7 +9,6 @@ from llm_server.config.settings import Config, Limits
 from llm_server.policy import speech
 from llm_server.policy.catalog import Catalog, Model
 from llm_server.policy.changes import Changes
-from llm_server.policy.costs import REMEMBERED_PROMPT
 from llm_server.policy.dialects import DIALECTS
 from llm_server.policy.dialects.base import Dialect
 from llm_server.policy.prompt_size import prefix_hashes
@@ -133,7 +132,7 @@ def _model_for(
 
 def _plan_of(draft: Draft) -> Plan:
     job, model, sizes, hashes = draft.job, draft.model, draft.sizes, None
-    if job.operation.generates and sizes.text and sizes.likely[0] >= REMEMBERED_PROMPT:
+    if job.operation.generates and sizes.text:
         shapes_prompt = pick(draft.fields, *sorted(engine.FOR_TEMPLATES), "suffix")
         hashes = prefix_hashes(sizes.text, orjson.dumps([draft.salt, model.id, shapes_prompt]))
     return Plan(

@@ -13,14 +13,12 @@ _split_fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode  # the value
 
 
 class Operation(StrEnum):
-    """A kind of job. Each member lists its name, and then the first four attributes below."""
+    """A kind of job. Each member lists its name, and then the four attributes declared below."""
 
     engine_path: str
     input_field: str
     generates: bool  # it makes tokens, so it has samplers, stops and an output limit
     uses_model: bool  # it runs the model, so it takes slots and costs tokens
-    takes_audio: bool
-    takes_messages: bool
 
     CHAT = "chat", "/v1/chat/completions", "messages", True, True
     COMPLETIONS = "completions", "/v1/completions", "prompt", True, True
@@ -36,9 +34,15 @@ class Operation(StrEnum):
         member = str.__new__(cls, name)
         member._value_ = name
         member.engine_path, member.input_field, member.generates, member.uses_model = row
-        member.takes_audio = member.input_field == "file"
-        member.takes_messages = member.input_field == "messages"
         return member
+
+    @property
+    def takes_audio(self) -> bool:
+        return self.input_field == "file"
+
+    @property
+    def takes_messages(self) -> bool:
+        return self.input_field == "messages"
 
 
 @dataclass(slots=True)

@@ -68,8 +68,3 @@ def test_metrics_that_tell_nothing_or_nonsense_are_harmless():
 def test_the_pacer_is_as_its_worst_rank_says(values, pacer):
     lines = [f'llm_server_pacer{{engine="{rank}"}} {one:.1f}' for rank, one in enumerate(values)]
     assert parse_vitals("\n".join(lines)).pacer == pacer
-
-
-def test_only_a_long_prompt_is_remembered_as_a_conversation():
-    short, long = (chat(messages=[{"role": "user", "content": "a" * n}]) for n in (3800, 4200))
-    assert short.plan.prefix_hashes is None and long.plan.prefix_hashes
