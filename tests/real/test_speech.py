@@ -88,13 +88,15 @@ def test_a_recording_of_an_hour(server, member, say, tmp_path):
 
     with wave.open(str(source := tmp_path / "hour.wav"), "wb") as hour:
         hour.setparams((1, 2, 22050, 0, "NONE", ""))
-        hour.writeframes(frames("Hello world.") * 357 + frames("The weather is good today.") * 3)
+        hour.writeframes(frames("Hello world.") * 354 + frames("Hello world, this is a test.") * 6)
     target = tmp_path / "hour.mp3"
     command = [os.environ["LLM_SERVER_VLLM_PYTHON"], "-c", CONVERT, source, target, "libmp3lame"]
     subprocess.run([*command, "16000"], check=True)
     audio = audio_of(member(server))
     reply = audio.transcriptions.create(model="whisper-1", file=target, language="en", timeout=900)
-    assert "weather" in reply.text[-200:].lower() and abs(reply.usage.seconds - 3600) <= 1
+    assert abs(reply.usage.seconds - 3600) <= 1
+    text = reply.text.lower()
+    assert text.count("world") > 100 and "test" in text[-1000:], (text[:300], text[-1500:])
 
 
 def test_audio_that_only_the_engine_finds_broken(server, member):

@@ -287,3 +287,10 @@ def test_a_long_step_is_planned_ahead_only_if_a_newcomer_can_bear_both(
     plan = planned(demand(prompt(priority, left=1700), chat=chat), credit=1)
     assert tokens(plan) == [1700]
     assert rules.holds_up_newcomers(COST, plan, under_way) == waits
+
+
+@pytest.mark.parametrize("priority", [CHAT, HEAVY, IDLE])
+def test_however_slow_a_step_is_it_does_not_wait_while_none_is_under_way(priority):
+    slow = StepCost(step=1, thousand_tokens=10, context=0, trusted_tokens=100_000)
+    plan = planned(demand(prompt(priority)), slow)
+    assert plan.chunks and not rules.holds_up_newcomers(slow, plan, 0)

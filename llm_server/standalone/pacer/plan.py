@@ -153,9 +153,10 @@ def holds_up_newcomers(cost: StepCost, plan: Plan, seconds_under_way: float) -> 
     if not plan.chunks or any(p.priority == CHAT and not p.admitted for p, _ in plan.chunks):
         return False
     seconds = cost.seconds(plan.work)
-    if plan.chunks[0][0].priority == IDLE and not plan.interval:
-        # Beside a batch's hundreds of replies, planning takes vLLM far longer, so it is worth more.
-        return seconds_under_way + seconds > LONGEST_PAIR
+    # Beside a batch's hundreds of replies, planning takes vLLM far longer, so it is worth more.
+    is_batch = plan.chunks[0][0].priority == IDLE and not plan.interval
+    if is_batch and seconds_under_way + seconds <= LONGEST_PAIR:
+        return False
     return min(seconds_under_way, seconds) > LONGEST_STEP / 2
 
 
