@@ -11,20 +11,29 @@ local function key_of(ticket)
   return call.prefix .. 'conversations:' .. ticket.pool .. ':' .. (ticket.person or ticket.user)
 end
 
+-- Returns how many leading prefix hashes two prompts have in common. Each hash covers the whole prompt up to
+-- its position, so after the first difference all hashes differ, and a binary search finds it.
+local function common_hashes(one, other)
+  local low, high = 0, math.min(#one, #other) / HASH
+  while low < high do
+    local middle = math.ceil((low + high) / 2)
+    local from, to = (middle - 1) * HASH + 1, middle * HASH
+    if one:sub(from, to) == other:sub(from, to) then low = middle else high = middle - 1 end
+  end
+  return low
+end
+
 -- Sets `history` from the user's earlier prompt that shares the longest start with this one.
 function conversations.find_history(ticket)
-  local hashes, best, most = hashes_of(ticket), nil, 0 -- `most` characters of the hashes are as in `best`
-  for _, packed in ipairs(hashes and records.habits_of(ticket).remembered and redis.call('LRANGE', key_of(ticket), 0, -1) or {}) do
+  if not (hashes_of(ticket) and records.habits_of(ticket).remembered) then return end
+  local best, most = nil, 0
+  for _, packed in ipairs(redis.call('LRANGE', key_of(ticket), 0, -1)) do
     local earlier = cmsgpack.unpack(packed)
-    local theirs = hashes_of(earlier)
-    if #theirs > most and hashes:sub(1, #theirs) == theirs then best, most = earlier, #theirs end
-    -- Each hash covers the whole prompt up to its position, so the search can go on from the best so far.
-    while most < #hashes and hashes:sub(most + 1, most + HASH) == theirs:sub(most + 1, most + HASH) do
-      best, most = earlier, most + HASH
-    end
+    local common = common_hashes(hashes_of(ticket), hashes_of(earlier))
+    if common > most then best, most = earlier, common end
   end
   if not best then return end
-  local share = costs.PREFIX_GROWTH ^ ((most - #hashes_of(best)) / HASH)
+  local share = costs.PREFIX_GROWTH ^ (most - #hashes_of(best) / HASH)
   ticket.history = {
     engine = best.engine, tokens = math.floor(best.tokens * share), size = best.size * share,
     total = best.total, safe_until = best.safe_until, id = share == 1 and hashes_of(best):sub(-HASH) or nil,
