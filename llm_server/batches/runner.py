@@ -124,7 +124,8 @@ class BatchRunner:
             if run and run.batch.status not in FINAL:
                 # A cancelled batch still has its error file to write, so it keeps its place.
                 busy[owner] += run.wants_turn or is_cancelled()
-                closing |= {owner} if may_close else set()
+                if may_close:
+                    closing.add(owner)
         self._hand_out_turns()
 
     def _start(self, identifier: str, owner: str) -> BatchRun | None:
