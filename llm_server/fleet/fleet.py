@@ -21,8 +21,8 @@ class Fleet:
         self._registry = registry
         self._config = config
         self._cards: dict[str, EngineCard] = {}
-        self._version: str | None = None
         self._stopping = False
+        self.version: str | None = None  # of the published engines that the catalog was made from
         self.monitors: dict[str, EngineMonitor] = {}
         self.catalog = Catalog(config, [], ABILITIES)
 
@@ -52,9 +52,15 @@ class Fleet:
 
     def refresh(self) -> None:
         with suppress(StoreUnavailableError):
-            cards, self._version = self._registry.read()
+            cards, self.version = self._registry.read()
             self._cards = {card.id: card for card in cards}
             self._rebuild_catalog()
+
+    def has_changed_since(self, version: str | None) -> bool:
+        """Asks Redis, and catches up: the news of a change takes a moment to reach a process."""
+        if self._registry.version() != self.version:
+            self.refresh()
+        return self.version != version
 
     def reconcile(self, version: str | None) -> None:
         """Catches up after lost messages and commands.
@@ -62,7 +68,7 @@ class Fleet:
         It reloads the engines if `version` has changed, and withdraws this process from engines
         that it no longer serves.
         """
-        if version != self._version:
+        if version != self.version:
             self.refresh()
         for card in list(self._cards.values()):
             if self._store.process in card.workers and (

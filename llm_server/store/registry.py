@@ -101,6 +101,12 @@ class Registry:
         engines = [engine.id for engine in model.engines]
         self._queue.run("remember_quirk", {"engines": engines, "entry": f"{quirk} {model.id}"})
 
+    def version(self) -> str | None:
+        """A token that changes whenever `read` would return something new."""
+        store = self._queue.store
+        version: bytes | None = store.call("GET", f"{store.prefix}engines_version")
+        return version.decode() if version else None
+
     def read(self) -> tuple[list[EngineCard], str | None]:
         result = self._queue.run("engines", {})
         cards = []

@@ -112,8 +112,14 @@ def test_an_idle_engine_unloads_and_wakes_on_demand(stack, member):
     assert client.chat(script(pause=0.8)).ok and "asleep" not in statuses(server).values()
 
 
-def test_the_default_model_is_served_through_a_swap_that_fails(stack, member, background):
-    server = stack.server(engines={"main": {"launch": launch(load=1)}})
+@pytest.mark.parametrize("news_comes_late", [False, True])
+def test_the_default_model_is_served_through_a_swap_that_fails(
+    stack, member, background, news_comes_late
+):
+    redis = stack.own_redis()
+    if news_comes_late:  # processes then hear of a change to the engines only by their heartbeat
+        redis.client.execute_command("ACL SETUSER default -subscribe")
+    server = stack.server(engines={"main": {"launch": launch(load=1)}}, redis=redis.url)
     client = member(server)
     broken = failing("new", "OSError: gated repo")
     broken["command"][-1] = f"import time; time.sleep(2); {broken['command'][-1]}"

@@ -29,6 +29,8 @@ from llm_server.web.server.kept_responses import ResponseMemory
 from llm_server.web.server.middleware import context_of
 from llm_server.web.server.service import Service
 
+_BY_THE_CATALOG = ("engine_unavailable", "model_not_found", "model_not_loaded")
+
 
 class _StaleCallerError(Exception):
     """The caller's account has changed since it was cached."""
@@ -61,7 +63,8 @@ class Admitter:
         """Reads the body, plans the request and puts it in the queue, or raises ApiError.
 
         `write_refusal` records a refusal. It returns False if the cached caller was out of date.
-        The caller is then read again, and the request is judged anew.
+        The caller is then read again, and the request is judged anew. So it is if the catalog was
+        out of date, as it is for a moment when one engine takes over from another.
         """
         self.body = Body(self._environ, caller.config.http, self._service.budget, caller.user)
         raw: bytes | ApiError
@@ -69,7 +72,9 @@ class Admitter:
             raw = self.body.read(MAX_AUDIO_BYTES + MAX_FORM_BYTES if self._takes_audio else None)
         except ApiError as error:
             raw = error
+        fleet = self._service.fleet
         while True:
+            version = fleet.version
             try:
                 if isinstance(raw, ApiError):
                     raise raw
@@ -79,7 +84,8 @@ class Admitter:
             except StoreUnavailableError:
                 raise
             except ApiError as error:
-                if write_refusal(caller, error):
+                is_outdated = error.code in _BY_THE_CATALOG and fleet.has_changed_since(version)
+                if not is_outdated and write_refusal(caller, error):
                     raise
             self._service.authenticator.identify(self._environ)
             caller = self._service.caller(self._environ, cached=True)

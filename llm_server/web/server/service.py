@@ -52,6 +52,7 @@ class Service:
         self._process = process
         self._store = process.store
         self.queue = process.queue
+        self.fleet = process.fleet
         self.ledger = process.ledger
         self.counters = process.counters
         self.authenticator = Authenticator(process)
