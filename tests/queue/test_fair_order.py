@@ -223,17 +223,6 @@ def test_work_that_kept_nobody_waiting_leaves_no_lead(make_queue):
     assert turns_before(queue, "ann") == 1
 
 
-@pytest.mark.parametrize(("seconds", "turns"), [(0, 30), (150, 2)])
-def test_a_lead_fades_while_its_user_is_away(make_queue, seconds, turns):
-    queue = make_queue(slots=1)
-    (large,) = queue.add("ann", prompt=60_000)
-    queue.add("flood", 40, prompt=1000)
-    queue.end(large)
-    queue.advance(seconds)
-    queue.end(next(iter(queue.running)), "failed")  # so that its time is not charged
-    assert turns_before(queue, "ann") == turns
-
-
 def test_a_front_ends_people_share_by_tokens_not_by_requests(make_queue):
     queue, sizes = make_queue(slots=1), {"small": (10, 20), "reads": (460, 20), "writes": (10, 245)}
     served = Counter()

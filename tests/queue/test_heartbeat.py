@@ -51,11 +51,10 @@ def test_the_token_rate_is_learned_and_bounded(make_queue):
     assert queue.ask("ann")[1].token_rate == 10_000
 
 
-def test_a_grant_charges_the_users_own_mean_output(make_queue):
+@pytest.mark.parametrize(("output", "in_advance"), [(20, 20), (4000, 256)])
+def test_a_grant_charges_the_start_of_the_reply_in_advance(make_queue, output, in_advance):
     queue = make_queue()
-    for _ in range(30):
-        queue.end(queue.add("ann", output=4000)[0], completion=1000)
-    assert queue.record(queue.add("ann", output=4000)[0])["service"] == pytest.approx(2010, abs=5)
+    assert queue.record(queue.add("ann", output=output)[0])["service"] == 10 + 2 * in_advance
 
 
 @pytest.fixture

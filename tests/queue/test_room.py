@@ -325,13 +325,17 @@ def test_only_so_many_conversations_are_kept(queue):
     assert len(engine(queue)["kept"]) == 32
 
 
-def test_a_queued_chat_stops_being_one_when_its_user_turns_out_to_be_a_script(make_queue):
-    queue = make_queue(slots=1, kv_tokens=CACHE)
-    queue.add("other")
-    first, *_ = queue.add("script", 5)
-    assert queue.record(first)["chat"]
+def test_a_grant_names_what_the_ticket_waited_for_longest(queue):
+    make_heavy(queue, "script")
+    chats(queue)
+    _, reading, waiting = queue.add("script", 3, prompt=45_000)
+    queue.first_token(next(iter(queue.running)))
+    queue.advance(20)
     queue.serve(1)
-    assert queue.grants[first].priority == 1
+    assert queue.record(waiting)["waited_for"] == "prompt_lane"
+    queue.advance(1)
+    queue.first_token(reading)
+    assert queue.grants[waiting].waited_for == "memory"
 
 
 def test_a_front_end_that_is_far_ahead_loses_chats_priority(paced):
@@ -425,11 +429,17 @@ def test_beside_a_pacer_the_idle_lane_has_more_slots_and_others_keep_theirs(
     assert len(queue.running.keys() & script) == 14
 
 
-def test_a_prompt_that_shares_only_its_start_is_expected_in_the_cache_that_far(queue):
-    turn(queue, "a", "a", 20_000)
-    hashes = prefix_hashes(b"x" * 40_000 + b"y" * 40_000, b"a")
-    (ticket,) = queue.add("a", prompt=20_000, prefix_hashes=hashes)
-    assert queue.grants[ticket].cached == pytest.approx(10_000, rel=0.04)
+def test_a_turn_takes_the_place_of_the_one_before_so_that_other_conversations_stay_known(queue):
+    turn(queue, "ann", "slow", 1000)
+    for step in range(20):
+        turn(queue, "ann", "quick", 1000 + 50 * step, cached=1000)
+    assert turn(queue, "ann", "slow", 1100).cached == 1000
+
+
+def test_a_prompt_continues_the_longest_turn_that_it_starts_with(queue):
+    for tokens in (9000, 3000):
+        turn(queue, "ann", "a", tokens)
+    assert turn(queue, "ann", "a", 10_000).cached == 9000
 
 
 def test_without_a_pacer_streams_in_the_idle_lane_take_half_of_the_memory(queue):

@@ -3,50 +3,41 @@
 
 local call, costs, maths, N = require('call'), require('costs'), require('maths'), require('numbers')
 local records = require('records')
-local conversations, HASH = {}, costs.HASH_LENGTH
+local conversations, hashes_of, NO_HISTORY = {}, records.prefix_hashes, {tokens = 0, size = 0}
 
-local hashes_of = records.prefix_hashes
+-- A conversation is known by the last prefix hash of its latest prompt.
+function conversations.id_of(record)
+  return hashes_of(record):sub(-costs.HASH_LENGTH)
+end
 
 local function key_of(ticket)
   return call.prefix .. 'conversations:' .. ticket.pool .. ':' .. (ticket.person or ticket.user)
 end
 
--- Returns how many leading prefix hashes two prompts have in common. Each hash covers the whole prompt up to
--- its position, so after the first difference all hashes differ, and a binary search finds it.
-local function common_hashes(one, other)
-  local low, high = 0, math.min(#one, #other) / HASH
-  while low < high do
-    local middle = math.ceil((low + high) / 2)
-    local from, to = (middle - 1) * HASH + 1, middle * HASH
-    if one:sub(from, to) == other:sub(from, to) then low = middle else high = middle - 1 end
+-- Calls `visit` for each of the user's earlier prompts that this one continues, with its record and the
+-- record's packed form. A prompt continues another if it starts with all of that one's prefix hashes.
+local function each_earlier_turn(ticket, visit)
+  for _, packed in ipairs(redis.call('LRANGE', key_of(ticket), '0', '-1')) do
+    local earlier = cmsgpack.unpack(packed)
+    if hashes_of(ticket):sub(1, #hashes_of(earlier)) == hashes_of(earlier) then visit(earlier, packed) end
   end
-  return low
 end
 
--- Sets `history` from the user's earlier prompt that shares the longest start with this one.
+-- Sets `history` to the record of the longest prompt that this one continues.
 function conversations.find_history(ticket)
   if not (hashes_of(ticket) and records.habits_of(ticket).remembered) then return end
-  local best, most = nil, 0
-  for _, packed in ipairs(redis.call('LRANGE', key_of(ticket), 0, -1)) do
-    local earlier = cmsgpack.unpack(packed)
-    local common = common_hashes(hashes_of(ticket), hashes_of(earlier))
-    if common > most then best, most = earlier, common end
-  end
-  if not best then return end
-  local share = costs.PREFIX_GROWTH ^ (most - #hashes_of(best) / HASH)
-  ticket.history = {
-    engine = best.engine, tokens = math.floor(best.tokens * share), size = best.size * share,
-    total = best.total, safe_until = best.safe_until, id = share == 1 and hashes_of(best):sub(-HASH) or nil,
-  }
+  each_earlier_turn(ticket, function(earlier)
+    if not ticket.history or earlier.size > ticket.history.size then ticket.history = earlier end
+  end)
+  if ticket.history then ticket.history.id, ticket.history.marks = conversations.id_of(ticket.history), nil end
 end
 
 -- Estimates the tokens of one of the ticket's prompts. The part shared with an earlier prompt has a known
 -- count. The estimate for the rest is scaled by the user's `density` (real tokens for each estimated token).
 function conversations.prompt_tokens(ticket)
-  local size, history = ticket.size or ticket.prompt, ticket.history
+  local size, known = ticket.size or ticket.prompt, ticket.history or NO_HISTORY
   if ticket.exact_size then return size end
-  local known_tokens, known_size = history and history.tokens or 0, history and history.size or 0
-  return math.ceil(known_tokens + math.max(size - known_size, 0) * (records.habits_of(ticket).density or 1))
+  return math.ceil(known.tokens + math.max(size - known.size, 0) * (records.habits_of(ticket).density or 1))
 end
 
 -- Returns the cache space, in tokens, that a sequence of this length needs in addition to its own tokens.
@@ -63,28 +54,22 @@ function conversations.surviving_tokens(ticket, engine_id)
   if not engine then return 0 end
   local evicted = engine.kv_tokens and math.max(0, engine.allocated - history.safe_until) or 0
   local tokens = maths.clamp(history.total - evicted, 0, history.tokens)
-  if not engine.layout then return tokens end
-  -- A cache with Mamba or sliding-window layers can be reused only from the point where an earlier request
-  -- ended, and only in whole blocks.
-  return history.id and tokens - tokens % engine.layout.block or 0
+  -- A cache with Mamba or sliding-window layers can be reused only in large blocks.
+  return tokens - tokens % (engine.layout and engine.layout.block or 1)
 end
 
--- Returns the prompt tokens that we count on finding in the engine's cache. This is 0 for a user whose recent
--- prompts missed the cache where we expected hits.
+-- Returns the prompt tokens that we count on finding in the cache of this engine, or else of the one that had
+-- the conversation. This is 0 for a user whose recent prompts missed the cache where we expected hits.
 function conversations.cached_tokens(ticket, engine_id)
   local trusted = ticket.history and (records.habits_of(ticket).hits or 1) >= N.TRUSTED_HITS
-  return trusted and conversations.surviving_tokens(ticket, engine_id) or 0
-end
-
-function conversations.uncached_tokens(ticket, engine_id)
-  return math.max(conversations.prompt_tokens(ticket) - conversations.cached_tokens(ticket, engine_id), 1)
+  return trusted and conversations.surviving_tokens(ticket, engine_id or ticket.history.engine) or 0
 end
 
 -- Updates the user's `density` (real tokens for each estimated token) from the engine's count of a prompt. A
 -- higher value takes effect at once and a lower one only gradually, so alternating dense text with prose
 -- gains a user little.
 function conversations.learn_density(ticket, tokens)
-  local habits, history = records.habits_of(ticket), ticket.history or {tokens = 0, size = 0}
+  local habits, history = records.habits_of(ticket), ticket.history or NO_HISTORY
   local new_tokens, new_size = tokens - history.tokens, (ticket.size or 0) - history.size
   if ticket.exact_size or new_tokens < N.MEASURABLE_PROMPT or new_size < 1 then return end
   local beyond_template = (new_tokens - N.TEMPLATE_TOKENS) / new_size
@@ -101,10 +86,7 @@ end
 -- it must evict this.
 function conversations.remember(ticket, engine, tokens, output, spare)
   local key = key_of(ticket)
-  for _, packed in ipairs(ticket.history and redis.call('LRANGE', key, 0, -1) or {}) do
-    local hashes = hashes_of(cmsgpack.unpack(packed))
-    if hashes_of(ticket):sub(1, #hashes) == hashes then redis.call('LREM', key, 1, packed) end
-  end
+  if ticket.history then each_earlier_turn(ticket, function(_, packed) redis.call('LREM', key, '1', packed) end) end
   redis.call('LPUSH', key, cmsgpack.pack({
     marks = hashes_of(ticket), size = ticket.size, tokens = tokens, total = tokens + output,
     engine = ticket.engine, at = call.now, safe_until = engine.allocated + math.max(spare, 0),

@@ -21,7 +21,7 @@ end
 -- the least loaded. Returns the engine's id and how many parts it can start, or nil, nil and what is lacking.
 -- `firsts` maps each engine's id to the first ticket in fair order that it serves.
 local function choose_engine(ticket, firsts, only_id)
-  local state, last = dispatch.has_open_engine(ticket) and 'open' or 'drain', ticket.history and ticket.history.id and ticket.history.engine
+  local state, last = dispatch.has_open_engine(ticket) and 'open' or 'drain', ticket.history and ticket.history.engine
   local best, best_load, best_parts, shortage
   for id, engine in pairs(records.pool(ticket.pool).engines) do
     if engine.state == state and records.serves(ticket, id) and (only_id or id) == id then
@@ -83,90 +83,59 @@ local function try_grant(ticket, firsts, only_id)
   return true
 end
 
--- Tries to grant one of the first few waiting chat tickets, and returns true if it did. A ticket loses its
--- chat status here if its user has since become heavy, or is far ahead in fair order, as a busy front end can
--- be.
-local function grant_chat(pool, firsts, lowest_counter)
-  local key, rank = call.prefix .. 'chat:' .. pool.name, 0
-  while rank < N.LOOKAHEAD do
-    local id = redis.call('ZRANGE', key, rank, rank)[1]
-    if not id then return end
+-- Grants one of the first few waiting chat tickets, or takes one that may not start out of the index, until
+-- lines.rank puts it back. Returns whether it did either.
+local function grant_chat(pool, firsts)
+  local key = call.prefix .. 'chat:' .. pool.name
+  for _, id in ipairs(redis.call('ZRANGE', key, 0, N.LOOKAHEAD - 1)) do
     local ticket = records.find_ticket(id)
-    local waits = ticket and not ticket.engine
-    local lead = waits and (records.standing_of(ticket).counter - lowest_counter) * ticket.weight
-    if waits and (records.habits_of(ticket).heavy or lead > N.CHAT_USE) then
-      ticket.chat = nil
-      records.keep_ticket(ticket)
-    end
-    if not (waits and ticket.chat) or lines.parts_by_limits(ticket) < 1 then
-      redis.call('ZREM', key, id) -- lines.rank puts it back when it may start
-    elseif try_grant(ticket, firsts) then
-      return true
-    else
-      rank = rank + 1
-    end
+    if not ticket or ticket.engine or lines.parts_by_limits(ticket) < 1 then return redis.call('ZREM', key, id) end
+    if try_grant(ticket, firsts) then return true end
   end
 end
 
+-- Each of these has memory of its own, so their order does not matter.
 local function grant_warm(pool)
-  local waiters = {}
-  for _, engine in pairs(pool.engines) do
+  for engine_id, engine in pairs(pool.engines) do
     for _, kept in pairs(engine.kept) do
       local ticket = kept.waiter and kept.ends > call.now and records.find_ticket(kept.waiter)
-      if ticket and not ticket.engine and lines.parts_by_limits(ticket) >= 1 then waiters[#waiters + 1] = ticket end
+      if ticket and not ticket.engine and lines.parts_by_limits(ticket) >= 1 and try_grant(ticket, NOBODY, engine_id) then return true end
     end
-  end
-  table.sort(waiters, function(one, other) return one.sequence < other.sequence end)
-  for _, ticket in ipairs(waiters) do
-    if try_grant(ticket, NOBODY, ticket.history.engine) then return true end
   end
 end
 
--- Walks the ready users in fair order until every open engine has a ticket that it serves. Returns the list
--- of those users' next tickets, and a map from each engine's id to its first ticket.
+-- Maps each engine's id to the first ticket in fair order that it serves. The second value is the highest of
+-- those tickets' ranks.
 local function first_in_order(pool, name)
-  local found, firsts = {}, {}
-  for rank = 0, N.MOST_SKIPPED do
-    local ticket, complete = lines.ready_at(rank, name), true
-    found[rank + 1] = ticket
-    for id, engine in pairs(ticket and pool.engines or NOBODY) do
-      firsts[id] = firsts[id] or records.serves(ticket, id) and ticket or nil
-      complete = complete and (firsts[id] or engine.state ~= 'open')
+  local firsts, deepest = {}, 0
+  for id in pairs(pool.engines) do
+    for rank = 0, N.MOST_SKIPPED do
+      local ticket = lines.ready_at(rank, name)
+      if not ticket or records.serves(ticket, id) then firsts[id], deepest = ticket, math.max(deepest, rank) break end
     end
-    if complete then break end
   end
-  return found, firsts
+  return firsts, deepest
 end
 
+-- Returns whether it has changed anything, so that another round may grant more.
 local function grant_one(pool)
-  local has_slot = false
-  for _, engine in pairs(pool.engines) do has_slot = has_slot or engine.used - (engine.paced and engine.idle_used or 0) < engine.slots end
-  if not has_slot then pool.shortage = 'slots' return end
-  local name = 'main:' .. pool.name
-  local found, firsts = first_in_order(pool, name)
-  if not found[1] then
-    name = 'idle:' .. pool.name
-    found, firsts = first_in_order(pool, name)
-  elseif grant_chat(pool, firsts, records.standing_of(found[1]).counter) or grant_warm(pool) then
-    return true
-  end
-  for rank = 1, #found + N.LOOKAHEAD do
-    local ticket = found[rank] or found[1] and lines.ready_at(rank - 1, name)
-    if not ticket then return end
-    if try_grant(ticket, firsts) then return true end
+  local is_main = redis.call('EXISTS', call.prefix .. 'ready:main:' .. pool.name) == 1
+  local name = (is_main and 'main:' or 'idle:') .. pool.name
+  local firsts, deepest = first_in_order(pool, name)
+  if is_main and (grant_chat(pool, firsts) or grant_warm(pool)) then return true end
+  for rank = 0, deepest + N.LOOKAHEAD do
+    local ticket = lines.ready_at(rank, name)
+    if not ticket or try_grant(ticket, firsts) then return ticket end
     -- If it lacks a single slot, so do those behind it.
-    if rank == #found and ticket.width == 1 and ticket.waited_for == 'slots' then return end
+    if rank == deepest and ticket.width == 1 and ticket.waited_for == 'slots' then return end
   end
 end
 
--- Runs over every pool that the script has touched; a grant in one can touch another.
+-- Runs over every pool that the script has touched. The list grows if a grant touches another.
 function dispatch.run()
-  repeat
-    local granted = false
-    for _, pool in ipairs(records.touched_pools()) do
-      while pool.waiting > 0 and grant_one(pool) do granted = true end
-    end
-  until not granted
+  for _, pool in ipairs(records.touched_pools()) do
+    repeat until pool.waiting == 0 or not grant_one(pool)
+  end
 end
 
 return dispatch

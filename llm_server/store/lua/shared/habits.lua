@@ -13,9 +13,8 @@ end
 
 function habits.note_chatting(ticket)
   local key = call.prefix .. 'chatting:' .. ticket.pool
-  if redis.call('ZADD', key, now, ticket.person or ticket.user) == 1 then
-    redis.call('ZREMRANGEBYSCORE', key, '-inf', now - N.USE_MEMORY)
-  end
+  redis.call('ZREMRANGEBYSCORE', key, '-inf', now - N.USE_MEMORY)
+  redis.call('ZADD', key, now, ticket.person or ticket.user)
   redis.call('PEXPIRE', key, N.USE_MEMORY)
 end
 
@@ -27,17 +26,17 @@ end
 function habits.classify(ticket)
   if ticket.lane ~= 'main' or ticket.width == 0 then return end
   local own, tokens = records.habits_of(ticket), conversations.prompt_tokens(ticket)
-  local cached = ticket.history and conversations.cached_tokens(ticket, ticket.history.engine) or 0
   -- A cached token needs no reading, but it still takes memory.
-  habits.add_use(own, math.max((tokens - cached / 2) * ticket.parts, N.LEAST_USE))
-  local others, was_heavy = records.live_tickets(ticket), own.heavy
+  habits.add_use(own, math.max((tokens - conversations.cached_tokens(ticket) / 2) * ticket.parts, N.LEAST_USE))
+  local others = records.live_tickets(ticket)
   own.heavy = own.use > N.CHAT_USE or others >= N.CHAT_REQUESTS
-  if own.heavy and not was_heavy then -- a script's first requests looked like chat
-    redis.call('ZREM', call.prefix .. 'chatting:' .. ticket.pool, ticket.person or ticket.user)
-  end
+  -- A script's first requests looked like chat.
+  if own.heavy then return redis.call('ZREM', call.prefix .. 'chatting:' .. ticket.pool, ticket.person or ticket.user) end
   local known = math.max(ticket.least_output or 0, math.min(own.peak_output or 0, ticket.output))
   local large = tokens > N.CHAT_PROMPT or ticket.sequences * known > N.CHAT_OUTPUT or ticket.sequences > N.CHAT_CHOICES
-  if own.heavy or large then return end
+  -- A front end's people may each be light, and together far ahead of the first in fair order.
+  local lowest = ticket.person and redis.call('ZRANGE', call.prefix .. 'ready:main:' .. ticket.pool, '0', '0', 'WITHSCORES')[2]
+  if large or lowest and (records.standing_of(ticket).counter - lowest) * ticket.weight > N.CHAT_USE then return end
   -- The reserve is for newcomers, so one who may stay long gets less of it.
   local may_be_long = math.max(ticket.least_output or 0, own.peak_output and 0 or ticket.output) >= N.UNKNOWN_REPLY
   ticket.chat, ticket.reserve_share = true, known > N.LONG_REPLY and 0 or (may_be_long or others > 0) and 0.5 or 1

@@ -5,9 +5,9 @@ local call, conversations, meter = require('call'), require('conversations'), re
 local N, records, warm = require('numbers'), require('records'), require('warm')
 local lines, prefix = {}, call.prefix
 
-local HELD = 2 ^ 200 -- the place in its line of a ticket whose key or person is at its limit
+lines.HELD = 2 ^ 200 -- the place in its line of a ticket whose key or person is at its limit
+lines.CHAT_CLASS = 2 ^ 40 -- the places of one class in the `chat` index
 local PLACES_PER_TOKEN = 2 ^ 18 -- in a front end's line; tickets of one position go by their sequence
-lines.CHAT_CLASS, lines.HELD = 2 ^ 40, HELD
 
 function lines.key(standing, user)
   return prefix .. 'line:' .. standing.name .. ':' .. user.id
@@ -17,21 +17,16 @@ local function held_key(standing, scope)
   return prefix .. 'held:' .. standing.name .. ':' .. scope.id
 end
 
--- Returns how many parts (prompts of a list) of the ticket may start under one scope's `concurrent` limit.
-local function parts_within(ticket, limit, running)
-  if not limit or ticket.in_batch or (records.counts_as_one(ticket) and running < limit) then return math.huge end
-  return records.counts_as_one(ticket) and 0 or math.max(math.floor((limit - running) / ticket.width), running == 0 and 1 or 0)
-end
-
--- Returns how many parts of the ticket may start under the `concurrent` limits of all its scopes. If a scope
--- other than the user allows none, it returns 0 and that scope.
+-- Returns how many parts (prompts of a list) of the ticket may start under the `concurrent` limits of all its
+-- scopes. If a scope other than the user allows none, it returns 0 and that scope.
 function lines.parts_by_limits(ticket)
-  local scopes, rules = meter.scopes_of(ticket)
-  local parts = parts_within(ticket, scopes[1].concurrent, meter.count_in(scopes[1], rules[1], 'running', ticket.lane))
-  for i = 2, #scopes do
-    local own = parts_within(ticket, rules[i].limits.concurrent, meter.count_in(scopes[i], rules[i], 'running', ticket.lane))
-    if own < 1 then return 0, scopes[i] end
-    parts = math.min(parts, own)
+  local parts, scopes, rules = math.huge, meter.scopes_of(ticket)
+  for i, scope in ipairs(ticket.in_batch and {} or scopes) do
+    local limit = (i == 1 and scope or rules[i].limits).concurrent or math.huge -- the user's is that of their latest ticket
+    local running = meter.count_in(scope, rules[i], 'running', ticket.lane)
+    local own = records.counts_as_one(ticket) and running < limit and math.huge or math.floor((limit - running) / ticket.width)
+    if own < 1 and running > 0 and i > 1 then return 0, scope end
+    parts = math.min(parts, math.max(own, running == 0 and 1 or 0))
   end
   return parts
 end
@@ -52,8 +47,8 @@ function lines.next_ticket(standing, user)
     local id, place = unpack(redis.call('ZRANGE', lines.key(standing, user), '0', '0', 'WITHSCORES'))
     local ticket = records.find_ticket(id)
     local parts, full = lines.parts_by_limits(ticket)
-    if not full or tonumber(place) >= HELD then return parts >= 1 and ticket or nil end
-    redis.call('ZADD', lines.key(standing, user), HELD, id)
+    if not full or tonumber(place) >= lines.HELD then return parts >= 1 and ticket or nil end
+    redis.call('ZADD', lines.key(standing, user), lines.HELD, id)
     redis.call('ZADD', held_key(standing, full), place, id)
     redis.call('PEXPIRE', held_key(standing, full), call.DAY)
     full.holds = true
@@ -129,7 +124,6 @@ end
 
 function lines.join(ticket)
   local line, user = records.line_of(ticket)
-  if line.waiting == 0 then line.moved_at = call.now end
   redis.call('ZADD', lines.key(line, user), ticket.order or ticket.sequence, ticket.id)
   if ticket.chat then index_chat(ticket) end
   warm.claim(ticket)

@@ -11,7 +11,7 @@ return {
   CHAT_REQUESTS = 3, CHAT_CHOICES = 4, -- at a time; a chat app asks for a title and tags beside its reply
   -- MEMORY, in tokens
   RESERVE = 8192, -- the cache that heavy users must leave free for chat, capped at an eighth of it; this fits one long chat history
-  GROWTH = 256, -- what a reply may make between two heartbeats
+  GROWTH = 256, -- what a reply may make between two heartbeats; so much is counted and charged in advance
   UNKNOWN_REPLY = 1000, -- the reply length assumed until a user has had a reply, since clients' output limits are far above real lengths
   LONG_REPLY = 2048, -- a longer one would keep the reserve from newcomers for minutes
   SURE_SHARE = 0.75, -- of a prompt's estimated size: its real size is hardly ever less
@@ -32,15 +32,12 @@ return {
   STAY = 55000,
   MOST_KEPT = 32, -- the most conversations that one engine keeps memory for; each grant looks at all of them
   -- FAIR ORDER
-  -- A user's lead (their counter minus virtual time) halves in this time while they are away, so that old
-  -- work is not held against them.
-  LEAD_HALF_LIFE = 30000,
   -- After this long, the count of tickets that passed the first in fair order starts again, so that a few
   -- long replies cannot block all further passing.
   PASSED_MEMORY = 60000,
   LOOKAHEAD = 3, -- the chat tickets, and the users behind the first, that are tried for one grant
   MOST_SKIPPED = 64, -- users who are skipped because an engine does not serve their model
-  -- UNTIL THE POOL HAS MEASURED THEM
-  TOKEN_RATE = 20, -- tokens a second, of one reply
-  RUN_SECONDS = 5,
+  -- EXPECTED WAITS
+  TOKEN_RATE = 20, RUN_SECONDS = 5, -- a reply's tokens a second and its duration, until the pool has measured them
+  PACE_MEMORY = 30000, -- the pace of a line that has been empty for this long says nothing about the present
 }

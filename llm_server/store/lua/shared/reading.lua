@@ -5,31 +5,26 @@
 local conversations, habits, N = require('conversations'), require('habits'), require('numbers')
 local reading = {}
 
--- Returns the name of the engine's reader counter that this prompt belongs in (long_lanes or short_lanes),
--- and that counter's maximum. Returns nothing if the prompt is not limited.
-function reading.limit(ticket, engine, uncached)
-  if ticket.chat or not engine.kv_tokens then return end
-  local count, given = uncached > N.LONG_PROMPT and 'long_lanes' or 'short_lanes', engine.long_prompts or 1
-  if engine.paced then
-    if count == 'long_lanes' and ticket.lane == 'main' then return count, math.max(given, N.PACED_READERS) end
-  elseif habits.chatters(ticket.pool) > 0 then
-    return count, count == 'long_lanes' and given or 1
-  elseif uncached * ticket.parts > N.SMALL_PROMPT then
-    return count, math.max(given, N.QUIET_READERS)
-  end
+-- Returns how many readers the engine may have when this prompt starts, or nothing if the prompt is not limited.
+local function most_readers(ticket, engine, uncached)
+  local given = engine.long_prompts or 1
+  if ticket.chat then return end
+  if engine.paced then return ticket.lane == 'main' and uncached > N.LONG_PROMPT and math.max(given, N.PACED_READERS) end
+  if habits.chatters(ticket.pool) > 0 then return given end
+  return uncached * ticket.parts > N.SMALL_PROMPT and math.max(given, N.QUIET_READERS)
 end
 
 -- Returns how many parts of the ticket the limit on readers allows to start. Several tiny prompts of one list
 -- count as one reader.
 function reading.parts_that_fit(ticket, engine, engine_id)
-  local uncached = conversations.uncached_tokens(ticket, engine_id)
-  local count, most = reading.limit(ticket, engine, uncached)
-  return count and (most - engine[count]) * math.max(math.floor(N.SMALL_PROMPT / uncached), 1) or math.huge
+  local uncached = math.max(conversations.prompt_tokens(ticket) - conversations.cached_tokens(ticket, engine_id), 1)
+  local free = (most_readers(ticket, engine, uncached) or math.huge) - engine.long_lanes - engine.short_lanes
+  return free * math.max(math.floor(N.SMALL_PROMPT / uncached), 1)
 end
 
 function reading.begin(ticket, engine, uncached)
-  ticket.lane_kind = reading.limit(ticket, engine, uncached)
-  if not ticket.lane_kind then return end
+  if not most_readers(ticket, engine, uncached) then return end
+  ticket.lane_kind = uncached > N.LONG_PROMPT and 'long_lanes' or 'short_lanes'
   ticket.prompt_lanes = math.min(ticket.batch, math.ceil(uncached * ticket.batch / N.SMALL_PROMPT))
   engine[ticket.lane_kind] = engine[ticket.lane_kind] + ticket.prompt_lanes
 end

@@ -80,8 +80,8 @@
 --   sequence        its order in its pool; and in its user's line, unless it has an `order` there
 --   position        in a front end's line: the service that its person will have had by its start
 --   reserve_share   of a chat: how much of the reserve it may use
---   history         what the engine holds of its prompt: engine, tokens, size, total and safe_until
---                   of that conversation; id, if it continues it; expected, the tokens at its grant
+--   history         the CONVERSATION that it continues, with its `id` in place of its `marks`; and
+--                   expected, the tokens of it that should have been in the cache at the grant
 --   waited_for      what was last short for it: slots, memory, prompt_lane, own_limit or turn
 --   waited_since    since when; waited_most: the cause that has lasted longest so far, and how long
 --   blocking_since  since when room has been saved for it; blocked_slots: how much, in slots
@@ -120,11 +120,9 @@
 --       name kind pool     that name, and its two parts
 --       counter            service received, divided by weight
 --       ready              whether the user is in that set
---       mean_output        of a reply, which a grant charges in advance
 --     the LINE
 --       waiting, live      tickets in line; and those running too
 --       moved_at, pace     when a ticket last started, and the mean seconds between such starts
---       left_at            when the last live ticket ended
 --       position           of a front end: the highest that a ticket has started with
 --     the HABITS, which are all that a person has
 --       peak_output        the longest of the recent replies
@@ -174,8 +172,9 @@
 --   workers         process -> whether the engine answers it; left_at: when the last one left
 --
 -- Hosts of release cb225fe may share this Redis. They read a kept conversation's `counter` and
--- `weight`, and an engine's `paced_until`, so we still write those. They also write fields and keys of
--- their own. lines.rank takes users out of their `fresh` sets, and last_release.lua does the rest.
+-- `weight`, a standing's `mean_output` and an engine's `paced_until`, so we still write those. They also
+-- write fields and keys of their own. lines.rank takes users out of their `fresh` sets, and
+-- last_release.lua does the rest.
 --
 -- Records are read once, changed in memory, and written back by `save`. A record that an earlier
 -- release stored lacks the newer fields, so those are filled in as it is read.

@@ -31,53 +31,46 @@ local function class_of(ticket)
   return not ticket.chat and 3 or conversations.prompt_tokens(ticket) > N.LONG_PROMPT and 2 or 1
 end
 
--- Returns the slots and memory that a ticket may take if it starts ahead of `first`, the first ticket in fair
--- order. All tickets that have passed may together hold as large a share of the engine as `first` needs, plus
--- the reserve, and must leave enough for `first` to fit. So about half of the engine or more is given out in
--- fair order, and `first` waits only for tickets that were running before it.
-local function open_beside(first, ticket, engine)
-  local share, passed, class = room.share(first, engine), engine.passed, class_of(ticket)
-  local slots = math.min(engine.slots - first.width, math.ceil(share * engine.slots) + engine.reserved)
-  local memory = engine.kv_tokens
-    and math.min(engine.kv_tokens - room.memory_needed(first, engine), math.ceil(share * engine.kv_tokens) + room.memory_reserve(engine))
-  return slots - (passed and passed.slots[class] or 0), (memory or 0) - (passed and passed.memory[class] or 0)
-end
-
--- Returns the slots and memory that are free for this ticket. The reserve for chat is included; the caller
--- subtracts it.
-local function free_for(ticket, engine)
-  local slots, memory = engine.slots - engine.used, (engine.kv_tokens or 0) - engine.memory
-  if ticket.lane == 'main' and engine.paced then -- the pacer takes the idle lane's room back
-    slots, memory = slots + engine.idle_used, memory + engine.idle_memory
-  elseif engine.paced then -- so the idle lane need not leave a reserve of its own slots
-    slots = engine.idle_slots and engine.idle_slots + engine.reserved - engine.used or slots
-  elseif ticket.lane == 'idle' and not ticket.stoppable then -- its room cannot be taken back
-    slots = math.min(slots, engine.slots / 2 - engine.idle_used + engine.reserved)
-    memory = engine.kv_tokens and math.min(memory, engine.kv_tokens / 2 - engine.idle_memory + room.memory_reserve(engine))
+-- Returns how much of one `kind` of room, slots or memory, is open to this ticket; and how much of that it must
+-- leave as the reserve. `first` is the first ticket in fair order, if this one would pass it.
+local function open_room(kind, ticket, engine, first)
+  local size, used, idle_used, reserve = engine.slots, engine.used, engine.idle_used, engine.reserved
+  if kind == 'memory' then -- chat may also use the memory by which heavy replies have outgrown their estimates
+    size, used = engine.kv_tokens, engine.memory - (ticket.chat and engine.growth or 0)
+    idle_used, reserve = engine.idle_memory, room.memory_reserve(engine)
   end
-  -- Chat may also use the memory by which heavy replies have outgrown their estimates.
-  return slots, ticket.chat and memory + (engine.growth or 0) or memory
+  local open = size - used
+  if engine.paced then -- the pacer takes the idle lane's room back, so that lane may have more slots, and no reserve
+    local more = kind == 'slots' and engine.idle_slots and engine.idle_slots + reserve - size or 0
+    open = open + (ticket.lane == 'main' and idle_used or more)
+  elseif ticket.lane == 'idle' and not ticket.stoppable then -- its room cannot be taken back
+    open = math.min(open, size / 2 - idle_used + reserve)
+  end
+  -- All tickets that have passed may together hold as large a share of the engine as `first` needs, plus the
+  -- reserve, and must leave enough for `first` to fit. So about half of the engine or more is given out in fair
+  -- order, and `first` waits only for tickets that were running before it.
+  if first then
+    local needed = kind == 'slots' and first.width or room.memory_needed(first, engine)
+    local taken = engine.passed and engine.passed[kind][class_of(ticket)] or 0
+    open = math.min(open, math.min(size - needed, math.ceil(room.share(first, engine) * size) + reserve) - taken)
+  end
+  return open, reserve * (1 - (ticket.chat and ticket.reserve_share or 0))
 end
 
 -- Returns how many parts of the ticket the engine can start now. If none, it returns 0 and what is lacking:
 -- slots, memory or prompt_lane. For memory, a third value says when the first kept conversation expires.
 function room.parts_that_fit(ticket, engine, engine_id, first)
-  local slots, memory = free_for(ticket, engine)
-  if first then
-    local open_slots, open_memory = open_beside(first, ticket, engine)
-    slots, memory = math.min(slots, open_slots), math.min(memory or 0, open_memory)
-  end
-  local to_leave = 1 - (ticket.chat and ticket.reserve_share or 0)
+  local slots, reserved_slots = open_room('slots', ticket, engine, first)
   -- A single reserved slot goes to any newcomer, but not to their second request.
   local round = ticket.chat and records.running_tickets(ticket) > 0 and math.ceil or math.floor
-  local parts = math.min(ticket.parts, math.floor((slots - round(engine.reserved * to_leave)) / ticket.width))
+  local parts = math.min(ticket.parts, math.floor((slots - round(reserved_slots)) / ticket.width))
   -- Else a ticket that was made before `slots` was lowered would block the line for ever.
   if engine.used == 0 and not first then parts = math.max(parts, 1) end
   if parts < 1 then return 0, 'slots' end
   if not engine.kv_tokens then return parts end
-  local needed, allowed = room.memory_needed(ticket, engine), memory - room.memory_reserve(engine) * to_leave
+  local needed, memory, reserve = room.memory_needed(ticket, engine), open_room('memory', ticket, engine, first)
   local kept, _, lapses = warm.kept_memory(engine)
-  if not (ticket.chat or warm.kept_for(ticket)) then allowed = allowed - kept end
+  local allowed = memory - reserve - ((ticket.chat or warm.kept_for(ticket)) and 0 or kept)
   -- If no heavy ticket is running, waiting for one to end would not help. So the ticket may then use the
   -- reserve and the memory that is kept for warm conversations.
   if engine.heavy == 0 and not first and (needed <= memory or engine.used == 0) then allowed = math.max(allowed, needed) end
@@ -89,14 +82,13 @@ end
 -- Changes what a running ticket holds.
 function room.add(ticket, engine, slots, memory)
   engine.used, engine.memory = engine.used + slots, engine.memory + memory
+  ticket.memory = ticket.memory and ticket.memory + memory
   if ticket.lane == 'idle' then engine.idle_used, engine.idle_memory = engine.idle_used + slots, engine.idle_memory + memory end
   local passed = engine.passed
-  if passed and passed.since == ticket.passed then
-    for class = ticket.class, 3 do
-      passed.slots[class], passed.memory[class] = passed.slots[class] + slots, passed.memory[class] + memory
-    end
+  if not (passed and passed.since == ticket.passed) then return end
+  for class = ticket.class, 3 do
+    passed.slots[class], passed.memory[class] = passed.slots[class] + slots, passed.memory[class] + memory
   end
-  ticket.memory = ticket.memory and ticket.memory + memory
 end
 
 function room.take(ticket, first)

@@ -11,7 +11,7 @@ local MEASURABLE_OUTPUT = 8 -- a shorter reply says little about the token rate
 local MAX_TOKEN_RATE = 10000
 
 local function measure(ticket, args)
-  local pool, standing, own = records.pool(ticket.pool), records.standing_of(ticket), records.habits_of(ticket)
+  local pool, own = records.pool(ticket.pool), records.habits_of(ticket)
   local seconds = math.max(call.now - ticket.granted, 1) / 1000
   pool.samples = math.min((pool.samples or 0) + 1, 50)
   pool.run_seconds = maths.blend(pool.run_seconds, seconds, 1 / pool.samples)
@@ -20,7 +20,6 @@ local function measure(ticket, args)
     own.peak_output = math.max(output, 0.8 * (own.peak_output or 0))
   end
   if args['end'] ~= 'done' or ticket.output == 0 then return end
-  standing.mean_output = maths.blend(standing.mean_output, output, 0.2)
   if output >= MEASURABLE_OUTPUT and not ticket.served then
     pool.token_rate = math.min(maths.blend(pool.token_rate, output / seconds, 0.05), MAX_TOKEN_RATE)
   end

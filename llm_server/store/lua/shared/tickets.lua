@@ -33,18 +33,13 @@ function tickets.prompt_work(ticket)
 end
 
 local function count_running(ticket, change)
-  local slots = change * (records.counts_as_one(ticket) and 1 or records.slots_taken(ticket))
-  meter.add_to_counts(ticket, 'running', slots)
+  meter.add_to_counts(ticket, 'running', change * (records.counts_as_one(ticket) and 1 or records.slots_taken(ticket)))
 end
 
 -- The ticket becomes one of its user's live ones.
 function tickets.arrive(ticket)
-  local standing, user = records.standing_of(ticket)
-  local line, lead = records.line_of(ticket), standing.counter - records.pool(ticket.pool).virtual_time[ticket.lane]
-  if (line.live or 0) == 0 and line.left_at and lead > 0 then
-    standing.counter = standing.counter - lead * (1 - 0.5 ^ ((now - line.left_at) / N.LEAD_HALF_LIFE))
-  end
-  if line.waiting == 0 then line.pace, line.moved_at = now - (line.moved_at or 0) < N.LEAD_HALF_LIFE and line.pace or 0, now end
+  local line, user = records.line_of(ticket)
+  if line.waiting == 0 then line.pace, line.moved_at = now - (line.moved_at or 0) < N.PACE_MEMORY and line.pace or 0, now end
   line.live = (line.live or 0) + 1
   lines.give_place(ticket)
   if ticket.position then records.habits_of(ticket).served = ticket.position + ticket.prompt end
@@ -58,7 +53,7 @@ function tickets.start(ticket, engine_id, parts, first)
   ticket.engine, ticket.granted, ticket.batch, ticket.blocking_since = engine_id, now, parts, nil
   room.take(ticket, first)
   count_running(ticket, 1)
-  local expected = math.min(records.standing_of(ticket).mean_output, ticket.output) * records.slots_taken(ticket)
+  local expected = math.min(N.GROWTH, ticket.output) * records.slots_taken(ticket)
   tickets.charge(ticket, tickets.service_of(tickets.prompt_work(ticket), expected))
   line.position = ticket.position and math.max(line.position or 0, ticket.position) or line.position
   line.pace, line.moved_at = maths.blend(line.pace or 0, (now - (line.moved_at or now)) / 1000, 0.1), now
@@ -81,7 +76,7 @@ function tickets.depart(ticket, service)
   local line, user = records.line_of(ticket)
   local habits = ticket.position and records.habits_of(ticket)
   if habits then habits.served = (habits.served or 0) + service - ticket.prompt end
-  line.live, line.left_at = math.max(0, (line.live or 0) - 1), now
+  line.live = math.max(0, (line.live or 0) - 1)
   records.delete_ticket(ticket)
   lines.rank(user)
 end

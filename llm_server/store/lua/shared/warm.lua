@@ -2,8 +2,8 @@
 -- conversation keeps its memory from one turn to the next, as if it were one long request, for a
 -- `stay`. After that its next turn waits in fair order again.
 
-local call, conversations, costs = require('call'), require('conversations'), require('costs')
-local maths, N, records = require('maths'), require('numbers'), require('records')
+local call, conversations, maths = require('call'), require('conversations'), require('maths')
+local N, records = require('numbers'), require('records')
 local warm, now = {}, call.now
 
 -- Returns the tokens that the engine keeps for warm conversations, the number of those conversations, and the
@@ -24,15 +24,15 @@ end
 -- nothing if there is no entry, if it has expired, or if another ticket has claimed it.
 function warm.kept_for(ticket)
   local history = ticket.history
-  local engine = history and history.id and records.pool(ticket.pool).engines[history.engine]
+  local engine = history and records.pool(ticket.pool).engines[history.engine]
   local kept = engine and engine.kept[history.id]
   if kept and kept.ends > now and (kept.waiter or ticket.id) == ticket.id then return kept, engine end
 end
 
+-- A waiting ticket that is mostly in the cache keeps its conversation's memory until the stay ends.
 function warm.claim(ticket)
   local kept = ticket.lane == 'main' and warm.kept_for(ticket)
-  local cached = kept and conversations.cached_tokens(ticket, ticket.history.engine)
-  if kept and cached > conversations.prompt_tokens(ticket) / 2 then
+  if kept and conversations.cached_tokens(ticket) > conversations.prompt_tokens(ticket) / 2 then
     kept.waiter, kept.ends = ticket.id, kept.stay_ends or kept.ends
   end
 end
@@ -50,13 +50,13 @@ function warm.end_turn(ticket, engine, tokens, output)
   local habits, kept, count = records.habits_of(ticket), warm.kept_memory(engine)
   local spare = (engine.kv_tokens or 0) - engine.memory + (ticket.memory or 0) - kept - tokens - output
   conversations.remember(ticket, engine, tokens, output, spare)
-  habits.returns = maths.blend(habits.returns or 0.6, ticket.history and ticket.history.id and 1 or 0, 0.25)
+  habits.returns = maths.blend(habits.returns or 0.6, ticket.history and 1 or 0, 0.25)
   local is_worth_it = engine.kv_tokens and ticket.lane == 'main' and tokens > N.LONG_PROMPT and habits.returns > N.RETURNING
   -- No memory is kept for a ticket that started ahead of the first ticket in fair order, or the first one
   -- might never start.
   if not is_worth_it or ticket.passed or count >= N.MOST_KEPT then return end
   local stay_ends = ticket.stay_ends or now + N.STAY
-  engine.kept[records.prefix_hashes(ticket):sub(-costs.HASH_LENGTH)] = {
+  engine.kept[conversations.id_of(ticket)] = {
     tokens = tokens + output + conversations.fixed_tokens(engine, tokens), ends = math.min(now + N.KEEP, stay_ends), stay_ends = stay_ends,
     counter = records.standing_of(ticket).counter, weight = ticket.weight,
   }
