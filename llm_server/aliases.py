@@ -18,6 +18,7 @@ from typing import Any
 from llm_server.old_names import ALIASES
 
 _PACKAGE = "llm_server."
+_OLD_ARGUMENTS: dict[Any, dict[str, str]] = {}  # for each wrapper: old name -> new name
 ALL_THAT_FITS = -1  # as a job's max_tokens, it meant what `fills_context` does now
 
 
@@ -41,12 +42,19 @@ def _with_dict_receipts(successor: Any) -> None:
 
 
 def _with_old_argument(function: Any, old: str, new: str) -> Any:
+    """A function gets one wrapper for all its old names, since some are called for each request."""
+    if function in _OLD_ARGUMENTS:
+        _OLD_ARGUMENTS[function][old] = new
+        return function
+
     @wraps(function)
     def call(*values: object, **named: object) -> Any:
-        if old in named:
-            named[new] = named.pop(old)
+        for name in successors:
+            if name in named:
+                named[successors[name]] = named.pop(name)
         return function(*values, **named)
 
+    successors = _OLD_ARGUMENTS[call] = {old: new}
     return call
 
 

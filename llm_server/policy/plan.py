@@ -47,6 +47,7 @@ STEPS_FOR_OTHERS = (  # embeddings, ranking and counting
     engine.write_job,
 )
 STEPS_FOR_SPEECH = (speech.read_recording, engine.write_job)
+_SHAPE_THE_PROMPT = (*sorted(engine.FOR_TEMPLATES), "suffix")  # beside the text itself
 
 
 @dataclass(slots=True)
@@ -133,7 +134,7 @@ def _model_for(
 def _plan_of(draft: Draft) -> Plan:
     job, model, sizes, hashes = draft.job, draft.model, draft.sizes, None
     if job.operation.generates and sizes.text:
-        shapes_prompt = pick(draft.fields, *sorted(engine.FOR_TEMPLATES), "suffix")
+        shapes_prompt = pick(draft.fields, *_SHAPE_THE_PROMPT)
         hashes = prefix_hashes(sizes.text, orjson.dumps([draft.salt, model.id, shapes_prompt]))
     return Plan(
         job,

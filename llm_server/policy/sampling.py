@@ -80,6 +80,8 @@ def sampler_fields(body: Json, changes: Changes) -> Json:
 
 def stops(body: Json, settings: ModelSettings, changes: Changes) -> list[str]:
     given = body.get("stop", [])
+    if given == [] and not (settings.stop or settings.stop_sets):
+        return []
     given = [given] if isinstance(given, str) else given
     if not all(given):
         changes.note("stop", "dropped where empty")

@@ -21,9 +21,14 @@ _OUTSIDE_REFERENCE = re.compile(rb'"\$(?:ref|dynamicRef|recursiveRef)":"(?!#)')
 _FUNCTION_KEYS = ("name", "description", "parameters", "strict")
 _TEXT_INPUT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
 _CONSTRAINTS = ("json", "regex", "choice", "json_object")
+_ABOUT_TOOLS = frozenset(
+    {"tools", "tool_choice", "parallel_tool_calls", "functions", "function_call"}
+)
 
 
 def tool_fields(body: Json, changes: Changes) -> Json:
+    if _ABOUT_TOOLS.isdisjoint(body):
+        return {}
     functions = [one for tool in body.get("tools", ()) if (one := _as_function(tool, changes))]
     choice, choice_field = body.get("tool_choice"), "tool_choice"
     if isinstance(choice, dict) and choice.get("type") == "allowed_tools":
@@ -101,8 +106,9 @@ def custom_tools(body: Json) -> list[str]:
 
 
 def uses_legacy_functions(body: Json) -> bool:
-    kinds = (tool.get("type") or "function" for tool in body.get("tools", ()))
-    return bool(body.get("functions")) and {"function", "custom"}.isdisjoint(kinds)
+    return bool(body.get("functions")) and {"function", "custom"}.isdisjoint(
+        tool.get("type") or "function" for tool in body.get("tools", ())
+    )
 
 
 def format_fields(body: Json, changes: Changes) -> Json:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
+from functools import cached_property
 from typing import Any, Self
 
 import msgspec
@@ -36,11 +37,11 @@ class Operation(StrEnum):
         member.engine_path, member.input_field, member.generates, member.uses_model = row
         return member
 
-    @property
+    @cached_property
     def takes_audio(self) -> bool:
         return self.input_field == "file"
 
-    @property
+    @cached_property
     def takes_messages(self) -> bool:
         return self.input_field == "messages"
 

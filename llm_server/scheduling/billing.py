@@ -9,7 +9,7 @@ from llm_server.protocol.events import Usage
 from llm_server.store.queue import Ending, Settlement
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class EngineCall:
     """One call to an engine: what it reported, and what stands in for counts that it did not."""
 

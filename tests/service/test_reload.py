@@ -47,7 +47,8 @@ def change_every_layer(source):
 def serve_from(stack, command, **config):
     config = {"redis": None, "engines": {"main": {"launch": launch(), "slots": 4}}, **config}
     server = stack.server(
-        options={"start": False, "env": {"COVERAGE_PROCESS_CONFIG": ""}}, **config
+        options={"start": False, "env": {"COVERAGE_PROCESS_CONFIG": "", "PYTHONPATH": ""}},
+        **config,
     )
     server.command = command
     server.start()

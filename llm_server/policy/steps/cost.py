@@ -13,10 +13,13 @@ LOGPROB_BYTES = 70
 WIDE_EMBEDDING = 4096
 # No text has 32 bytes a token, so a prompt of 8 times the context by our estimate cannot fit.
 HOPELESS_CONTEXTS, HOPELESS_TOKENS = 8, 1_000_000
+_MAY_HAVE_GRAMMARS = frozenset({"structured_outputs", "response_format", "tools"})
 
 
 def bound_grammars(draft: Draft) -> None:
     """vLLM stops all its streams while it reads a grammar, and reads it anew for each prompt."""
+    if _MAY_HAVE_GRAMMARS.isdisjoint(draft.fields):
+        return
     if not draft.model.abilities.takes("structured_outputs"):  # the estimates are vLLM's
         return
     factor = max([one.grammar_factor for one in draft.limits if isinstance(one, Tier)] or [1])

@@ -104,7 +104,7 @@ for id in pairs(args.live) do
   if not known[id] then missing[id] = true end
 end
 for _, id in ipairs(redis.call('SMEMBERS', call.done_key)) do
-  if not args.live[id] then redis.call('SREM', call.done_key, id) end
+  if not args.live[id] then call.gather('SREM', call.done_key, id) end
 end
 
 if may_reap() then

@@ -3,10 +3,13 @@
 import re
 import time
 from email.utils import formatdate
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
+from wsgiref.types import WSGIEnvironment
 
-from gunicorn.http import wsgi
+from gunicorn.http import parser, wsgi
+
+from llm_server.web.server.lean_request import LeanRequest, shared_environ
 
 # Whole header lines, by the same rules as gunicorn's own check of each name and each value.
 _HEADER_LINES = re.compile(r"(?:[\w-]+: [\t\x20-\x7e\x80-\xff]*\r\n)*", re.ASCII)
@@ -55,9 +58,16 @@ def _date(second: int) -> str:
 
 
 def make_lean(worker: Any) -> None:
-    wsgi.Response = LeanResponse
+    parser.RequestParser.mesg_class, wsgi.Response = LeanRequest, LeanResponse
     # A request reads some 25 settings, each through two calls. They never change in a worker.
     config = worker.cfg
     vars(config).update({name: setting.get() for name, setting in config.settings.items()})
-    shared = wsgi.base_environ(config)
-    wsgi.base_environ = lambda _: shared.copy()
+    wsgi.create = partial(_create, wsgi.create, shared_environ(config))
+
+
+def _create(otherwise: Any, shared: WSGIEnvironment, *given: Any, **named: Any) -> Any:
+    """Stands in for gunicorn's `wsgi.create`, which returns a request's response and environ."""
+    request, sock, client, server, config = given[:5]
+    if isinstance(request, LeanRequest) and (own := request.environ(shared, sock, client, server)):
+        return LeanResponse(request, sock, config), own
+    return otherwise(*given, **named)

@@ -24,7 +24,7 @@ class ProcessorBudget:
 
     def __init__(self) -> None:
         self._rested_at: dict[str, float] = {}
-        self._parsing: dict[str, Event] = {}
+        self._parsing: dict[str, Event | None] = {}  # the event is made when somebody waits
         self._threads = ThreadPool(_THREADS)
 
     @contextmanager
@@ -35,15 +35,17 @@ class ProcessorBudget:
         """
         while user in self._parsing or self._rested_at.get(user, 0) > time.monotonic():
             if user in self._parsing:
-                self._parsing[user].wait()
+                done = self._parsing[user] = self._parsing[user] or Event()
+                done.wait()
             else:
                 gevent.sleep(self._rested_at[user] - time.monotonic())
-        self._parsing[user], started = Event(), time.process_time()
+        self._parsing[user], started = None, time.process_time()
         try:
             yield
         finally:
             self.rest(user, time.process_time() - started)
-            self._parsing.pop(user).set()
+            if awaited := self._parsing.pop(user):
+                awaited.set()
 
     def rest(self, user: str, seconds_taken: float, share: float = _PROCESSOR_SHARE) -> None:
         """Makes the user's next body wait, until what this one took is only `share` of the time."""

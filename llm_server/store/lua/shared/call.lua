@@ -21,7 +21,26 @@ local function first_time(id)
   return new
 end
 
+local gathered, MOST_GATHERED = {}, 1000
+
+-- Adds values to a command, such as HDEL, that takes any number of them. The requests that one call handles then
+-- share that command. `write_gathered` sends it, so nothing may read those values before.
+local function gather(command, key, value, second)
+  local name = command .. key
+  local words = gathered[name] or {command, key}
+  words[#words + 1] = value
+  words[#words + 1] = second
+  gathered[name] = #words < MOST_GATHERED and words or nil
+  if not gathered[name] then redis.call(unpack(words)) end
+end
+
+local function write_gathered()
+  for _, words in pairs(gathered) do redis.call(unpack(words)) end
+  gathered = {}
+end
+
 return {
+  gather = gather, write_gathered = write_gathered,
   prefix = ARGV[1], caller = ARGV[2], args = cjson.decode(ARGV[3]), done_key = done_key, first_time = first_time,
   renew = renew, time = time, now = now, today = math.floor(now / DAY), DAY = DAY,
 }

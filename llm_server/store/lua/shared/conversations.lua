@@ -87,11 +87,11 @@ end
 function conversations.remember(ticket, engine, tokens, output, spare)
   local key = key_of(ticket)
   if ticket.history then each_earlier_turn(ticket, function(_, packed) redis.call('LREM', key, '1', packed) end) end
-  redis.call('LPUSH', key, cmsgpack.pack({
+  local length = redis.call('LPUSH', key, cmsgpack.pack({
     marks = hashes_of(ticket), size = ticket.size, tokens = tokens, total = tokens + output,
     engine = ticket.engine, at = call.now, safe_until = engine.allocated + math.max(spare, 0),
   }))
-  redis.call('LTRIM', key, 0, N.CONVERSATIONS - 1)
+  if length > N.CONVERSATIONS then redis.call('RPOP', key) end
   redis.call('PEXPIRE', key, N.CONVERSATION_MEMORY)
   records.habits_of(ticket).remembered = true
 end

@@ -28,10 +28,10 @@ function habits.classify(ticket)
   local own, tokens = records.habits_of(ticket), conversations.prompt_tokens(ticket)
   -- A cached token needs no reading, but it still takes memory.
   habits.add_use(own, math.max((tokens - conversations.cached_tokens(ticket) / 2) * ticket.parts, N.LEAST_USE))
-  local others = records.live_tickets(ticket)
+  local others, was_heavy = records.live_tickets(ticket), own.heavy
   own.heavy = own.use > N.CHAT_USE or others >= N.CHAT_REQUESTS
   -- A script's first requests looked like chat.
-  if own.heavy then return redis.call('ZREM', call.prefix .. 'chatting:' .. ticket.pool, ticket.person or ticket.user) end
+  if own.heavy then return was_heavy or redis.call('ZREM', call.prefix .. 'chatting:' .. ticket.pool, ticket.person or ticket.user) end
   local known = math.max(ticket.least_output or 0, math.min(own.peak_output or 0, ticket.output))
   local large = tokens > N.CHAT_PROMPT or ticket.sequences * known > N.CHAT_OUTPUT or ticket.sequences > N.CHAT_CHOICES
   -- A front end's people may each be light, and together far ahead of the first in fair order.

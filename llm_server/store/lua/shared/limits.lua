@@ -68,8 +68,7 @@ local function check_tokens(scope, rules)
     if not meter.holds_in_both_lanes(rules.kind) then return end
   end
   fit('tokens_per_day', own.tokens_per_day, scope.spent, scope.held, until_midnight)
-  for _, period in ipairs(periods.NAMES) do
-    local name = 'tokens_per_' .. period
+  for period, name in pairs(periods.LIMITS) do
     if own[name] then
       fit(name, own[name], periods.spent_in(period, scope, rules), scope.held, function() return periods.until_next(period) end)
     end

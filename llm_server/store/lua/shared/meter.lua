@@ -12,7 +12,7 @@ local ENTRY, ENTRY_BYTES, REQUESTS, TOKENS = '<dI4d', 20, 2, 3
 
 meter.REQUESTS, meter.TOKENS = REQUESTS, TOKENS
 
-local metered = {}
+local metered, aged = {}, {}
 
 -- Returns two parallel lists: the scopes whose limits apply to a ticket, and the rules of each. A rule has
 -- `limits` and a `kind`: user (always the first), key, group, person, model, or member (the member account
@@ -66,7 +66,10 @@ function meter.add_to_counts(ticket, what, change)
   end
 end
 
+-- Brings the scope's minute and day up to the present, which stands still during a script.
 function meter.age(scope)
+  if aged[scope] then return end
+  aged[scope] = true
   local at = 1
   while at < #scope.log do
     local moment, requests, tokens = struct.unpack(ENTRY, scope.log, at)
@@ -175,9 +178,8 @@ function meter.allowance(ticket)
     if limits.tokens_per_day then
       offer('day', limits.tokens_per_day, scope.spent, DAY - now % DAY)
     end
-    for _, period in ipairs(periods.NAMES) do
-      local limit = limits['tokens_per_' .. period]
-      if limit then offer(period, limit, periods.spent_in(period, scope, rules[i]), periods.until_next(period)) end
+    for period, name in pairs(periods.LIMITS) do
+      if limits[name] then offer(period, limits[name], periods.spent_in(period, scope, rules[i]), periods.until_next(period)) end
     end
     if limits.audio_seconds_per_day then
       offer('audio_day', limits.audio_seconds_per_day, scope.audio or 0, DAY - now % DAY)

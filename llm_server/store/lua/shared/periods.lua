@@ -5,7 +5,7 @@ local call = require('call')
 local prefix, now, today, DAY = call.prefix, call.now, call.today, call.DAY
 local periods = {}
 
-periods.NAMES = {'week', 'month'}
+periods.LIMITS = {week = 'tokens_per_week', month = 'tokens_per_month'}
 
 local function month_start(day)
   -- Counted in years that start in March, so that a leap day is a year's last.

@@ -184,6 +184,7 @@ local records, prefix = {}, call.prefix
 
 local scopes, pools, pool_list, tickets, changed_tickets, grants = {}, {}, {}, {}, {}, {}
 local as_stored = {} -- by pool; one that has not changed is not written again
+local standings = {} -- by ticket, since a request asks for its own some thirty times
 local wake -- when time alone will let a waiting ticket start
 
 local function zeroed(record, names)
@@ -271,8 +272,8 @@ end
 
 function records.delete_ticket(ticket)
   tickets[ticket.id], changed_tickets[ticket.id], grants[ticket.id] = false, nil, nil
-  redis.call('HDEL', prefix .. 'tickets', ticket.id)
-  redis.call('HDEL', prefix .. 'owned:' .. ticket.process, ticket.id)
+  call.gather('HDEL', prefix .. 'tickets', ticket.id)
+  call.gather('HDEL', prefix .. 'owned:' .. ticket.process, ticket.id)
 end
 
 -- Returns a scope's or a pool's `running` or `waiting` count for one lane. The lanes are counted separately,
@@ -296,17 +297,20 @@ function records.engine_of(ticket)
 end
 
 function records.serves(ticket, engine_id)
-  for _, id in ipairs(ticket.only or {engine_id}) do
+  if not ticket.only then return true end
+  for _, id in ipairs(ticket.only) do
     if id == engine_id then return true end
   end
 end
 
 -- The user's standing in the ticket's lane and pool, and the user.
 function records.standing_of(ticket)
+  if standings[ticket] then return standings[ticket], scopes[ticket.user] end
   local user, name = records.scope(ticket.user), ticket.lane .. ':' .. ticket.pool
   user.lanes[name] = user.lanes[name] or {
     name = name, kind = ticket.lane, pool = ticket.pool, counter = 0, waiting = 0, mean_output = 256,
   }
+  standings[ticket] = user.lanes[name]
   return user.lanes[name], user
 end
 
@@ -315,7 +319,7 @@ records.line_of = records.standing_of
 
 -- The habits of whoever sent the ticket: a front end's people each have their own.
 function records.habits_of(ticket)
-  if not ticket.person then return (records.standing_of(ticket)) end
+  if not ticket.person then return standings[ticket] or (records.standing_of(ticket)) end
   local by_name, name = records.scope(ticket.person).lanes, ticket.lane .. ':' .. ticket.pool
   by_name[name] = by_name[name] or {}
   return by_name[name]
@@ -376,9 +380,10 @@ function records.save(result)
   for id, ticket in pairs(changed_tickets) do
     local text = grant_text(ticket)
     ticket.slots, grants[id] = records.slots_taken(ticket), grants[id] and text ~= '' and text or nil
-    redis.call('HSET', prefix .. 'tickets', id, cmsgpack.pack(ticket))
-    redis.call('HSET', prefix .. 'owned:' .. ticket.process, id, text)
+    call.gather('HSET', prefix .. 'tickets', id, cmsgpack.pack(ticket))
+    call.gather('HSET', prefix .. 'owned:' .. ticket.process, id, text)
   end
+  call.write_gathered()
   for id, record in pairs(scopes) do
     redis.call('SET', prefix .. 'state:' .. id, cmsgpack.pack(record), 'PX', '604800000')
   end
