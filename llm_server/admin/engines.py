@@ -2,7 +2,7 @@
 
 from llm_server.accounts.values import missing
 from llm_server.config.settings import Config
-from llm_server.policy.catalog import EngineCard
+from llm_server.policy.engine_card import EngineCard
 from llm_server.policy.launch_status import Phase
 from llm_server.protocol.errors import ApiError
 from llm_server.protocol.events import Json

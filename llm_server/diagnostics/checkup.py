@@ -12,7 +12,7 @@ from llm_server.diagnostics.findings import Finding
 from llm_server.launch.children import LaunchError
 from llm_server.launch.redis.private import open_store
 from llm_server.launch.supervisor import resolved_path
-from llm_server.policy.catalog import EngineCard
+from llm_server.policy.engine_card import EngineCard
 from llm_server.store.connection import StoreUnavailableError
 from llm_server.store.queue import Queue
 from llm_server.store.registry import Registry

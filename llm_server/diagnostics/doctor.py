@@ -13,7 +13,8 @@ from llm_server.batches.runner import host_name
 from llm_server.config.settings import MIB, Config
 from llm_server.diagnostics.findings import Finding, judge
 from llm_server.engines import ABILITIES
-from llm_server.policy.catalog import Catalog, EngineCard
+from llm_server.policy.catalog import Catalog
+from llm_server.policy.engine_card import EngineCard
 from llm_server.store.accounts import Accounts
 from llm_server.store.batches import BatchBooks
 from llm_server.store.connection import is_full

@@ -16,7 +16,8 @@ from llm_server.engines.base import Engine, Vitals
 from llm_server.engines.vllm import PACER_FLAGS, SCHEDULING_FLAGS, is_too_old
 from llm_server.fleet.capacity import capacity
 from llm_server.launch.engines.guesses import PACER
-from llm_server.policy.catalog import EngineCard, generates
+from llm_server.policy.catalog import generates
+from llm_server.policy.engine_card import EngineCard
 from llm_server.policy.launch_status import LaunchStatus, Phase
 
 _PACER_REMEDY = (

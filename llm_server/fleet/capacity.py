@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from llm_server.config.settings import MOST_DEFAULT_SLOTS, EngineSettings
 from llm_server.engines.base import CacheBlocks
-from llm_server.policy.catalog import CacheLayout
+from llm_server.policy.engine_card import CacheLayout
 from llm_server.policy.launch_status import LaunchStatus
 
 TOKENS_FOR_A_SLOT = 1024  # a short exchange; memory itself bounds the longer ones

@@ -7,7 +7,8 @@ import gevent
 from llm_server.config.settings import Config
 from llm_server.engines import ABILITIES
 from llm_server.fleet.monitor import EngineMonitor, engine_id
-from llm_server.policy.catalog import Catalog, EngineCard
+from llm_server.policy.catalog import Catalog
+from llm_server.policy.engine_card import EngineCard
 from llm_server.store.connection import StoreUnavailableError
 from llm_server.store.core import Store
 from llm_server.store.registry import Registry

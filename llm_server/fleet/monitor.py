@@ -16,7 +16,7 @@ from llm_server.engines import KINDS
 from llm_server.engines.base import Vitals
 from llm_server.engines.control import Cancellation, EngineFaultError, Events, OutOfFilesError
 from llm_server.fleet.capacity import capacity
-from llm_server.policy.catalog import EngineCard
+from llm_server.policy.engine_card import EngineCard
 from llm_server.protocol.events import Usage
 from llm_server.protocol.job import Job
 from llm_server.store.adapters import LoadedAdapters

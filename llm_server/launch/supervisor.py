@@ -22,7 +22,8 @@ from llm_server.launch.redis.private import PrivateRedis, make_data_dir, open_lo
 from llm_server.launch.reload.control import ControlSocket
 from llm_server.launch.reload.generations import Generations, GenerationsState, try_generation
 from llm_server.launch.reload.handover import SIGNALS, Handover, hand_over, received
-from llm_server.policy.catalog import Catalog, EngineCard
+from llm_server.policy.catalog import Catalog
+from llm_server.policy.engine_card import EngineCard
 from llm_server.runtime.alerts import AlertWatch
 from llm_server.runtime.reloading import reloaded
 from llm_server.store.connection import StoreUnavailableError

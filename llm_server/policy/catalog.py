@@ -2,12 +2,13 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property, reduce
 from operator import and_
 
 from llm_server.config.problems import Place, nearest
 from llm_server.config.settings import Config, Limits, ModelSettings
+from llm_server.policy.engine_card import EngineCard
 from llm_server.policy.images import ImageRule, image_rule
 from llm_server.policy.launch_status import LaunchStatus, Phase
 from llm_server.policy.quirks import Quirk
@@ -42,78 +43,6 @@ class Abilities:
         if self.fields is None or other.fields is None:
             return Abilities(self.fields or other.fields, **least)
         return Abilities(self.fields & other.fields, **least)
-
-
-@dataclass(frozen=True)
-class CacheLayout:
-    """How an engine's cache differs from one in which each token costs the same."""
-
-    # The cache space, in tokens, that each sequence needs in addition to its own tokens.
-    fixed_tokens: int
-    # A sequence shorter than this needs only a proportional part of `fixed_tokens`.
-    window: int
-    block: int  # cache hits come in multiples of this
-
-
-@dataclass(frozen=True)
-class EngineCard:
-    """What a worker has published about an engine."""
-
-    id: str
-    name: str
-    kind: str
-    slots: int
-    reserved: int
-    pool: str = ""  # its first model; empty until it has answered
-    models: Mapping[str, int | None] = field(default_factory=dict)  # id -> context length
-    task: str | None = None
-    up: bool = False
-    stalled: bool = False  # it answers health checks, but made no token when asked
-    workers: Sequence[str] = ()
-    # The workers whose health checks of this engine succeed.
-    healthy: Sequence[str] = ()
-    hold: str | None = None  # pause or drain
-    message: str = ""
-    kv_tokens: int | None = None  # its KV cache's size; None if it works by slots alone
-    long_prompts: int = 1
-    quirks: Mapping[str, Sequence[str]] = field(default_factory=dict)  # by model
-    launch: LaunchStatus | None = None
-    unheard: bool = False  # it has never answered, so its models are only those that we expect
-    unsupported_fields: Sequence[str] = ()  # as its operator says
-    worker_renders: bool = False  # it takes no chats, so its worker makes prompts of them
-    pacer: str | None = None  # on, failed, or unsuited to its model; None if it has none
-    layout: CacheLayout | None = None
-    optional: bool = False  # its absence is no trouble
-    idle_slots: int | None = None  # see fleet/capacity.py
-
-    @property
-    def pacer_status(self) -> str:
-        failed_to_start = self.launch and "the pacer" in self.launch.given_up
-        return self.pacer or ("failed" if failed_to_start else "off")
-
-    @property
-    def phase(self) -> Phase | None:
-        return self.launch.phase if self.launch else None
-
-    @property
-    def asleep(self) -> bool:
-        """It has given up its GPU, or is about to, until a request wants it."""
-        return self.phase in (Phase.ASLEEP, Phase.YIELDING)
-
-    @property
-    def stopping(self) -> bool:
-        """Whether its supervisor is stopping it, or has. It may still be finishing requests."""
-        return self.asleep or self.phase is Phase.LEAVING
-
-    @property
-    def serving(self) -> bool:
-        return self.up and bool(self.workers) and not self.hold and not self.stopping
-
-    @property
-    def coming(self) -> bool:
-        """Requests may wait for it to load."""
-        loads = self.asleep or (self.phase is Phase.LOADING and not self.up)
-        return loads and bool(self.workers) and not self.hold
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from itertools import groupby
 
 from llm_server.config.settings import MIB, Config
 from llm_server.config.source import ConfigSource
-from llm_server.policy.catalog import EngineCard
+from llm_server.policy.engine_card import EngineCard
 from llm_server.runtime.folding import Trouble
 from llm_server.runtime.webhooks import Alert, post_in_background
 from llm_server.store.connection import StoreUnavailableError

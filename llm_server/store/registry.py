@@ -7,7 +7,8 @@ from dataclasses import dataclass
 import msgspec
 import orjson
 
-from llm_server.policy.catalog import CacheLayout, EngineCard, Model
+from llm_server.policy.catalog import Model
+from llm_server.policy.engine_card import CacheLayout, EngineCard
 from llm_server.policy.launch_status import LaunchStatus
 from llm_server.policy.quirks import Quirk
 from llm_server.policy.validation import pick

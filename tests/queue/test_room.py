@@ -2,7 +2,7 @@
 
 import pytest
 
-from llm_server.policy.catalog import CacheLayout
+from llm_server.policy.engine_card import CacheLayout
 from llm_server.policy.prompt_size import prefix_hashes
 
 CACHE = 100_000

@@ -5,7 +5,7 @@ import secrets
 
 import orjson
 
-from llm_server.policy.catalog import EngineCard
+from llm_server.policy.engine_card import EngineCard
 from llm_server.protocol.events import Usage
 from llm_server.scheduling.billing import EngineCall, bill
 from llm_server.store.core import Store

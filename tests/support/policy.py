@@ -4,9 +4,10 @@ import json
 
 from llm_server.config.settings import from_document
 from llm_server.engines import ABILITIES
-from llm_server.policy.catalog import Catalog, EngineCard
+from llm_server.policy.catalog import Catalog
 from llm_server.policy.changes import Changes
 from llm_server.policy.dialects import DIALECTS
+from llm_server.policy.engine_card import EngineCard
 from llm_server.policy.plan import plan_request
 from llm_server.protocol.json_body import parse_object
 

@@ -2,7 +2,8 @@ import pytest
 
 from llm_server.config.settings import from_document
 from llm_server.engines import ABILITIES
-from llm_server.policy.catalog import Catalog, EngineCard
+from llm_server.policy.catalog import Catalog
+from llm_server.policy.engine_card import EngineCard
 from llm_server.protocol.errors import ApiError
 from tests.support.policy import HELLO, chat
 

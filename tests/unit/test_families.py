@@ -14,7 +14,7 @@ from llm_server.launch.engines.diagnosis import diagnose
 from llm_server.launch.engines.families import traits_of
 from llm_server.launch.engines.guesses import IMAGES, PACER, REASONING, TOOLS, to_give_up
 from llm_server.launch.engines.installation import check_program, find_vllm
-from llm_server.policy.catalog import CacheLayout
+from llm_server.policy.engine_card import CacheLayout
 from llm_server.policy.images import image_rule
 from llm_server.policy.launch_status import LaunchStatus, Phase
 from llm_server.policy.prompt_size import PromptSizes

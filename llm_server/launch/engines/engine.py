@@ -29,7 +29,7 @@ from llm_server.launch.engines.lifecycle import SERVES, Event, after, first_phas
 from llm_server.launch.engines.pacing import METRICS_VARIABLE, pacer_environment
 from llm_server.launch.engines.petals_command import petals_command
 from llm_server.launch.engines.vllm_command import VllmStart, adapter_sources, plan_start
-from llm_server.policy.catalog import EngineCard
+from llm_server.policy.engine_card import EngineCard
 from llm_server.policy.launch_status import Phase
 from llm_server.policy.validation import pick
 from llm_server.protocol.events import Json

@@ -15,7 +15,7 @@ from llm_server.launch.children import Janitor, LaunchError
 from llm_server.launch.engines.engine import STOP_SECONDS, EngineState, LaunchedEngine
 from llm_server.launch.engines.lifecycle import HAS_GPU, Event
 from llm_server.launch.engines.swapping import Loaded, Wanted, next_engine, stay_seconds
-from llm_server.policy.catalog import EngineCard
+from llm_server.policy.engine_card import EngineCard
 from llm_server.policy.launch_status import LaunchStatus, Phase
 from llm_server.store.registry import Demand, Registry
 

@@ -73,13 +73,13 @@ function conversations.learn_density(ticket, tokens)
   local new_tokens, new_size = tokens - history.tokens, (ticket.size or 0) - history.size
   if ticket.exact_size or new_tokens < N.MEASURABLE_PROMPT or new_size < 1 then return end
   local beyond_template = (new_tokens - N.TEMPLATE_TOKENS) / new_size
-  local sample = maths.clamp(math.max(beyond_template, math.min(new_tokens / new_size, 1)), 0.25, 4)
-  habits.density = math.max(sample, maths.blend(habits.density, sample, 0.2))
+  local sample = maths.clamp(math.max(beyond_template, math.min(new_tokens / new_size, 1)), 1 / N.MOST_DENSITY, N.MOST_DENSITY)
+  habits.density = math.max(sample, maths.blend(habits.density, sample, N.DENSITY_STEP))
 end
 
 function conversations.learn_hits(ticket, cached)
   local habits, expected = records.habits_of(ticket), ticket.history and ticket.history.expected or 0
-  if expected > N.SMALL_PROMPT then habits.hits = maths.blend(habits.hits or 1, math.min(cached / expected, 1), 0.5) end
+  if expected > N.SMALL_PROMPT then habits.hits = maths.blend(habits.hits or 1, math.min(cached / expected, 1), N.HITS_STEP) end
 end
 
 -- Records what a finished prompt leaves in the cache. The engine can take in `spare` tokens before

@@ -1,4 +1,5 @@
 -- Every number that the queue's rules use, with its reason. Times are in milliseconds.
+-- A STEP is the part of the way that a running mean moves towards each new sample.
 
 local costs = require('costs') -- those that Python needs too, from policy/costs.py
 
@@ -10,9 +11,12 @@ return {
   CHAT_PROMPT = 16384, CHAT_OUTPUT = 8192, -- tokens; more would keep other chat waiting
   CHAT_REQUESTS = 3, CHAT_CHOICES = 4, -- at a time; a chat app asks for a title and tags beside its reply
   -- MEMORY, in tokens
-  RESERVE = 8192, -- the cache that heavy users must leave free for chat, capped at an eighth of it; this fits one long chat history
+  -- What heavy users must leave free for chat. It fits one long chat history, but takes only a part of a small cache.
+  RESERVE = 8192, RESERVE_PART = 1 / 8,
   GROWTH = 256, -- what a reply may make between two heartbeats; so much is counted and charged in advance
-  UNKNOWN_REPLY = 1000, -- the reply length assumed until a user has had a reply, since clients' output limits are far above real lengths
+  -- Clients' output limits are far above real lengths. So we assume this length until a user has had a reply, and
+  -- then go by their longest, which fades with each later one.
+  UNKNOWN_REPLY = 1000, PEAK_FADE = 0.8,
   LONG_REPLY = 2048, -- a longer one would keep the reserve from newcomers for minutes
   SURE_SHARE = 0.75, -- of a prompt's estimated size: its real size is hardly ever less
   -- PROMPTS
@@ -21,11 +25,15 @@ return {
   PACED_READERS = 2, -- long prompts beside a pacer: one is being read, and the next is at hand
   QUIET_READERS = 4, -- without a pacer, while nobody chats: their chunks fill half of a step
   LONGEST_READING = 30000, -- a prompt that takes longer no longer counts as a reader, so a stuck one blocks nobody
-  MEASURABLE_PROMPT = 128, TEMPLATE_TOKENS = 384, -- a chat template's own tokens say nothing about a user's text
+  -- For a user's real tokens per estimated one. A chat template's own tokens say nothing about their text, and one
+  -- odd prompt must not set it beyond a factor of four.
+  MEASURABLE_PROMPT = 128, TEMPLATE_TOKENS = 384, MOST_DENSITY = 4, DENSITY_STEP = 0.2,
   -- CONVERSATIONS
   CONVERSATIONS = 16, CONVERSATION_MEMORY = 1800000, -- remembered for each user; caches forget sooner
-  TRUSTED_HITS = 0.4, -- two misses in a row, and a user's cache hits are no longer expected
-  RETURNING = 0.3, -- the share of a user's prompts that must continue a conversation, for memory to be kept
+  TRUSTED_HITS = 0.4, HITS_STEP = 0.5, -- two misses in a row, and a user's cache hits are no longer expected
+  -- The share of a user's prompts that must continue a conversation, for memory to be kept. A new user falls below
+  -- it with their third prompt that does not.
+  RETURNING = 0.3, FIRST_RETURNS = 0.6, RETURNS_STEP = 0.25,
   KEEP = 3000, -- how long a conversation's memory is kept for its next turn; most of an agent's tool calls take less
   -- How long a conversation may keep its memory in all: about a dozen turns, enough to repay reading the
   -- prompt. It is under half of the two minutes over which docs/fairness.md promises that nobody starves.
@@ -39,5 +47,5 @@ return {
   MOST_SKIPPED = 64, -- users who are skipped because an engine does not serve their model
   -- EXPECTED WAITS
   TOKEN_RATE = 20, RUN_SECONDS = 5, -- a reply's tokens a second and its duration, until the pool has measured them
-  PACE_MEMORY = 30000, -- the pace of a line that has been empty for this long says nothing about the present
+  PACE_STEP = 0.1, PACE_MEMORY = 30000, -- a line's pace goes by its last ten starts or so, unless they are this old
 }

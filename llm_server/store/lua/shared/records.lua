@@ -150,7 +150,7 @@
 --     idle_slots         how many the idle lane may fill beside a pacer; none means `slots`
 --     used, idle_used    slots in use, and those of them in the idle lane
 --     kv_tokens          its cache's size; none if it works by slots alone
---     layout             its CacheLayout (policy/catalog.py), if not every token costs the same
+--     layout             its CacheLayout (policy/engine_card.py), if not every token costs the same
 --     memory             cache tokens counted for running tickets; idle_memory: in the idle lane
 --     growth             the part of that by which heavy replies have outgrown their estimates
 --     heavy              running tickets that are not chat
@@ -166,7 +166,7 @@
 --   engine, at      where and when it ended
 --   safe_until      the engine's `allocated` at which eviction reaches it
 --
--- ENGINE RECORD: what workers have published (EngineCard in policy/catalog.py).
+-- ENGINE RECORD: what workers have published (EngineCard in policy/engine_card.py).
 --   id name pool slots reserved idle_slots kv_tokens layout long_prompts paced up lease
 --   card            JSON with the rest of the card
 --   workers         process -> whether the engine answers it; left_at: when the last one left

@@ -5,7 +5,7 @@ local call, warm = require('call'), require('warm')
 local room = {}
 
 function room.memory_reserve(engine)
-  return math.min(N.RESERVE + conversations.fixed_tokens(engine, N.RESERVE), math.floor(engine.kv_tokens / 8))
+  return math.min(N.RESERVE + conversations.fixed_tokens(engine, N.RESERVE), math.floor(engine.kv_tokens * N.RESERVE_PART))
 end
 
 -- Returns the cache tokens to set aside for one part of the ticket: its prompt and its likely reply. A

@@ -17,7 +17,7 @@ local function measure(ticket, args)
   pool.run_seconds = maths.blend(pool.run_seconds, seconds, 1 / pool.samples)
   local output = math.min(args.completion / ticket.sequences, ticket.output)
   if ticket.output > 0 and (args['end'] == 'done' or output > (own.peak_output or N.UNKNOWN_REPLY)) then
-    own.peak_output = math.max(output, 0.8 * (own.peak_output or 0))
+    own.peak_output = math.max(output, N.PEAK_FADE * (own.peak_output or 0))
   end
   if args['end'] ~= 'done' or ticket.output == 0 then return end
   if output >= MEASURABLE_OUTPUT and not ticket.served then

@@ -56,7 +56,7 @@ function tickets.start(ticket, engine_id, parts, first)
   local expected = math.min(N.GROWTH, ticket.output) * records.slots_taken(ticket)
   tickets.charge(ticket, tickets.service_of(tickets.prompt_work(ticket), expected))
   line.position = ticket.position and math.max(line.position or 0, ticket.position) or line.position
-  line.pace, line.moved_at = maths.blend(line.pace or 0, (now - (line.moved_at or now)) / 1000, 0.1), now
+  line.pace, line.moved_at = maths.blend(line.pace or 0, (now - (line.moved_at or now)) / 1000, N.PACE_STEP), now
   records.keep_ticket(ticket)
 end
 

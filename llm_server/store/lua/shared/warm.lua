@@ -50,7 +50,7 @@ function warm.end_turn(ticket, engine, tokens, output)
   local habits, kept, count = records.habits_of(ticket), warm.kept_memory(engine)
   local spare = (engine.kv_tokens or 0) - engine.memory + (ticket.memory or 0) - kept - tokens - output
   conversations.remember(ticket, engine, tokens, output, spare)
-  habits.returns = maths.blend(habits.returns or 0.6, ticket.history and 1 or 0, 0.25)
+  habits.returns = maths.blend(habits.returns or N.FIRST_RETURNS, ticket.history and 1 or 0, N.RETURNS_STEP)
   local is_worth_it = engine.kv_tokens and ticket.lane == 'main' and tokens > N.LONG_PROMPT and habits.returns > N.RETURNING
   -- No memory is kept for a ticket that started ahead of the first ticket in fair order, or the first one
   -- might never start.
