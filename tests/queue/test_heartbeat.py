@@ -117,3 +117,13 @@ def test_counts_whose_answer_was_lost_are_added_once(make_queue, monkeypatch):
         counters.add("requests")
         counters.flush()
     assert ledger.counts() == {"requests": 2}
+
+
+@pytest.mark.slow
+def test_thousands_of_lost_tickets_are_dropped_at_once(make_queue):
+    """They are more than one command of a script can name."""
+    queue = make_queue(slots=1)
+    for number in range(9):
+        queue.add(f"user{number}", 1000)
+    queue.queue.heartbeat({})
+    assert not queue.redis.client.exists(f"{queue.prefix}tickets")

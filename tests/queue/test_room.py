@@ -566,3 +566,26 @@ def test_each_engine_has_its_own_first_in_fair_order(make_queue):
     for user in "bcdef":
         queue.add(user, only=["one"])
     assert queue.add("g", only=["two"])[0] in queue.running
+
+
+def test_only_so_many_of_a_users_conversations_are_remembered(queue):
+    for name in range(17):
+        turn(queue, "ann", str(name), 1000, cached=1000)
+    assert [turn(queue, "ann", name, 1100).cached for name in ("1", "0")] == [1000, 0]
+
+
+def test_a_line_of_a_batch_is_not_held_by_its_users_limit(queue):
+    fields = {"lane": "idle", "stoppable": True, "limits": {"concurrent": 1}}
+    queue.add("ann", **fields)
+    assert queue.add("ann", in_batch=True, **fields)[0] in queue.running
+
+
+def test_a_chat_that_its_limit_holds_keeps_no_other_chat_waiting(make_queue):
+    queue = make_queue(slots=2, kv_tokens=CACHE)
+    make_heavy(queue, "ben")
+    (blocker,) = queue.add("other", width=2)
+    first, _ = queue.add("ann", 2, limits={"concurrent": 1})
+    queue.add("ben")
+    (later,) = queue.add("bob", prompt=3000)
+    queue.end(blocker, "failed")
+    assert list(queue.running) == [first, later]

@@ -21,22 +21,22 @@ local function first_time(id)
   return new
 end
 
-local gathered, MOST_GATHERED = {}, 1000
+local MOST_GATHERED = 1000 -- words of one command; Lua cannot pass more than 8,000
+local gathered, by_name = {}, {}
 
--- Adds values to a command, such as HDEL, that takes any number of them. The requests that one call handles then
--- share that command. `write_gathered` sends it, so nothing may read those values before.
-local function gather(command, key, value, second)
-  local name = command .. key
-  local words = gathered[name] or {command, key}
-  words[#words + 1] = value
-  words[#words + 1] = second
-  gathered[name] = #words < MOST_GATHERED and words or nil
-  if not gathered[name] then redis.call(unpack(words)) end
+-- Sends the gathered commands, in the order in which they were begun.
+local function write_gathered()
+  for _, words in ipairs(gathered) do redis.call(unpack(words)) end
+  gathered, by_name = {}, {}
 end
 
-local function write_gathered()
-  for _, words in pairs(gathered) do redis.call(unpack(words)) end
-  gathered = {}
+-- Adds one or two values to a command, such as HDEL, that takes any number of them. The requests that one call
+-- handles then share that command. It is sent later, so the script must not count on its effect.
+local function gather(command, key, value, second)
+  local words = by_name[command .. key] or {command, key}
+  if #words == 2 then by_name[command .. key], gathered[#gathered + 1] = words, words end
+  words[#words + 1], words[#words + 2] = value, second
+  if #words > MOST_GATHERED then write_gathered() end
 end
 
 return {
