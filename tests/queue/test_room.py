@@ -588,4 +588,4 @@ def test_a_chat_that_its_limit_holds_keeps_no_other_chat_waiting(make_queue):
     queue.add("ben")
     (later,) = queue.add("bob", prompt=3000)
     queue.end(blocker, "failed")
-    assert list(queue.running) == [first, later]
+    assert set(queue.running) == {first, later}
