@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Generator, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -210,9 +210,9 @@ class Engine:
         self, call: Call, job: Job, cancellation: Cancellation
     ) -> Generator[list[Delta], None, bytes]:
         body, watchdog = bytearray(), Watchdog(self, job)
-        with self.sending(call, cancellation):
-            while not call.complete:
-                body += call.read()
+        with closing(self.pieces(call, cancellation)) as pieces:
+            for piece in pieces:
+                body += piece
                 if len(body) > MAX_REPLY_BYTES:
                     raise EngineFaultError("The engine's reply is too large.")
                 if not call.complete:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from llm_server.config.settings import Config, Limits
-from llm_server.policy.catalog import Model
+from llm_server.policy.catalog import Model, tightest
 from llm_server.policy.changes import Changes
 from llm_server.policy.prompt_size import PromptSizes
 from llm_server.protocol.events import Json
@@ -35,6 +35,4 @@ class Draft:
 
     def tightest(self, limit: str, *others: int | None) -> int | None:
         """The lowest of the caller's limits of this name, and of the others."""
-        for own in self.limits:
-            others += (getattr(own, limit),)
-        return min(filter(None, others), default=None)
+        return tightest(*[getattr(own, limit) for own in self.limits], *others)
