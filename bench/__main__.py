@@ -18,6 +18,7 @@ from bench import (
     store_cost,
     sweep,
     traces,
+    workday,
 )
 from tests.support.processes import Redis
 from tests.support.stack import Stack
@@ -40,6 +41,7 @@ BENCHMARKS = {
     "redis": store_cost.time_a_request,
     "vllm": real_vllm.throughput,
     "community": community.busy_hour,
+    "workday": workday.all_cases,
     "sweep": sweep.all_cells,
     "untuned": sweep.untuned,
     "half": sweep.half_cache,
@@ -57,6 +59,8 @@ BENCHMARKS = {
 
 
 def main() -> None:
+    if sys.argv[1:2] == ["workday"] and any(word.startswith("-") for word in sys.argv):
+        workday.one_case(sys.argv[2:], "bench/run workday")
     names = list(BENCHMARKS) if sys.argv[1:] == ["all"] else sys.argv[1:]
     if not names or not set(names) <= BENCHMARKS.keys():
         listed = "".join(f"\n  {name:9} {run.__doc__}" for name, run in BENCHMARKS.items())

@@ -9,12 +9,15 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 # Each is one token in the timed GPU's vocabulary, with the space before it.
 WORDS = "river stone cloud table window garden paper light water house green small open write"
 TRACE = Path(__file__).parent / "data" / "agent_conversations.jsonl"
-TRACE_BLOCK, TRACE_LARGEST, TRACE_LONGEST_PAUSE = 13, 30_000, 120  # a block had 64 tokens
+TRACE_BLOCK = 64  # tokens
+LONGEST_PAUSE, LONGEST_REPLY = 120, 2000  # longer ones in the trace are cut to these
+DAY_CONTEXT, DAY_WARM_UP, DAY_SECONDS = 131_072, 600, 900
+SUBAGENTS_EVERY = 10  # turns
 
 TIERS = {"chat": (2, 4), "agent": (2, 8), "batch": (1, 16)}  # weight and `concurrent`, as in `init`
 
@@ -36,7 +39,13 @@ class Ask(NamedTuple):
     reply: int
 
 
-Acts = Iterator[Ask | float]  # a number is a pause, in seconds
+class Together(NamedTuple):
+    """Several conversations at one time. The client goes on when all of them have ended."""
+
+    branches: Sequence["Acts"]
+
+
+Acts = Iterator[Ask | Together | float]  # a number is a pause, in seconds
 
 
 @dataclass(frozen=True)
@@ -113,39 +122,101 @@ def agents(users: int = 4, start: int = 10_000, step: int = 1000, reply: int = 1
     ]
 
 
+class Turn(NamedTuple):
+    """One request of the public trace."""
+
+    pause: float
+    blocks: list[int]  # prompts that have a block's number have its text
+    reply: int
+
+    def ask(self, seed: int, block: int = TRACE_BLOCK) -> Ask:
+        return Ask([Passage(block, seed + number) for number in self.blocks], self.reply)
+
+
+def _turns(requests: list[dict[str, Any]], most_blocks: int) -> list[Turn]:
+    turns = []
+    for one in requests:
+        runs = one.get("hash_runs", ())
+        blocks = [number for low, high in runs for number in range(low, high + 1)]
+        if 0 < len(blocks) <= most_blocks:
+            pause = float(min(one.get("think_time") or 0, LONGEST_PAUSE))
+            turns.append(Turn(pause, blocks, max(1, min(one["out"], LONGEST_REPLY))))
+    return turns
+
+
 @cache
-def _conversations() -> list[list[tuple[float, list[int], int]]]:
-    """Each turn's pause, blocks and reply, of the conversations with 20 turns that fit."""
-    found = []
-    for line in TRACE.read_text().splitlines():
-        turns = []
-        for turn in json.loads(line)["requests"]:
-            blocks = [
-                one for low, high in turn.get("hash_runs", ()) for one in range(low, high + 1)
-            ]
-            if blocks and len(blocks) * TRACE_BLOCK <= TRACE_LARGEST:
-                pause = min(turn.get("think_time") or 0, TRACE_LONGEST_PAUSE)
-                turns.append((pause, blocks, max(1, min(turn["out"], 2000))))
-        if len(turns) >= 20:
-            found.append(turns)
-    return found
+def _traced(most_blocks: int) -> tuple[list[list[Turn]], list[list[Turn]]]:
+    """The trace's conversations that have 20 turns of this size or less, and its subagents'."""
+    traces = [json.loads(line)["requests"] for line in TRACE.read_text().splitlines()]
+    own = [_turns(requests, most_blocks) for requests in traces]
+    nested = [one["requests"] for requests in traces for one in requests if "requests" in one]
+    return [turns for turns in own if len(turns) >= 20], [_turns(one, most_blocks) for one in nested]
 
 
-def traced_agents(count: int = 16) -> list[Client]:
+def small_traced_agents(count: int = 16, block: int = 13, largest: int = 30_000) -> list[Client]:
     """Public Claude Code conversations, two for each user. Prompts have a fifth of their size."""
 
     def acts(number: int, chance: random.Random) -> Acts:
         while True:
             seed = chance.getrandbits(30)
             yield float(number)
-            for pause, blocks, reply in _conversations()[number]:
-                yield float(pause)
-                yield Ask([Passage(TRACE_BLOCK, seed + block) for block in blocks], reply)
+            for turn in _traced(largest // block)[0][number]:
+                yield turn.pause
+                yield turn.ask(seed, block)
 
     return [
         Client("turns", f"agent{number // 2}", "agent", partial(acts, number))
         for number in range(count)
     ]
+
+
+def traced_agents(count: int, subagents: int = 0) -> list[Client]:
+    """The same conversations at their full size, one for each user, with parallel `subagents`."""
+    conversations, tasks = _traced((DAY_CONTEXT - LONGEST_REPLY - 1) // TRACE_BLOCK)
+
+    def subagent(turns: list[Turn], seed: int) -> Acts:
+        for turn in turns:
+            yield turn.pause
+            yield turn.ask(seed)
+
+    def acts(chance: random.Random) -> Acts:
+        yield chance.uniform(0, DAY_WARM_UP / 2)
+        while True:
+            seed = chance.getrandbits(30)
+            for number, turn in enumerate(chance.choice(conversations), 1):
+                yield turn.ask(seed)
+                if subagents and number % SUBAGENTS_EVERY == 0:
+                    chosen = chance.sample(tasks, subagents)
+                    yield Together([subagent(one, chance.getrandbits(30)) for one in chosen])
+                yield turn.pause
+
+    return [Client("turns", f"agent{number}", "agent", acts) for number in range(count)]
+
+
+def readers(history: int, count: int = 3) -> list[Client]:
+    """Each has pasted a document of `history` tokens, and keeps asking about it."""
+
+    def acts(chance: random.Random) -> Acts:
+        prompt = [_new(chance, history)]
+        while True:
+            yield 5 + chance.expovariate(1 / 40)
+            yield Ask(prompt, 200)
+            prompt = [*prompt, Passage(200, kind="reply"), _new(chance, 40)]
+
+    return [Client("chat", f"chat{number}", "chat", acts) for number in range(count)]
+
+
+class Day(NamedTuple):
+    """A lab's working day: people at coding agents, beside people who chat."""
+
+    agents: int
+    script: bool = False  # the `documents` script runs too
+    history: int = 0  # the tokens with which each chat begins; 0 for ten people's short questions
+    subagents: int = 0
+
+    def clients(self) -> list[Client]:
+        chats = readers(self.history) if self.history else people(10, pause=30)
+        return chats + traced_agents(self.agents, self.subagents) + DOCUMENTS * self.script
 
 
 TWO, TWENTY = people(2, pause=40), people()
@@ -159,7 +230,7 @@ TUNED_LOADS = {
 }
 OTHER_LOADS = {
     "mixed": TWENTY + DOCUMENTS + agents() + ESSAYS,
-    "agent trace": TWENTY + traced_agents(),
+    "agent trace": TWENTY + small_traced_agents(),
     "role-play": TWENTY + role_players() + DOCUMENTS,
     "small and dense": TWENTY + script("small", 400, 1) + script("dense", 1900, 4, "digits"),
     "other sizes": people(prompt=700, reply=150)

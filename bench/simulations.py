@@ -13,6 +13,7 @@ from bench.record import Figures, Run
 from tests.support.real_engines import beside_vllm
 
 VLLM_VERSION = "0.36.0"
+SEEDS = range(1, 1 + int(os.environ.get("BENCH_SEEDS", 3)))
 
 
 def simulate(
@@ -49,4 +50,6 @@ def over_seeds(runs: Sequence[Figures]) -> Figures:
         mean(one.gap for one in runs),
         {kind: mean(one.done.get(kind, 0) for one in runs) for kind in kinds},
         {kind: max(one.longest_wait.get(kind, 0) for one in runs) for kind in kinds},
+        turn_seconds=mean(one.turn_seconds for one in runs),
+        forecast_error=mean(one.forecast_error for one in runs),
     )

@@ -1,7 +1,6 @@
 """Loads on timed GPUs, in the simulator. Each figure is a mean over the seeds."""
 
 import csv
-import os
 import subprocess
 from collections.abc import Mapping, Sequence
 from itertools import product
@@ -14,11 +13,10 @@ from matplotlib.figure import Figure
 from bench.measure import PLOTS, table
 from bench.members import LOADS, OTHER_LOADS, TIERS, TUNED_LOADS, only_chat
 from bench.record import ALONE, IDLE, OURS, UNCOUNTED, UNPACED, Figures, Run
-from bench.simulations import VLLM_VERSION, over_seeds, simulate
+from bench.simulations import SEEDS, VLLM_VERSION, over_seeds, simulate
 from bench.timed_gpu.gpus import TUNED_GPUS
 from tests.support.real_engines import beside_vllm
 
-SEEDS = range(1, 1 + int(os.environ.get("BENCH_SEEDS", 3)))
 FLOORS = Path(__file__).parent / "data" / "floors.csv"
 
 Cell = tuple[str, str]  # a GPU and a load

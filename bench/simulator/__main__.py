@@ -8,12 +8,22 @@ import tempfile
 from contextlib import closing, nullcontext
 from typing import Any
 
-from bench.members import LOADS, only_chat
-from bench.record import ALONE, IDLE, UNCOUNTED, UNPACED, Figures, Run
-from bench.simulator.caches import WINDOW, WINDOW_LAYERS, cache_for
+from bench.members import DAY_CONTEXT, DAY_WARM_UP, LOADS, TRACE_BLOCK, Day, only_chat
+from bench.record import (
+    ALONE,
+    ENDLESS,
+    IDLE,
+    TUNED,
+    UNCOUNTED,
+    UNPACED,
+    WARM_UP,
+    Figures,
+    Run,
+)
+from bench.simulator.caches import BLOCK, WINDOW, WINDOW_LAYERS, cache_for
 from bench.simulator.community import Community
 from bench.simulator.engine import CONTEXT, vllm_config
-from bench.timed_gpu.gpus import GPUS
+from bench.timed_gpu.gpus import GPUS, HOSTS
 from llm_server.config.settings import engine_settings
 from llm_server.fleet.capacity import capacity
 from llm_server.policy.launch_status import LaunchStatus, Phase
@@ -21,26 +31,44 @@ from llm_server.standalone.pacer.contract import FIXED_CHUNK, FIXED_STEP, SCHEDU
 from tests.support.clocked_queue import ClockedQueue
 from tests.support.processes import Redis
 
+ENDLESS_TOKENS = 20_000_000
+WITHOUT_US = (IDLE, ALONE, TUNED, ENDLESS)
+
+
+def _scheduling(way: str) -> dict[str, Any]:
+    if way == TUNED:
+        return {"policy": "priority", "long_prefill_token_threshold": 512}
+    if way == UNPACED:
+        chunks = {"long_prefill_token_threshold": FIXED_CHUNK, "max_num_batched_tokens": FIXED_STEP}
+        return {"policy": "priority", **chunks}
+    return {} if way in WITHOUT_US else {"policy": "priority", "scheduler_cls": SCHEDULER}
+
 
 def simulate(run: Run, redis: Any) -> Figures:
-    gpu, clients = GPUS[run.gpu], LOADS[run.load]
-    flags: dict[str, Any] = {"policy": "priority", "scheduler_cls": SCHEDULER}
-    if run.way == UNPACED:
-        flags = {"policy": "priority", "long_prefill_token_threshold": FIXED_CHUNK}
-        flags["max_num_batched_tokens"] = FIXED_STEP
-    config = vllm_config(gpu, **({} if run.way in (IDLE, ALONE) else flags))
-    cache, blocks, told, queue = None, None, gpu.kv_tokens, None
-    if gpu.layers != "attention":
-        cache, blocks = cache_for(gpu.layers, gpu.kv_tokens, config)
-        told = int(blocks.full_requests * CONTEXT)
-    if run.way not in (IDLE, ALONE):
+    gpu = GPUS[run.gpu]
+    if isinstance(run.load, str):
+        clients, context, block, warm_up = LOADS[run.load], CONTEXT, BLOCK, WARM_UP
+    else:  # its blocks are larger than vLLM's only so that it runs faster
+        clients, context, block, warm_up = Day(*run.load).clients(), DAY_CONTEXT, TRACE_BLOCK, DAY_WARM_UP
+    config = vllm_config(gpu, context=context, **_scheduling(run.way))
+    tokens = ENDLESS_TOKENS if run.way == ENDLESS else gpu.kv_tokens
+    cache, blocks = cache_for(gpu.layers, tokens, config, block)
+    bus, ram_tokens, queue = None, None, None
+    if run.ram:
+        from bench.simulator.ram import Bus, with_ram  # vLLM 0.32 has no such connector
+
+        host = dataclasses.replace(HOSTS[run.gpu], bus=run.bus or HOSTS[run.gpu].bus)
+        cache, bus = with_ram(cache, config, host), Bus(host, config.cache_config.block_size)
+        ram_tokens = int(host.ram / host.bytes_per_token)
+    if run.way not in WITHOUT_US:
         launch = LaunchStatus(Phase.UP, [], 0, window=WINDOW, window_layers=WINDOW_LAYERS)
-        size = capacity(
-            engine_settings("main", {}), told, None if run.way == UNCOUNTED else blocks, launch
-        )
-        queue = ClockedQueue(redis, **vars(size), pacer=None if run.way == UNPACED else "on")
+        told = tokens if gpu.layers == "attention" else int(blocks.full_requests * context)
+        counted = None if run.way == UNCOUNTED else blocks
+        size = capacity(engine_settings("main", {}), told, counted, launch)
+        pacer = None if run.way == UNPACED else "on"
+        queue = ClockedQueue(redis, **vars(size), pacer=pacer, ram_tokens=ram_tokens)
     with closing(queue) if queue else nullcontext():
-        community = Community(gpu, config, queue, run.chat_speed, cache)
+        community = Community(gpu, config, queue, run.chat_speed, cache, bus, warm_up)
         record = community.play(
             only_chat(clients) if run.way == IDLE else clients, run.seed, run.seconds
         )

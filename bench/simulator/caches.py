@@ -45,27 +45,25 @@ def mamba_cache(blocks: int, block: int = MAMBA_BLOCK, groups: int = 3) -> Any:
     return _with(attention_cache(blocks, block), more)
 
 
-def window_cache(blocks: int) -> Any:
+def window_cache(blocks: int, block: int = BLOCK) -> Any:
     """As Gemma 3's, with five sliding-window layers for each that sees all."""
-    spec = kv.AttentionSpec(**_shape(BLOCK))
+    spec = kv.AttentionSpec(**_shape(block))
     more = [
         _group(f"window{number}", managers.SlidingWindowManager, spec, sliding_window=WINDOW)
         for number in range(WINDOW_LAYERS)
     ]
-    return _with(attention_cache(blocks), more)
+    return _with(attention_cache(blocks, block), more)
 
 
 def _with(cache: Any, groups: list[Any]) -> Any:
     return dataclasses.replace(cache, kv_cache_groups=[*cache.kv_cache_groups, *groups])
 
 
-def cache_for(layers: str, tokens: int, config: Any) -> tuple[Any, CacheBlocks]:
+def cache_for(layers: str, tokens: int, config: Any, block: int = BLOCK) -> tuple[Any, CacheBlocks]:
     """Also what vLLM would tell of it in /metrics. It sets `config` up for that cache."""
-    block = MAMBA_BLOCK if layers == "mamba" else BLOCK
-    build: Any = {"attention": attention_cache, "mamba": mamba_cache, "window": window_cache}[
-        layers
-    ]
-    cache, blocks = build(tokens // block), tokens // block
+    block = {"attention": block, "mamba": MAMBA_BLOCK, "window": BLOCK}[layers]
+    build: Any = {"attention": attention_cache, "mamba": mamba_cache, "window": window_cache}
+    cache, blocks = build[layers](tokens // block, block), tokens // block
     vars(config.cache_config).update(block_size=block, num_gpu_blocks=blocks)
     if layers == "mamba":
         config.cache_config.mamba_cache_mode = "align"

@@ -3,7 +3,7 @@
 import itertools
 import math
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -11,7 +11,7 @@ from typing import Any
 
 import orjson
 
-from bench.members import TIERS, Acts, Ask, Client
+from bench.members import TIERS, Acts, Ask, Client, Together
 from bench.record import WARM_UP, Record
 from bench.simulator.clock import Clock
 from bench.simulator.engine import WORD, SimulatedEngine
@@ -26,10 +26,11 @@ class Call:
     """One request that has not ended."""
 
     client: Client
-    acts: Acts
+    go_on: Callable[[], None]  # with the client's next act
     prompt: list[int]
     reply: int
     sent: float
+    expected_wait: float = 0
     arrivals: list[float] = field(default_factory=list)
 
 
@@ -44,12 +45,20 @@ class Community:
     """One run. `queue` is the tests' ClockedQueue, or None for vLLM alone."""
 
     def __init__(
-        self, gpu: Gpu, config: Any, queue: Any, chat_speed: float | None = None, cache: Any = None
+        self,
+        gpu: Gpu,
+        config: Any,
+        queue: Any,
+        chat_speed: float | None = None,
+        cache: Any = None,
+        bus: Any = None,
+        warm_up: float = WARM_UP,
     ) -> None:
         self._clock, self._queue = Clock(), queue
-        self.engine = SimulatedEngine(self._clock, gpu, config, self._take_output, cache)
-        self._extra_args = {"chat_speed": chat_speed} if chat_speed else None
-        self._record = Record(WARM_UP)
+        self.engine = SimulatedEngine(self._clock, gpu, config, self._take_output, cache, bus)
+        self._extra_args = {"chat_speed": chat_speed} if chat_speed else {}
+        self._takes_priorities = config.scheduler_config.policy == "priority"
+        self._record = Record(warm_up)
         self._calls: dict[str, Call] = {}
         self._numbers = itertools.count()
         self._queue_start = queue and queue.now
@@ -60,27 +69,45 @@ class Community:
             self._clock.after(1, self._heartbeat)
         for number, client in enumerate(clients):
             self._act(client, client.acts(random.Random(f"{seed} {number}")))
-        self.engine.run_until(WARM_UP + seconds)
+        self.engine.run_until(self._record.begin + seconds)
         for call in self._calls.values():
             self._record.add_call(call.client, call.sent, call.arrivals, self._clock.now)
         return self._record
 
-    def _act(self, client: Client, acts: Acts) -> None:
-        act = next(acts)
-        if not isinstance(act, Ask):
-            self._clock.after(act, partial(self._act, client, acts))
-            return
-        call = Call(client, acts, _token_ids(act), act.reply, self._clock.now)
+    def _act(self, client: Client, acts: Acts, at_end: Callable[[], None] | None = None) -> None:
+        act, go_on = next(acts, None), partial(self._act, client, acts, at_end)
+        if isinstance(act, Ask):
+            self._send(Call(client, go_on, _token_ids(act), act.reply, self._clock.now))
+        elif isinstance(act, Together):
+            self._branch(client, act.branches, go_on)
+        elif act is not None:
+            self._clock.after(act, go_on)
+        elif at_end:
+            at_end()
+
+    def _branch(self, client: Client, branches: Sequence[Acts], go_on: Callable[[], None]) -> None:
+        ended = itertools.count(1)
+
+        def end_one() -> None:
+            if next(ended) == len(branches):
+                go_on()
+
+        for acts in branches:
+            self._act(client, acts, end_one)
+
+    def _send(self, call: Call) -> None:
+        client = call.client
         if not self._queue:
             self._calls[name := str(next(self._numbers))] = call
-            self.engine.add(name, call.prompt, call.reply)
+            priority = int(self._takes_priorities and client.kind != "chat")
+            self.engine.add(name, call.prompt, call.reply, priority)
             return
         weight, concurrent = TIERS[client.tier]
         fields = {"weight": weight, "limits": {"concurrent": concurrent}, "exact_size": True}
         fields["prefix_hashes"] = prefix_hashes(orjson.dumps(call.prompt), client.user.encode())
         with self._redis() as queue:
-            name, _ = queue.ask(client.user, len(call.prompt), call.reply, **fields)
-            self._calls[name] = call
+            name, admission = queue.ask(client.user, len(call.prompt), call.reply, **fields)
+            self._calls[name], call.expected_wait = call, admission.forecast or 0
 
     def _take_output(self, output: Any) -> None:
         call = self._calls[name := output.request_id]
@@ -99,7 +126,7 @@ class Community:
         if self._queue:
             with self._redis() as queue:
                 queue.end(name, cached=cached)
-        self._clock.after(CLIENT_SECONDS, partial(self._act, call.client, call.acts))
+        self._clock.after(CLIENT_SECONDS, call.go_on)
 
     @contextmanager
     def _redis(self) -> Iterator[Any]:
@@ -109,6 +136,7 @@ class Community:
         yield queue
         for name in queue.granted:
             call, priority = self._calls[name], queue.grants[name].priority or 0
+            self._record.add_forecast(call.expected_wait, clock.now - call.sent)
             self.engine.add(name, call.prompt, call.reply, priority, self._extra_args)
         queue.granted.clear()
         seconds, queue.wake_in = queue.wake_in, None

@@ -33,21 +33,21 @@ def _quick_hash(value: object) -> bytes:
 
 
 @cache
-def _base_config(drafts: int) -> Any:
+def _base_config(drafts: int, context: int) -> Any:
     current_platform.check_and_update_config = lambda config: None  # no kernel will run
     init_none_hash(_quick_hash)
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(_MODEL))
-        sizes = {"block_size": BLOCK, "max_model_len": CONTEXT, "max_num_seqs": 256}
+        sizes = {"block_size": BLOCK, "max_model_len": context, "max_num_seqs": 256}
         arguments = EngineArgs(folder, enforce_eager=True, skip_tokenizer_init=True, **sizes)
         if drafts:
             arguments.speculative_config = {"method": "ngram", "num_speculative_tokens": drafts}
         return arguments.create_engine_config()
 
 
-def vllm_config(gpu: Gpu, drafts: int = 0, **scheduling: object) -> Any:
+def vllm_config(gpu: Gpu, drafts: int = 0, context: int = CONTEXT, **scheduling: object) -> Any:
     """As on a GPU, where vLLM schedules a step ahead. `scheduling` has its scheduler's settings."""
-    config = copy.deepcopy(_base_config(drafts))
+    config = copy.deepcopy(_base_config(drafts, context))
     budget = scheduling.get("max_num_batched_tokens", gpu.step_tokens)
     usual = {"max_num_batched_tokens": budget, "max_num_scheduled_tokens": budget}
     vars(config.scheduler_config).update(usual, **{"async_scheduling": True, **scheduling})
@@ -65,8 +65,9 @@ class SimulatedEngine:
         config: Any,
         on_output: Callable[[Any], object],
         kv_cache: Any = None,
+        bus: Any = None,
     ) -> None:
-        self.clock, self.gpu, self._on_output = clock, gpu, on_output
+        self.clock, self.gpu, self._on_output, self._bus = clock, gpu, on_output, bus
         block = config.cache_config.block_size
         self.scheduler = config.scheduler_config.get_scheduler_cls()(
             vllm_config=config,
@@ -137,7 +138,11 @@ class SimulatedEngine:
             self.cache_use += self.scheduler.kv_cache_manager.usage * (self._free_at - start)
         self.preemptions += len(step.preempted_req_ids or ())
         ends = self._free_at if requests else self.clock.now
-        self._under_way.append((ends, step, self.model_output(step, requests)))
+        output = self.model_output(step, requests)
+        if self._bus:
+            jobs = step.kv_connector_metadata
+            output.kv_connector_output = self._bus.during_step(jobs, self.clock.now, ends)
+        self._under_way.append((ends, step, output))
 
     def _end_step(self) -> None:
         scheduled_nothing = not self._under_way[-1][1].num_scheduled_tokens

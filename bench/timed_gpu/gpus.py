@@ -38,6 +38,15 @@ class Gpu:
         return seconds * chance.uniform(1 - self.jitter, 1 + self.jitter)
 
 
+@dataclass(frozen=True)
+class Host:
+    """The computer around a card, as far as a cache in its RAM is concerned."""
+
+    bytes_per_token: int  # of the model's KV cache
+    ram: float  # bytes for the cache: half of the host's
+    bus: float  # bytes a second between RAM and the card: about two thirds of what PCIe can do
+
+
 TUNED_GPUS = {
     "4090-8b": Gpu(126_256, 0.0118, 57e-6, 73_728 / 850e9, 589_824 / 130e12),
     "3090-27b": Gpu(193_298, 0.0213, 535e-6, 41e-9, 9.1e-9),
@@ -49,7 +58,17 @@ TUNED_GPUS = {
 GPUS = TUNED_GPUS | {
     "4090-8b, half the cache": replace(TUNED_GPUS["4090-8b"], kv_tokens=63_000),
     "4090, Mamba": replace(TUNED_GPUS["4090-8b"], layers="mamba"),
+    "3090, Mamba": replace(TUNED_GPUS["3090-27b"], layers="mamba"),
     "4090, windows": replace(TUNED_GPUS["4090-8b"], layers="window", kv_tokens=250_000),
     # Made up, with cliffs and noise that the pacer's formula cannot express.
     "rough-14b": Gpu(170_000, 0.021, 93e-6, 234e-9, 4.5e-9, tile=256, jitter=0.15),
+}
+HOSTS = {
+    "4090-8b": Host(73_728, 32e9, 16e9),
+    "3090-27b": Host(32_768, 32e9, 16e9),
+    "3090, Mamba": Host(32_768, 32e9, 16e9),
+    "h100-8b": Host(147_456, 128e9, 40e9),
+    "2h100-70b": Host(327_680, 256e9, 80e9),
+    "pro6000-moe": Host(98_304, 128e9, 40e9),
+    "h200-moe": Host(36_864, 128e9, 40e9),
 }
