@@ -9,7 +9,7 @@ from typing import Any
 
 from bench.load import Result, chat, keep_open, once, sized
 from bench.measure import PATIENT, REALISTIC, plot_bars, table
-from llm_server.policy import costs
+from llm_server.policy.costs import FIXED_PRICES
 
 FCFS = "first come, first served"
 SLOTS = 16
@@ -50,7 +50,8 @@ async def _shares(site: Site, users: Users, start: int, end: int) -> tuple[dict[
         await asyncio.sleep(delay)
         results = await keep_open(url, keys[user], lambda: sized(prompt, output), 32, end - delay)
         begun = sum(one.arrivals[0] >= zero + start for one in results if one.arrivals)
-        return costs.service(prompt * begun, _tokens(results, zero + start, zero + end)), begun
+        made = _tokens(results, zero + start, zero + end)
+        return FIXED_PRICES.seconds(prompt, 0, made / max(begun, 1)) * begun, begun
 
     service, requests = zip(*await asyncio.gather(*map(backlog, users)), strict=True)
     percent = [100 * own / sum(service) for own in service]

@@ -150,7 +150,9 @@ def _traced(most_blocks: int) -> tuple[list[list[Turn]], list[list[Turn]]]:
     traces = [json.loads(line)["requests"] for line in TRACE.read_text().splitlines()]
     own = [_turns(requests, most_blocks) for requests in traces]
     nested = [one["requests"] for requests in traces for one in requests if "requests" in one]
-    return [turns for turns in own if len(turns) >= 20], [_turns(one, most_blocks) for one in nested]
+    return [turns for turns in own if len(turns) >= 20], [
+        _turns(one, most_blocks) for one in nested
+    ]
 
 
 def small_traced_agents(count: int = 16, block: int = 13, largest: int = 30_000) -> list[Client]:

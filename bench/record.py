@@ -7,7 +7,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from bench.members import Client, Day
-from llm_server.policy.costs import service
+from llm_server.policy.costs import FIXED_PRICES
 
 WARM_UP = 15  # seconds
 # The ways to run a load. When it is idle, only its chat runs, on vLLM alone.
@@ -91,7 +91,7 @@ class Record:
         if arrivals[-1] < self.begin:
             return
         self.done[client.kind] += 1
-        self.service[client.user] += service(prompt - 0.9 * cached, reply)
+        self.service[client.user] += FIXED_PRICES.seconds(prompt, cached, reply)
         if client.kind == "chat" and self.begin <= arrivals[0] < arrivals[-1]:
             self.speeds.append((reply - 1) / (arrivals[-1] - arrivals[0]))
 

@@ -18,6 +18,8 @@ engines:
   main:
     # Either the `url` of a running engine, or `launch:` with `model` and `args` for vLLM.
     url: http://127.0.0.1:8000
+    # Keeps agents' conversations in up to half of the free RAM. Or give a size, such as 64GiB.
+    ram_cache: auto
 
 # The engines' models are discovered. This section only adds to them.
 # models:

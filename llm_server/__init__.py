@@ -1,5 +1,1 @@
 """A fair, OpenAI-compatible endpoint in front of vLLM."""
-
-from llm_server import aliases
-
-aliases.install()

@@ -49,7 +49,12 @@ def simulate(run: Run, redis: Any) -> Figures:
     if isinstance(run.load, str):
         clients, context, block, warm_up = LOADS[run.load], CONTEXT, BLOCK, WARM_UP
     else:  # its blocks are larger than vLLM's only so that it runs faster
-        clients, context, block, warm_up = Day(*run.load).clients(), DAY_CONTEXT, TRACE_BLOCK, DAY_WARM_UP
+        clients, context, block, warm_up = (
+            Day(*run.load).clients(),
+            DAY_CONTEXT,
+            TRACE_BLOCK,
+            DAY_WARM_UP,
+        )
     config = vllm_config(gpu, context=context, **_scheduling(run.way))
     tokens = ENDLESS_TOKENS if run.way == ENDLESS else gpu.kv_tokens
     cache, blocks = cache_for(gpu.layers, tokens, config, block)

@@ -16,7 +16,10 @@ from bench.record import WARM_UP, Record
 from bench.simulator.clock import Clock
 from bench.simulator.engine import WORD, SimulatedEngine
 from bench.timed_gpu.gpus import Gpu
+from llm_server.fleet.monitor import DISCOVERY_SECONDS
+from llm_server.policy.costs import Prices
 from llm_server.policy.prompt_size import prefix_hashes
+from llm_server.standalone.pacer.contract import SKIP_RAM
 
 CLIENT_SECONDS = 0.002  # from a reply's end to the client's next act
 
@@ -67,6 +70,7 @@ class Community:
     def play(self, clients: Sequence[Client], seed: int, seconds: float) -> Record:
         if self._queue:
             self._clock.after(1, self._heartbeat)
+            self._clock.after(DISCOVERY_SECONDS, self._publish_prices)
         for number, client in enumerate(clients):
             self._act(client, client.acts(random.Random(f"{seed} {number}")))
         self.engine.run_until(self._record.begin + seconds)
@@ -135,9 +139,10 @@ class Community:
         queue.advance(self._queue_start + clock.now - queue.now)
         yield queue
         for name in queue.granted:
-            call, priority = self._calls[name], queue.grants[name].priority or 0
+            call, grant = self._calls[name], queue.grants[name]
+            extra = self._extra_args | ({"kv_transfer_params": SKIP_RAM} if grant.skips_ram else {})
             self._record.add_forecast(call.expected_wait, clock.now - call.sent)
-            self.engine.add(name, call.prompt, call.reply, priority, self._extra_args)
+            self.engine.add(name, call.prompt, call.reply, grant.priority or 0, extra)
         queue.granted.clear()
         seconds, queue.wake_in = queue.wake_in, None
         if seconds and clock.now + seconds < self._wake_at:
@@ -155,3 +160,9 @@ class Community:
             made = {name: len(self._calls[name].arrivals) for name in queue.running}
             queue.queue.heartbeat(dict.fromkeys(self._calls) | made)
         self._clock.after(1, self._heartbeat)
+
+    def _publish_prices(self) -> None:
+        if learnt := self.engine.prices():
+            with self._redis() as queue:
+                queue.publish_again(prices=Prices(**learnt))
+        self._clock.after(DISCOVERY_SECONDS, self._publish_prices)

@@ -114,6 +114,11 @@ class SimulatedEngine:
             else:
                 self.clock.advance_to_next(moment)
 
+    def prices(self) -> dict[str, float]:
+        """What its pacer, if it has one, would show in /metrics."""
+        steering = getattr(self.scheduler, "_steering", None)
+        return steering.pacer.prices() if steering else {}
+
     def step_seconds(self, step: Any) -> float:
         requests, scheduled = self.scheduler.requests, step.num_scheduled_tokens
         work = [(requests[name].num_computed_tokens - new, new) for name, new in scheduled.items()]

@@ -1,4 +1,4 @@
-"""A cache in RAM for the simulator. vLLM's own connector decides what to copy; we say how long it takes."""
+"""A simulated cache in RAM. vLLM's own connector says what to copy, and we how long it takes."""
 
 import dataclasses
 from typing import Any, NamedTuple
@@ -12,7 +12,7 @@ from bench.timed_gpu.gpus import Host
 
 
 def with_ram(cache: Any, config: Any, host: Host) -> Any:
-    """Sets `config` up as --kv-offloading-size does. Returns the cache as its connector needs it."""
+    """Sets `config` up as --kv-offloading-size does. Returns the cache for its connector."""
     config.kv_transfer_config = KVTransferConfig(
         kv_connector="OffloadingConnector",
         kv_role="kv_both",

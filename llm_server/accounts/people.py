@@ -15,7 +15,7 @@ from llm_server.store.accounts import Accounts, Key, User, hash_secret
 def person_scope(front_end: str, name: str) -> str:
     """Returns the id under which Redis counts the limits of a person behind a front end.
 
-    Do not change its form: hosts that still run an earlier release use the same id.
+    Do not change its form: stored accounts and usage have these ids.
     """
     return f"person:{hash_secret(f'{front_end} {name}')[:16]}"
 

@@ -20,6 +20,15 @@ def engine_status(card: EngineCard, running: int) -> str:
     return "up" if card.serving else "down" if card.workers else "no worker"
 
 
+def _ram_status(card: EngineCard) -> str:
+    if card.ram_failure:
+        return f"failed: {card.ram_failure}"
+    if card.ram_tokens:
+        return "on"
+    reason = card.launch and card.launch.ram_off_because
+    return f"off, because {reason}" if reason else "off"
+
+
 class Engines:
     """The operations on engines."""
 
@@ -45,6 +54,8 @@ class Engines:
                     "kv_tokens": card.kv_tokens,
                     "kv_tokens_used": load.memory if card.kv_tokens else None,
                     "pacer": card.pacer_status,
+                    "ram_tokens": card.ram_tokens,
+                    "ram_cache": _ram_status(card),
                     "reading_prompts": load.long_lanes + load.short_lanes,
                     "waiting": pools.get(card.pool, {}).get("waiting", 0),
                     "workers": len(card.workers),

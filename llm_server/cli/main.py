@@ -11,6 +11,7 @@ from llm_server.launch.children import LaunchError
 from llm_server.protocol.errors import ApiError
 from llm_server.store.connection import StoreUnavailableError, is_full
 from llm_server.store.core import StoreFormatError
+from llm_server.store.queue import OTHER_QUEUE
 from llm_server.telemetry.log import flush_log
 
 
@@ -35,6 +36,8 @@ def main() -> None:
         finally:
             flush_log()  # so that the cause of a failure comes last
     except StoreUnavailableError as error:
+        if "OTHER_QUEUE" in str(error.cause):  # records.lua says so
+            sys.exit(OTHER_QUEUE)
         sys.exit(f"Redis {'is full' if is_full(error.cause) else 'does not answer'}: {error.cause}")
     except (ApiError, ConfigError, LaunchError, StoreFormatError, OSError) as error:
         sys.exit(str(error))

@@ -1,5 +1,6 @@
 """The commands that do more than to print their operation's result as a table."""
 
+import re
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -212,6 +213,7 @@ def _show_engines(rows: list[Json], layout: str | None) -> None:
             "cache": f"{row['kv_tokens_used'] / row['kv_tokens']:.0%}" if row["kv_tokens"] else "",
         }
         | pick(row, "waiting", "pacer")
+        | {"ram": re.split("[,:]", row["ram_cache"])[0]}
         for row in rows
     ]
     click.echo(as_table(table))
@@ -219,6 +221,8 @@ def _show_engines(rows: list[Json], layout: str | None) -> None:
         remarks = {
             name: row.get(name) for name in ("message", "swap_group", "pending", "last_failure")
         }
+        if row["ram_cache"] not in ("on", "off"):
+            remarks["ram_cache"] = row["ram_cache"]
         if any(remarks.values()):
             click.echo(f"\n{as_lines({'engine': row['engine']} | remarks)}")
 

@@ -13,7 +13,8 @@ from urllib.parse import parse_qs, urlsplit
 from jinja2 import TemplateSyntaxError
 
 from llm_server.config.problems import Place, Problems, nearest
-from llm_server.config.settings import MOST_DEFAULT_SLOTS, Document
+from llm_server.config.reader import parse_number
+from llm_server.config.settings import MIB, MOST_DEFAULT_SLOTS, Document
 from llm_server.config.templates import compile_template
 from llm_server.config.text import NAME_RULE, tidy_name
 
@@ -131,6 +132,18 @@ class Checker:
             self._fail(place, "expected a URL such as http://127.0.0.1:8000")
         return url
 
+    def _ram_cache(self, engine: Document, place: Place) -> None:
+        wanted = str(engine.pop("ram_cache")).strip().lower()
+        size = parse_number(wanted) or 0
+        if wanted in ("auto", "true", "yes", "on"):
+            engine["ram_cache"] = "auto"
+        elif size >= MIB and engine.get("kind", "vllm") == "vllm":
+            engine["ram_cache"] = int(size)
+        elif size >= MIB:
+            self._fail(place, "only vLLM can have a cache in RAM")
+        elif wanted not in ("none", "false", "no", "off", "0"):
+            self._fail(place, "expected auto, none, or a size with its unit, such as 64GiB")
+
     def _engine(self, name: str, engine: Document) -> None:
         place = ("engines", name)
         if ("url" in engine) == ("launch" in engine):
@@ -153,6 +166,8 @@ class Checker:
                 self._fail((*place, key), "only vLLM can have the pacer")
         elif "chat_speed" in engine and engine.get("pacing") is False:
             self._fail((*place, "chat_speed"), "it needs the pacer; remove `pacing: false`")
+        if "ram_cache" in engine:
+            self._ram_cache(engine, (*place, "ram_cache"))
         if "swap_group" in engine and not launch:
             self._fail((*place, "swap_group"), "only an engine with `launch` can be swapped")
         if "unload_after_seconds" in engine and not launch:

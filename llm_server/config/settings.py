@@ -12,7 +12,7 @@ from typing import Any
 
 Document = dict[str, Any]
 
-MIB = 1024 * 1024
+MIB, GIB = 2**20, 2**30
 MOST_DEFAULT_SLOTS = 128  # the lowest --max-num-seqs that any build of vLLM has by default
 _PUBLIC_ISSUERS = re.compile(
     r"//(accounts\.google\.com|gitlab\.com|huggingface\.co|codeberg\.org|orcid\.org|"
@@ -86,6 +86,7 @@ class EngineSettings:
     chat_speed: float | None = None  # tokens a second; None: the pacer chooses
     optional: bool = False  # it comes and goes, and its absence is no trouble
     unload_after_seconds: float | None = None
+    ram_cache: int | str | None = None  # bytes, or "auto"
 
     @property
     def protocol(self) -> str:
@@ -94,6 +95,11 @@ class EngineSettings:
         Petals has two: that of its web server, and that of the client process that we launch.
         """
         return "petals_client" if self.launch and self.launch.initial_peers else self.kind
+
+    @property
+    def ram_cache_bytes(self) -> int | None:
+        """The size that the operator has given, if any."""
+        return self.ram_cache if isinstance(self.ram_cache, int) else None
 
     @property
     def reserved(self) -> int:

@@ -7,7 +7,7 @@ from importlib.util import find_spec
 import requests
 
 from llm_server import standalone
-from llm_server.config.settings import Config, EngineSettings
+from llm_server.config.settings import GIB, Config, EngineSettings
 from llm_server.diagnostics import vllm_flags
 from llm_server.diagnostics.findings import Finding, judge
 from llm_server.diagnostics.replies import check_reasoning, check_tools
@@ -15,10 +15,10 @@ from llm_server.engines import KINDS
 from llm_server.engines.base import Engine, Vitals
 from llm_server.engines.vllm import PACER_FLAGS, SCHEDULING_FLAGS, is_too_old
 from llm_server.fleet.capacity import capacity
-from llm_server.launch.engines.guesses import PACER
+from llm_server.launch.engines.ram_cache import flags_for
 from llm_server.policy.catalog import generates
 from llm_server.policy.engine_card import EngineCard
-from llm_server.policy.launch_status import LaunchStatus, Phase
+from llm_server.policy.launch_status import PACER, RAM_CACHE, LaunchStatus, Phase
 
 _PACER_REMEDY = (
     "report this, with its log and vLLM's version; `llm-server engines restart {}` tries it again"
@@ -42,7 +42,7 @@ def check_launches(cards: list[EngineCard]) -> Iterator[Finding]:
         for guess, failure in launch.given_up.items():
             remedy = (
                 _PACER_REMEDY.format(card.name)
-                if guess == PACER
+                if guess in (PACER, RAM_CACHE)
                 else "set its flags in `launch.args`"
             )
             yield Finding("warn", f"{name} was started again without {guess}: {failure}", remedy)
@@ -125,6 +125,8 @@ def _check_scheduling(
     yield Finding("ok", f"{name} has {size.kv_tokens:,} tokens of KV cache, and {size.slots} slots")
     is_ours = bool(engine.settings.launch and not engine.settings.launch.command)
     yield _check_pacer(engine, name, is_ours)
+    if not (launch and RAM_CACHE in launch.given_up):  # check_launches tells of that
+        yield _check_ram(engine.settings, vitals, name, launch if is_ours else None)
     if is_ours:
         return
     policy, threshold, budget = (" ".join(pair) for pair in SCHEDULING_FLAGS.items())
@@ -171,6 +173,31 @@ def _check_pacer(engine: Engine, name: str, is_ours: bool) -> Finding:
         f"  vllm serve MODEL {flags} --enable-prompt-tokens-details"
     )
     return Finding("warn", text, remedy)
+
+
+def _check_ram(
+    settings: EngineSettings, vitals: Vitals, name: str, launch: LaunchStatus | None
+) -> Finding:
+    """`launch` is given if we make the engine's flags."""
+    if vitals.ram_tokens:
+        text = f"{name} has {vitals.ram_tokens:,} tokens of cache in RAM"
+        trouble = f"{text}, which is less than on its GPU, and so gains nothing"
+        is_larger = vitals.ram_tokens >= (vitals.kv_tokens or 0)
+        return judge(is_larger, text, "warn", trouble, "raise its --kv-offloading-size")
+    if launch and launch.ram_off_because:
+        text = f"{name} has no cache in RAM, because {launch.ram_off_because}"
+        return Finding("warn" if settings.ram_cache_bytes else "ok", text)
+    text = f"{name} has no cache in RAM, so agents' conversations must fit in its GPU's"
+    if launch:
+        return Finding("ok", f"{text}; `ram_cache: auto` adds one")
+    flags = shlex.join(flags_for(settings.ram_cache_bytes or 64 * GIB))
+    remedy = (
+        "add these flags to vLLM's. The size is in GiB: more than the GPU's cache, and at most "
+        f"half of its host's RAM. /dev/shm must hold it.\n  {flags}"
+    )
+    return (
+        Finding("warn", text, remedy) if settings.ram_cache else Finding("ok", f"{text}; {remedy}")
+    )
 
 
 def _check_version(engine: Engine, name: str) -> Iterator[Finding]:

@@ -20,6 +20,7 @@ from llm_server.engines.control import (
 from llm_server.engines.http import Call, HttpClient
 from llm_server.engines.watchdog import Activity, Watchdog
 from llm_server.policy.catalog import Abilities
+from llm_server.policy.costs import Prices
 from llm_server.protocol.events import Delta, Json, Usage
 from llm_server.protocol.job import Job
 from llm_server.standalone.pacer.contract import LONGEST_REST
@@ -52,6 +53,8 @@ class Vitals:
     waiting: float = 0  # those of its requests that are in its own queue
     pacer: str | None = None  # as in EngineCard
     blocks: CacheBlocks | None = None
+    ram_tokens: int | None = None  # the size of its cache in RAM
+    prices: Prices | None = None
 
 
 class Engine:

@@ -13,6 +13,7 @@ from llm_server.engines.base import CacheBlocks, Discovery, Vitals
 from llm_server.engines.control import Cancellation, Events
 from llm_server.engines.openai import OpenAiEngine
 from llm_server.policy.catalog import Abilities
+from llm_server.policy.costs import Prices
 from llm_server.protocol.errors import ApiError, engine_error, invalid, shorten
 from llm_server.protocol.events import Json, Usage
 from llm_server.protocol.job import Job, Operation
@@ -37,6 +38,10 @@ _WAITING = re.compile(r"(?m)^vllm:num_requests_waiting(?:{.*})? (\S+)")
 _KV_TOKENS = re.compile(r'(?m)^vllm:cache_config_info{.*\bkv_cache_size_tokens="(\d{1,12})"')
 _CACHE = re.compile(r"(?m)^vllm:cache_config_info{(.*)}")
 _PACER = re.compile(rf"(?m)^{contract.GAUGE}(?:{{.*}})? (\S+)")
+_PRICE = re.compile(rf'(?m)^{contract.PRICE_GAUGE}{{.*\bterm="(\w+)".*}} (\S+)')
+_RAM_TOKENS = re.compile(
+    r'(?m)^vllm:kv_offload_config_info{.*\bcpu_kv_cache_size_tokens="(\d{1,12})"'
+)
 PACER_STATES = {contract.PACING: "on", contract.UNSUITED: "unsuited", contract.FAILED: "failed"}
 
 _log = logging.getLogger(__name__)
@@ -84,6 +89,8 @@ class VllmEngine(OpenAiEngine):
             fields["priority"] = job.priority
         if job.priority == 0 and self.settings.chat_speed and job.operation.generates:
             fields["vllm_xargs"] = {"chat_speed": self.settings.chat_speed}  # for the pacer
+        if job.skips_ram and job.operation.generates:
+            fields["kv_transfer_params"] = contract.SKIP_RAM
         if job.stream and job.operation is Operation.CHAT:
             # vLLM sends no chunk while a parser holds text back, so we could not count its tokens.
             asked = job.read("include_reasoning", "logprobs", "tool_choice", "tools")
@@ -158,7 +165,17 @@ def parse_vitals(metrics: str) -> Vitals | None:
     kv_tokens = sum(map(int, _KV_TOKENS.findall(metrics)))
     pacer = PACER_STATES.get(min(pacers)) if pacers else None
     requests = sum(inside) if inside else None
-    return Vitals(progress, requests, kv_tokens or None, waiting, pacer, _cache_blocks(metrics))
+    ram_tokens = sum(map(int, _RAM_TOKENS.findall(metrics))) or None
+    blocks, prices = _cache_blocks(metrics), _prices(metrics) if pacer == "on" else None
+    return Vitals(progress, requests, kv_tokens or None, waiting, pacer, blocks, ram_tokens, prices)
+
+
+def _prices(metrics: str) -> Prices | None:
+    with suppress(TypeError, ValueError):
+        terms = {term: float(seconds) for term, seconds in _PRICE.findall(metrics)}
+        if all(0 <= seconds < math.inf for seconds in terms.values()):
+            return Prices(**terms)
+    return None
 
 
 def _cache_blocks(metrics: str) -> CacheBlocks | None:

@@ -69,7 +69,7 @@ class EngineMonitor:
             settings.protocol,
             **vars(capacity(settings, None)),
             long_prompts=settings.long_prompts_at_once,
-            unsupported_fields=list(settings.unsupported_fields) or (),
+            unsupported_fields=tuple(settings.unsupported_fields),
             worker_renders=not self.engine.abilities.chat,
             optional=settings.optional,
         )
@@ -121,6 +121,8 @@ class EngineMonitor:
         """What is wrong, if anything, and whether the engine is stalled."""
         shared = self._published(self.id)
         stalled = bool(shared and shared.stalled)
+        if shared and shared.launch and shared.launch.ram_unchecked:
+            return "its cache in RAM is not checked yet", stalled
         if after_timeout and not self._progressing():
             return "it stopped making tokens", True
         try:
@@ -168,7 +170,11 @@ class EngineMonitor:
         launch = shared.launch if shared else None
         size = vars(capacity(self.engine.settings, vitals.kv_tokens, vitals.blocks, launch))
         card = replace(self._card, pool=next(iter(models)), models=models, task=task, **size)
-        self._card = replace(card, pacer=self.engine.pacer)
+        prices = vitals.prices
+        if prices and shared and shared.prices and shared.prices.is_close_to(prices):
+            prices = shared.prices
+        ram_tokens = vitals.ram_tokens if card.kv_tokens else None
+        self._card = replace(card, pacer=self.engine.pacer, prices=prices, ram_tokens=ram_tokens)
         self.engine.probe_model, self.engine.probe_task = self._card.pool, task
         self._discovered_at = time.monotonic()
 

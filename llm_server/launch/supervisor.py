@@ -29,7 +29,7 @@ from llm_server.runtime.reloading import reloaded
 from llm_server.store.connection import StoreUnavailableError
 from llm_server.store.core import Store
 from llm_server.store.ledger import Ledger
-from llm_server.store.queue import Queue
+from llm_server.store.queue import LEASE_SECONDS, OTHER_QUEUE, Queue
 from llm_server.store.registry import Registry
 from llm_server.telemetry.log import surviving, write_text
 
@@ -164,8 +164,20 @@ class Supervisor:
         self._alerts.told_alone.update(self._before.told_alone if self._before else ())
         try:
             self._store.check_format()
+            self._take_over_queue()
         except StoreUnavailableError as error:
             write_text(f"Redis does not answer yet: {error.cause}")
+
+    def _take_over_queue(self) -> None:
+        """Another version of the queue cannot share Redis with ours, so its processes must end."""
+        queue = Queue(self._store)
+        deadline = time.monotonic() + LEASE_SECONDS + 1  # one that has just ended keeps its lease
+        while not queue.take_over():
+            if self._before:
+                raise LaunchError("The queue has changed in this release. Restart llm-server.")
+            if time.monotonic() > deadline:
+                raise LaunchError(OTHER_QUEUE)
+            gevent.sleep(TEND_SECONDS)
 
     def _start_generation(self) -> None:
         try:

@@ -111,7 +111,6 @@ class Model:
 
     @cached_property
     def worker_renders(self) -> bool:
-        """False also for a worker of an earlier release, which leaves that to us."""
         return all(engine.worker_renders for engine in self.engines)
 
     @cached_property

@@ -3,7 +3,8 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from llm_server.policy.launch_status import LaunchStatus, Phase
+from llm_server.policy.costs import Prices
+from llm_server.policy.launch_status import PACER, RAM_CACHE, LaunchStatus, Phase
 
 
 @dataclass(frozen=True)
@@ -47,11 +48,18 @@ class EngineCard:
     layout: CacheLayout | None = None
     optional: bool = False  # its absence is no trouble
     idle_slots: int | None = None  # see fleet/capacity.py
+    ram_tokens: int | None = None  # the size of its cache in RAM, if it has one
+    prices: Prices | None = None  # as its pacer has learnt them
 
     @property
     def pacer_status(self) -> str:
-        failed_to_start = self.launch and "the pacer" in self.launch.given_up
+        failed_to_start = self.launch and PACER in self.launch.given_up
         return self.pacer or ("failed" if failed_to_start else "off")
+
+    @property
+    def ram_failure(self) -> str:
+        """Why it was started again without its cache in RAM, if it was."""
+        return self.launch.given_up.get(RAM_CACHE, "") if self.launch else ""
 
     @property
     def phase(self) -> Phase | None:

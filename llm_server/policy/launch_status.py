@@ -5,6 +5,8 @@ from enum import StrEnum
 
 import msgspec
 
+PACER, RAM_CACHE = "the pacer", "the cache in RAM"  # as `given_up` names them
+
 
 class Phase(StrEnum):
     """Where a launched engine is in its life."""
@@ -31,6 +33,8 @@ class LaunchStatus(msgspec.Struct, frozen=True):
     failure: str = ""  # the latest one's cause and remedy
     given_up: Mapping[str, str] = {}  # what it was started again without, and after which failure
     most_sequences: int | None = None  # that it may run at a time, if we had to lower that
+    ram_unchecked: bool = False  # it takes no requests until its cache in RAM has passed a check
+    ram_off_because: str = ""  # why it has none, though its config asks for one
     # What its model's files and its flags say. None or 0 where that is not known.
     model_type: str | None = None
     tools: bool | None = None

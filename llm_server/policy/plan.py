@@ -60,7 +60,6 @@ class Plan:
     width: int  # the slots that one of its prompts takes
     idle_lane: bool
     limit_field: str | None  # the field that set the output limit, if the client did
-    affinity: str | None = None  # not used: `prefix_hashes` show which conversation it continues
     sizes: Sequence[int] = ()  # each prompt's likely tokens
     exact_sizes: bool = False  # the prompts are token ids
     prefix_hashes: str | None = None

@@ -72,6 +72,7 @@ class Job:
     fills_context: bool = False  # the context ends the reply before max_tokens, so none is sent
     reload_adapter: bool = False  # the engine said that it lacks the adapter
     priority: int | None = None  # in the engine's own scheduler; lower goes first
+    skips_ram: bool = False  # the engine is not to copy its prompt to the cache in RAM
     context: int | None = None  # its length, for an engine that does not check it
     audio: bytes = b""  # a recording's file
     audio_seconds: int = 0  # its likely length

@@ -42,6 +42,7 @@ _WAITS = {
     "turn": "their turn among the other members",
     "slots": "a free slot",
     "memory": "room in the engine's cache",
+    "cache": "their conversation's turn to be cached",
     "prompt_lane": "other long prompts to be read",
     "engine": "an engine that was full",
     "loading": "the model to load",

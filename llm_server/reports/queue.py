@@ -30,8 +30,8 @@ class QueueReport:
                 "model": ticket["model"],
                 "status": "running" if "engine" in ticket else "waiting",
                 "lane": ticket["lane"],
-                "slots": ticket["slots"],
-                "chat": bool(ticket.get("chat")),
+                "slots": ticket["width"] * ticket.get("batch", 1),
+                "chat": bool(ticket.get("light")),
                 "kv_tokens": ticket.get("memory"),
                 "reading_prompt": "lane_kind" in ticket,
                 "waits_for": None if "engine" in ticket else ticket.get("waited_for"),
@@ -46,7 +46,7 @@ class QueueReport:
         by_user: defaultdict[str, list[Json]] = defaultdict(list)
         for ticket in self._queue.all_tickets():
             by_user[ticket["user"]].append(
-                pick(ticket, "engine", "seconds", "waited_for", "chat", "model")
+                pick(ticket, "engine", "seconds", "waited_for", "light", "model")
             )
         names, rows = self._accounts.names(by_user), []
         for user, tickets in by_user.items():
@@ -59,7 +59,7 @@ class QueueReport:
                     "waiting": len(waiting),
                     "longest_wait": oldest.get("seconds"),
                     "waits_for": oldest.get("waited_for"),
-                    "chat": any(ticket.get("chat") for ticket in tickets),
+                    "chat": any(ticket.get("light") for ticket in tickets),
                     "models": sorted({ticket["model"] for ticket in tickets}),
                 }
             )

@@ -117,6 +117,7 @@ class AlertWatch:
             return [Condition("redis", "", True, text)]
         watched = [card for card in cards if not card.optional]
         engines = [*_engines(watched), *_removed_engines(map(bytes.decode, told), watched)]
+        engines += _ram_caches(cards)
         return [Condition("redis", "", False, "Redis works again."), *engines, waits]
 
     def _waits(self, limit: float, cards: list[EngineCard]) -> Condition:
@@ -127,7 +128,7 @@ class AlertWatch:
             for ticket in snapshot["tickets"].values()
             if ticket["pool"] in serving
             and ticket["lane"] == "main"
-            and not ticket.keys() & {"engine", "served"}
+            and not ticket.keys() & {"engine", "earlier"}
             and ticket.get("waited_for") != "own_limit"
         ]
         seconds, model = max(waits, default=(0, ""))
@@ -157,3 +158,12 @@ def _engines(cards: list[EngineCard]) -> Iterator[Condition]:
             yield Condition("engine", name, True, f"The engine {name} is down. {why}")
         elif any(card.serving for card in own):
             yield Condition("engine", name, False, f"The engine {name} is up again.")
+
+
+def _ram_caches(cards: list[EngineCard]) -> Iterator[Condition]:
+    for card in cards:
+        if card.launch and card.serving:
+            name, failure = f"The engine {card.name}", card.ram_failure
+            trouble = f"{name} runs without its cache in RAM, so agents are slower. {failure}"
+            text = trouble if failure else f"{name} has no trouble with its cache in RAM now."
+            yield Condition("ram_cache", card.name, bool(failure), text, 0)

@@ -4,9 +4,9 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from llm_server.policy.costs import AUDIO_TOKENS_PER_SECOND, service
+from llm_server.policy.costs import USUAL_REPLY
 from llm_server.protocol.events import Usage
-from llm_server.store.queue import Ending, Settlement
+from llm_server.store.queue import Allowance, Ending, Settlement, TicketSpec
 
 
 @dataclass(slots=True)
@@ -51,9 +51,25 @@ def bill(
         completion,
         cached,
         charged=0 if idle_lane else tokens,
-        service=service(counted_prompt + AUDIO_TOKENS_PER_SECOND * audio, completion),
         audio_seconds=audio,
         idle_tokens=tokens if idle_lane else 0,
         prompt_was_read=prompt_was_read,
         cached_is_known=cached_is_known,
     )
+
+
+def estimate_left(
+    at_admission: Allowance, spec: TicketSpec, settlement: Settlement, seconds_since: float
+) -> Allowance:
+    """Estimates what is left of the limits without asking Redis.
+
+    It takes the figures from admission, and replaces the reservation with the real charge.
+    """
+    left = {}
+    for name, (limit, remaining, reset) in at_admission.items():
+        if name in ("tokens", "day", "week", "month"):
+            output = min(spec.output, USUAL_REPLY) if name == "tokens" else spec.output
+            reserved = spec.prompt + output * spec.sequences if spec.lane == "main" else 0
+            remaining = min(limit, max(0, remaining + reserved - settlement.charged))
+        left[name] = (limit, remaining, max(0, reset - round(seconds_since * 1000)))
+    return left

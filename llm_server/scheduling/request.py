@@ -25,7 +25,7 @@ from llm_server.protocol.events import Delta, Usage, join_choices
 from llm_server.protocol.job import Job
 from llm_server.protocol.receipt import Receipt
 from llm_server.scheduling.batches import Batches
-from llm_server.scheduling.billing import EngineCall, bill
+from llm_server.scheduling.billing import EngineCall, bill, estimate_left
 from llm_server.scheduling.deadline import WaitDeadline
 from llm_server.scheduling.host import Host
 from llm_server.scheduling.refusals import not_loaded
@@ -110,9 +110,8 @@ class QueuedRequest:
             ticket.spec.stoppable = True
         tickets.live[ticket.spec.id] = ticket
         try:
-            admission = tickets.queue.admit(
-                ticket.spec, settings.max_size, max_wait, network, strict, over_quota
-            )
+            options = max_wait, network, strict, over_quota, settings.cached_token_weight
+            admission = tickets.queue.admit(ticket.spec, settings.max_size, *options)
             ticket.admitted = not admission.stale and not admission.refused
         finally:
             if not ticket.admitted:
@@ -120,7 +119,7 @@ class QueuedRequest:
         if ticket.admitted:
             self._admission, job = admission, self._batches.job
             spec = ticket.spec
-            spec.lane, spec.output, spec.chat = admission.lane, admission.output, admission.chat
+            spec.lane, spec.prompt, spec.output = admission.lane, admission.prompt, admission.output
             if admission.output < job.max_tokens:
                 least = min(job.min_tokens, admission.output)
                 self._batches.job = replace(job, max_tokens=admission.output, min_tokens=least)
@@ -207,7 +206,8 @@ class QueuedRequest:
             audio_seconds=settlement.audio_seconds or None,
         )
         left = self._tickets.settle(self._ticket, settlement, self.receipt.encode())
-        return left or self._left_after(settlement, now)
+        spec, passed = self._ticket.spec, now - self._timing.arrived
+        return left or estimate_left(self._admission.left or {}, spec, settlement, passed)
 
     def settle_quietly(self, settlement: Settlement) -> None:
         """Settles the request without storing a receipt.
@@ -286,7 +286,7 @@ class QueuedRequest:
         stream = job.stream or (self._can_stream and wants_stream)
         if stream == job.stream and grant.priority is None:
             return job
-        return replace(job, stream=stream, priority=grant.priority)
+        return replace(job, stream=stream, priority=grant.priority, skips_ram=grant.skips_ram)
 
     def _begin_call(self, job: Job, grant: Grant) -> tuple[list[Delta], set[int]]:
         """Returns an empty list for the call's pieces, and the choices that are yet to begin."""
@@ -333,8 +333,8 @@ class QueuedRequest:
             return True
         self._retries.start_over()
         self._timing.end_call(time.monotonic(), next_batch=True)
-        served = self._bill("done", self._finished).service
-        self._tickets.requeue(self._ticket, NextBatch(served, batches.parts, batches.size))
+        counts = self._bill("done", self._finished)
+        self._tickets.requeue(self._ticket, NextBatch(counts, batches.parts, batches.size))
         return False
 
     def _retry(self, error: ApiError | EngineFaultError, job: Job) -> Job | None:
@@ -398,17 +398,3 @@ class QueuedRequest:
     def _bill(self, end: Ending, calls: list[EngineCall]) -> Settlement:
         spec, weight = self._ticket.spec, self._host.config.queue.cached_token_weight
         return bill(spec.id, end, calls, weight, spec.lane == "idle")
-
-    def _left_after(self, settlement: Settlement, now: float) -> Allowance:
-        """Estimates what is left of the limits without asking Redis.
-
-        It takes the figures from admission, and replaces the reservation with the real charge.
-        """
-        spec, left = self._ticket.spec, {}
-        reserved = spec.prompt + spec.output * spec.sequences if spec.lane == "main" else 0
-        passed = round((now - self._timing.arrived) * 1000)
-        for name, (limit, remaining, reset) in (self._admission.left or {}).items():
-            if name in ("tokens", "day", "week", "month"):
-                remaining = min(limit, max(0, remaining + reserved - settlement.charged))
-            left[name] = (limit, remaining, max(0, reset - passed))
-        return left

@@ -149,14 +149,10 @@ Record = TypeVar("Record", User, Key, Invite)
 
 
 def encode_record(record: User | Key | Invite) -> bytes:
-    """Encodes a record as JSON for Redis.
-
-    Keyword-only fields were added in later releases. They are left out while they are empty, so
-    that a host on an earlier release can still read the record.
-    """
+    """Encodes a record as JSON for Redis. Empty keyword-only fields are left out."""
     newer = {one.name for one in fields(record) if one.kw_only}
     stored = {name: one for name, one in vars(record).items() if one or name not in newer}
-    if "first_name" in stored:  # such a host takes the id from `name`
+    if "first_name" in stored:  # the stored `name` is always the one that the id was made from
         stored["name"], stored["new_name"] = stored.pop("first_name"), stored["name"]
     return orjson.dumps(stored)
 

@@ -116,10 +116,7 @@ class Ledger:
         return ((name, next(hashes) + next(hashes)) for name in names)
 
     def usage_keys(self, name: str) -> tuple[str, str]:
-        """The Redis keys of the plain and the detailed usage hash for "DAY:USER".
-
-        Hosts on earlier releases know only the plain one.
-        """
+        """The Redis keys of the plain and the detailed usage hash for "DAY:USER"."""
         return f"{self._prefix}usage:{name}", f"{self._prefix}usage_details:{name}"
 
     def prune_usage(self, keep_days: int) -> None:

@@ -12,6 +12,10 @@ from llm_server.store.core import Store, without_none
 
 HEARTBEAT_SECONDS = 1.0
 LEASE_SECONDS = 6.0
+OTHER_QUEUE = (
+    "A release with another version of the queue is running on this Redis. "
+    "Stop it on every host, and then start this one."
+)
 
 Allowance = Mapping[
     str, Sequence[int]
@@ -47,7 +51,6 @@ class TicketSpec:
     weight: float = 1
     lane: str = "main"
     only: Sequence[str] | None = None  # engine ids, where not all of the pool's engines serve it
-    affinity: str | None = None  # not used: `prefix_hashes` show which conversation it continues
     attempt: int = 0  # goes up each time it returns to the line
     size: int | None = None  # the likely tokens of its largest next part
     exact_size: bool | None = None
@@ -55,7 +58,6 @@ class TicketSpec:
     parts: int = 1  # the prompts of a list that its next batch may hold
     counts_as_one: bool | None = None  # against `concurrent`, however many parts run at a time
     least_output: int | None = None
-    chat: bool | None = None  # as admission found
     scopes: Sequence[Scope] | None = None
     person: str | None = None  # the id of its person scope, if a front end named a person
     stoppable: bool | None = None  # its client gets nothing before the end, so it can start anew
@@ -64,13 +66,7 @@ class TicketSpec:
     details: str | None = None  # what its usage is booked under; see store/ledger.py
 
     def as_stored(self) -> Json:
-        """Two fields are stored under their first names, which hosts of earlier releases read."""
-        stored = without_none(vars(self))
-        if "prefix_hashes" in stored:
-            stored["marks"] = stored.pop("prefix_hashes")
-        if "counts_as_one" in stored:
-            stored["packs"] = stored.pop("counts_as_one")
-        return stored
+        return without_none(vars(self))
 
 
 @dataclass(slots=True)
@@ -91,12 +87,12 @@ class Admission:
 
     stale: bool = False  # the caller's account has changed, so the request must be judged again
     refused: Refusal | None = None
+    prompt: int = 0  # the tokens that are reserved for it, which are fewer if it is cached
     output: int = 0
     lane: str = "main"
     forecast: float | None = None  # seconds; None if it did not have to wait
     token_rate: float = 0
     left: Allowance | None = None
-    chat: bool | None = None
 
 
 class Grant(msgspec.Struct, frozen=True):
@@ -110,21 +106,13 @@ class Grant(msgspec.Struct, frozen=True):
     cached: int = 0  # the prompt tokens that the engine should have in its cache
     waited_for: str | None = None
     paced: bool = False  # the engine has a pacer
+    skips_ram: bool = False  # its prompt will not return, so the cache in RAM is not to keep it
 
     @classmethod
     def parse(cls, text: str) -> "Grant":
         attempt, engine, *details = text.split(" ", 2)
         fields = orjson.loads(details[0]) if details else {}
         return msgspec.convert({**fields, "attempt": int(attempt), "engine": engine}, cls)
-
-
-@dataclass(frozen=True, slots=True)
-class NextBatch:
-    """What is left of a list after one of its batches."""
-
-    served: float  # the service of all its batches so far
-    parts: int
-    size: int
 
 
 @dataclass(slots=True)
@@ -137,14 +125,21 @@ class Settlement:
     completion: int = 0
     cached: int = 0
     charged: int = 0  # against the main lane's limits
-    service: float = 0  # in fair order
     idle_tokens: int = 0  # against the idle lane's
     prompt_was_read: bool = False  # so `prompt` is the engine's count, and is in its cache
     cached_is_known: bool = False
-    speed: float = 0  # not used
     audio_seconds: int = 0
     once: tuple[str, int] | Literal[False] = False  # a batch and its line, which pays only once
     unawaited: bool = False  # nobody waits for the answer, so it need not say what is left
+
+
+@dataclass(frozen=True, slots=True)
+class NextBatch:
+    """What is left of a list after one of its batches."""
+
+    counts: Settlement  # of all its batches so far
+    parts: int
+    size: int
 
 
 class Queue:
@@ -175,6 +170,7 @@ class Queue:
         network: str | None = None,
         strict: bool = False,
         over_quota: str = "reject",
+        cached_weight: float = 1,
     ) -> Admission:
         arguments = {
             "ticket": ticket.as_stored(),
@@ -183,6 +179,7 @@ class Queue:
             "network": network,
             "strict": strict,
             "over_quota": over_quota,
+            "cached_weight": cached_weight,
         }
         result = self.run("admit", without_none(arguments))
         if "refused" in result:
@@ -219,6 +216,10 @@ class Queue:
         It does not wait for the answer, which would delay the client's first token.
         """
         self._start("first_token", {"id": ticket_id, "attempt": attempt, "prompt": prompt_tokens})
+
+    def take_over(self) -> bool:
+        """Drops what another version of the queue has left. False if that one is still in use."""
+        return bool(self.run("take_over", {})["ours"])
 
     def dispatch(self) -> None:
         self.run("dispatch", {})

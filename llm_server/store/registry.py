@@ -8,6 +8,7 @@ import msgspec
 import orjson
 
 from llm_server.policy.catalog import Model
+from llm_server.policy.costs import Prices
 from llm_server.policy.engine_card import CacheLayout, EngineCard
 from llm_server.policy.launch_status import LaunchStatus
 from llm_server.policy.quirks import Quirk
@@ -16,16 +17,14 @@ from llm_server.protocol.events import Json
 from llm_server.store.core import without_none
 from llm_server.store.queue import LEASE_SECONDS, Queue
 
-_READ_BY_SCRIPTS = ("id", "name", "pool", "slots", "reserved", "up")
-# An earlier release does not publish these.
-_NEWER = ("kv_tokens", "long_prompts", "layout", "idle_slots")
-_KEPT_IN_CARD = ("kind", "models", "task", "stalled")
-_KEPT_IF_SET = (
-    "unsupported_fields",
-    "worker_renders",
-    "pacer",
-    "optional",
-)  # the first release has none
+_READ_BY_SCRIPTS = (
+    *("id", "name", "pool", "up", "slots", "reserved", "idle_slots", "long_prompts"),
+    *("kv_tokens", "ram_tokens", "layout", "prices"),
+)
+_KEPT_IN_CARD = (
+    *("kind", "models", "task", "stalled"),
+    *("unsupported_fields", "worker_renders", "pacer", "optional"),
+)
 
 
 @dataclass(frozen=True)
@@ -67,11 +66,10 @@ class Registry:
         self._queue = queue
 
     def publish(self, card: EngineCard) -> None:
-        record = {name: getattr(card, name) for name in _READ_BY_SCRIPTS}
-        record |= without_none({name: getattr(card, name) for name in _NEWER})
+        record = without_none({name: getattr(card, name) for name in _READ_BY_SCRIPTS})
         record |= {"paced": True} if card.pacer == "on" else {}
-        kept = [*_KEPT_IN_CARD, *(name for name in _KEPT_IF_SET if getattr(card, name))]
-        record["card"] = orjson.dumps({name: getattr(card, name) for name in kept}).decode()
+        kept = {name: getattr(card, name) for name in _KEPT_IN_CARD}
+        record["card"] = orjson.dumps(kept).decode()
         self._queue.run("publish_engine", {**record, "lease": LEASE_SECONDS * 1000})
 
     def unpublish(self, engine_id: str, forget: bool = False) -> None:
@@ -113,7 +111,9 @@ class Registry:
         cards = []
         for record in result["engines"].values():
             hold = orjson.loads(record["hold"]) if record["hold"] else {}
-            told = pick(orjson.loads(record["card"]), *_KEPT_IN_CARD, *_KEPT_IF_SET)
+            told = orjson.loads(record["card"])
+            told["unsupported_fields"] = tuple(told["unsupported_fields"])
+            record["prices"] = Prices(**record["prices"]) if "prices" in record else None
             record["layout"] = CacheLayout(**record["layout"]) if "layout" in record else None
             if record["launch"]:
                 launch = msgspec.json.decode(record["launch"], type=LaunchStatus)
@@ -123,8 +123,7 @@ class Registry:
                     told |= {"models": dict.fromkeys(launch.models), "unheard": True}
             cards.append(
                 EngineCard(
-                    **{name: record[name] for name in _READ_BY_SCRIPTS},
-                    **pick(record, *_NEWER),
+                    **pick(record, *_READ_BY_SCRIPTS),
                     **told,
                     workers=sorted(record["workers"]),
                     healthy=sorted(worker for worker, up in record["workers"].items() if up),

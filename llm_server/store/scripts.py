@@ -40,5 +40,11 @@ def _required_by(text: str) -> list[str]:
 @cache
 def _module(name: str) -> str:
     if name == "costs":
-        return f"return {{{', '.join(f'{key} = {value}' for key, value in FOR_SCRIPTS.items())}}}\n"
+        return f"return {_as_lua(FOR_SCRIPTS)}\n"
     return (_LUA / "shared" / f"{name}.lua").read_text()
+
+
+def _as_lua(value: object) -> str:
+    if not isinstance(value, dict):
+        return str(value)
+    return "{" + ", ".join(f"{key} = {_as_lua(one)}" for key, one in value.items()) + "}"

@@ -22,7 +22,6 @@ from llm_server.telemetry.log import set_up_logging
 from llm_server.web.inference.batch_routes import batch_routes
 from llm_server.web.inference.job_handler import answer_job
 from llm_server.web.inference.routes import api_routes, job_view
-from llm_server.web.server.lean_flask import LeanFlask
 from llm_server.web.server.middleware import RequestMiddleware, context_of
 from llm_server.web.server.responses import error_response
 from llm_server.web.server.service import Service
@@ -51,7 +50,7 @@ def _started_app() -> Flask:
     set_up_logging()
     process = Process(source_from_environment())
     service = Service(process)
-    app = LeanFlask("llm_server.web.site")
+    app = Flask("llm_server.web.site")
     for routes in (api_routes, batch_routes, account_routes, page_routes):
         blueprint = routes(service)
         blueprint.before_request(_note_route)

@@ -48,9 +48,6 @@ def on_starting(server: Any) -> None:
 def post_worker_init(worker: Any) -> None:
     import gevent
 
-    from llm_server.web.server.lean_gunicorn import make_lean
-
-    make_lean(worker)
     requests = StopRequests(lambda: setattr(worker, "alive", False))
 
     def drain_when_told() -> None:

@@ -107,10 +107,3 @@ def test_a_person_at_their_own_limit_holds_up_no_other(make_queue):
     assert not spend(queue, "front", 100, **person("bob", tokens_per_day=100))
     assert spend(queue, "front", 100, **person("bob", tokens_per_day=100)).scope == "person"
     assert not spend(queue, "front", 100, **person("cai", tokens_per_day=100))
-
-
-def test_each_person_of_a_front_end_chats_by_their_own_use(make_queue):
-    queue = make_queue(slots=64, kv_tokens=200_000)
-    flood = [queue.ask("front", **person("flood"))[1].chat for _ in range(6)]
-    people = [queue.ask("front", **person(name))[1].chat for name in range(20)]
-    assert not flood[-1] and all(people)

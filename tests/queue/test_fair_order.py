@@ -2,14 +2,15 @@ from collections import Counter
 
 import pytest
 
-from llm_server.policy import costs
+from llm_server.policy.costs import FIXED_PRICES
 from llm_server.policy.prompt_size import prefix_hashes
+from tests.queue.helpers import make_heavy
 
 
 def service(tickets):
     totals = Counter()
     for ticket in tickets:
-        totals[ticket.user] += costs.service(ticket.prompt, ticket.output)
+        totals[ticket.user] += FIXED_PRICES.seconds(ticket.prompt, 0, ticket.output)
     return totals
 
 
@@ -17,7 +18,7 @@ def test_users_get_equal_service_whatever_their_sizes_and_keys(make_queue):
     queue = make_queue()
     for key in "abc":
         queue.add("small", 200, key=key)
-    queue.add("large", 50, prompt=300, output=100)
+    queue.add("large", 70, prompt=300, output=100)
     totals = service(queue.serve(440))
     assert totals["small"] == pytest.approx(totals["large"], rel=0.05)
 
@@ -147,7 +148,7 @@ def test_a_list_takes_what_is_free_and_then_goes_to_the_back(make_queue):
     (listed,) = queue.add("script", parts=20)
     assert queue.grants[listed].parts == 3
     others = [queue.add(user)[0] for user in ("ann", "bob")]
-    queue.next_batch(listed, 17, served=150)
+    queue.next_batch(listed, 17, prompt=30, completion=60)
     assert set(others) < set(queue.running) and queue.grants[listed].parts == 1
 
 
@@ -188,6 +189,7 @@ def test_a_newcomer_does_not_wait_behind_chat_that_may_not_use_the_reserve(make_
 
 def test_freed_slots_are_saved_for_a_wide_ticket_but_for_those_that_it_leaves(make_queue):
     queue = make_queue(slots=7, reserved=1)
+    make_heavy(queue, "flood", "wide")
     earlier = queue.add("flood", 20)[:6]
     (wide,) = queue.add("wide", width=5)
     for ticket in earlier[:5]:
@@ -207,8 +209,8 @@ def test_a_conversation_returns_to_its_engine_while_that_has_room(make_queue):
 
 
 def turns_before(queue, user):
-    """How many of the flood's tickets start before one of this user's that is not chat."""
-    (ticket,) = queue.add(user, prompt=20_000)
+    """How many of the flood's tickets start before one of this user's that is not light."""
+    (ticket,) = queue.add(user, prompt=70_000)
     for turns in range(30):
         if ticket in queue.running:
             return turns
@@ -234,7 +236,7 @@ def test_a_front_ends_people_share_by_tokens_not_by_requests(make_queue):
         ask(name)
     for _ in range(600):
         (ticket,) = queue.serve(1)
-        served[name := ticket.person[7:]] += costs.service(ticket.prompt, ticket.output)
+        served[name := ticket.person[7:]] += FIXED_PRICES.seconds(ticket.prompt, 0, ticket.output)
         ask(name)
     assert list(served.values()) == pytest.approx([served["small"]] * 3, rel=0.1)
 

@@ -5,8 +5,7 @@ from collections import Counter
 
 import pytest
 
-from llm_server.policy.costs import service
-from tests.support.queue_model import Member, Model
+from tests.support.queue_model import Member, Model, service
 
 SECONDS, WINDOW = 180, 120
 ENGINES = {
@@ -58,10 +57,11 @@ class Checks:
         return [name for name in self.queue.running if self.queue.tickets[name].lane == lane]
 
     def chat_starts_at_once(self, name):
-        """Guarantee 2: a person waits only if other chat has taken the reserve."""
+        """Guarantee 2: a person waits only if other light work has taken the reserve."""
+        records = self.queue.queue.snapshot(10_000)["tickets"] if name.startswith("person") else {}
         tickets = self.queue.tickets
-        if name.startswith("person") and tickets[name].chat:
-            others = [one for one in tickets.values() if one.chat and one.id != name]
+        if records.get(name, {}).get("light"):
+            others = [tickets[one] for one in records.keys() - {name} if "is_short" in records[one]]
             memory = sum(one.prompt + 256 for one in [*others, tickets[name]])
             if len(others) < self.engine["reserved"] and memory <= 35_000 / 8:
                 self.chats_checked += 1
@@ -74,7 +74,7 @@ class Checks:
         if any(one.lane == "main" for one in may_start):  # guarantee 5
             assert self.running("main")
             if self.running("idle") and not self.engine.get("pacer"):
-                assert self.queue.pool["shortage"] == "prompt_lane"
+                assert self.queue.pool["shortage"] == "prompt_lane" or self.queue.pool["evicted"]
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -134,7 +134,7 @@ def test_people_who_chat_back_to_back_leave_a_script_its_share(make_queue):
 @pytest.mark.parametrize("engine", ENGINES)
 def test_a_front_end_that_names_a_new_person_each_time_has_one_users_share(make_queue, engine):
     members = [Member("webui", 300, 80, 80, new_person_each_time=True), Member("ann", 300, 80, 80)]
-    model = Model(make_queue(**ENGINES[engine]), members, random.Random(1)).run(30)
+    model = Model(make_queue(**ENGINES[engine]), members, random.Random(1)).run(60)
     assert model.replies["ann"] >= 0.35 * model.replies.total()
 
 
@@ -179,3 +179,14 @@ def test_a_grant_takes_as_many_commands_however_many_wait(make_queue, crowd):
         queue.publish("two", 1000 * (crowd == "users at their limit") + 1)
         counts.append(commands_for_a_grant(queue, crowd, count))
     assert counts[1] <= 1.1 * counts[0]
+
+
+@pytest.mark.parametrize("ram_tokens", [None, 200_000])
+def test_conversations_that_outgrow_the_cache_take_turns_and_get_more_done(make_queue, ram_tokens):
+    """Guarantee 7."""
+    queue = make_queue(**ENGINES["large cache, paced"], ram_tokens=ram_tokens)
+    agents = [Member(f"agent{one}", 25_000, 80, pause=3, continues=True) for one in range(12)]
+    model = Model(queue, agents, random.Random(1)).run(400)
+    all_read_anew = 400 / service(25_000, 0)
+    assert model.replies.total() > 2 * all_read_anew
+    assert all(model.replies[one.user] > 2 and model.longest_wait(one.user) < 330 for one in agents)

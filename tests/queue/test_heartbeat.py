@@ -5,6 +5,7 @@ from contextlib import closing
 import pytest
 
 from llm_server.engines.control import Cancellation
+from llm_server.policy.costs import FIXED_PRICES
 from llm_server.scheduling.tickets import Ticket, Tickets
 from llm_server.store.connection import StoreUnavailableError
 from llm_server.store.core import Store
@@ -17,7 +18,7 @@ def test_a_heartbeat_charges_a_reply_that_runs_long(make_queue):
     queue = make_queue()
     (ticket,) = queue.add("ann", output=9000)
     queue.queue.heartbeat({ticket: 3000})
-    assert queue.record(ticket)["service"] == 10 + 6000
+    assert queue.record(ticket)["service"] == pytest.approx(FIXED_PRICES.seconds(10, 0, 3000))
 
 
 def test_after_redis_was_away_nobody_is_reaped_at_once(make_queue):
@@ -54,7 +55,8 @@ def test_the_token_rate_is_learned_and_bounded(make_queue):
 @pytest.mark.parametrize(("output", "in_advance"), [(20, 20), (4000, 256)])
 def test_a_grant_charges_the_start_of_the_reply_in_advance(make_queue, output, in_advance):
     queue = make_queue()
-    assert queue.record(queue.add("ann", output=output)[0])["service"] == 10 + 2 * in_advance
+    charged = queue.record(queue.add("ann", output=output)[0])["service"]
+    assert charged == pytest.approx(FIXED_PRICES.seconds(10, 0, in_advance))
 
 
 @pytest.fixture

@@ -1,17 +1,13 @@
 """Random histories against a model that only keeps lists."""
 
-import json
-import lzma
 import random
 
 import pytest
 
 from llm_server.policy.prompt_size import prefix_hashes
 from tests.support.processes import leaks
-from tests.support.spec import DATA
 
 SLOTS, RESERVED, CACHE = 5, 1, 24_000
-LAST_RELEASE = json.loads(lzma.decompress((DATA / "scripts-cb225fe.json.xz").read_bytes()))
 LIMITS = {
     "ann": {},
     "bob": {"concurrent": 2, "queued": 4},
@@ -21,9 +17,9 @@ LIMITS = {
 
 
 class History:
-    def __init__(self, queue, seed, scripts=None):
-        self.queue, self.random, self.scripts = queue, random.Random(seed), scripts
-        self.processes = [queue.queue, queue.process(scripts)]
+    def __init__(self, queue, seed):
+        self.queue, self.random = queue, random.Random(seed)
+        self.processes = [queue.queue, queue.process()]
         self.owner, self.admitted_at, self.paid = {}, {}, dict.fromkeys(LIMITS, 0)
         self.reserved, self.virtual_time, self.up = {}, 0, {"one": True, "two": True}
 
@@ -78,7 +74,7 @@ class History:
         for ticket in [one for one, owner in self.owner.items() if owner is self.processes[1]]:
             del self.owner[ticket], self.queue.tickets[ticket], self.admitted_at[ticket]
             self.queue.running.pop(ticket, None)
-        self.processes[1] = self.queue.process(self.scripts)
+        self.processes[1] = self.queue.process()
         for _ in range(9):
             self.tick()
 
@@ -134,9 +130,12 @@ class History:
         assert engine["memory"] == sum(record.get("memory", 0) for record in records) <= CACHE
         for kind in ("long_lanes", "short_lanes"):
             lanes = [one["prompt_lanes"] for one in records if one.get("lane_kind") == kind]
-            assert engine[kind] == sum(lanes) <= (6 if self.scripts else 4)
+            assert engine[kind] == sum(lanes) <= 4
         if "kv_tokens" in engine:
-            assert engine["heavy"] == sum(not record.get("chat") for record in records)
+            assert engine["large"] == sum(not record.get("is_short") for record in records)
+            assert engine["turn_memory"] == sum(
+                one["memory"] for one in records if "returns" in one
+            )
             assert all(one["memory"] >= one["size"] * one["batch"] for one in records)
 
     def check_meters(self, user, limits, slots):
@@ -152,9 +151,8 @@ class History:
 @pytest.mark.parametrize("seed", range(4))
 @pytest.mark.parametrize("cache", [None, CACHE])
 def test_resources_lines_and_meters_always_match_the_tickets(make_queue, shared_redis, seed, cache):
-    """With odd seeds, one of the two processes runs the last release, as during an upgrade."""
     queue = make_queue(slots=SLOTS, reserved=RESERVED, engines=("one", "two"), kv_tokens=cache)
-    history = History(queue, seed, LAST_RELEASE if seed % 2 else None)
+    history = History(queue, seed)
     steps = {"arrive": 45, "leave": 32, "tick": 14, "flip_engine": 4, "retry": 4, "crash": 1}
     steps |= {"read_a_prompt": 15, "end_a_batch": 8}
     for step in history.random.choices(list(steps), steps.values(), k=400):
@@ -164,37 +162,3 @@ def test_resources_lines_and_meters_always_match_the_tickets(make_queue, shared_
     for ticket in list(queue.tickets):
         queue.end(ticket, "failed", via=history.owner[ticket])
     assert leaks(shared_redis.client, queue.prefix) == []
-
-
-def test_users_whom_the_last_release_has_ranked_keep_their_turn(make_queue):
-    queue = make_queue(slots=1, kv_tokens=CACHE)
-    old = queue.process(LAST_RELEASE)
-    for ticket in queue.add("first", 2, via=old, prompt=17_000):
-        queue.end(ticket, via=old)
-    queue.advance(86400)
-    queue.add("new", 20, prompt=17_000)
-    (waiting,) = queue.add("old", via=old, prompt=17_000)
-    queue.process().heartbeat({})
-    queue.serve(1)
-    assert queue.record(waiting).get("engine") == "one"
-
-
-def test_a_ticket_is_released_although_the_last_release_ended_the_one_that_held_it(make_queue):
-    queue = make_queue(slots=2)
-    holder, held = queue.add("webui", 2, **queue.person("ann", concurrent=1))
-    queue.add("webui", 30, **queue.person("bob"))
-    queue.end(holder, via=queue.process(LAST_RELEASE))
-    for _ in range(30):
-        queue.advance(1)
-        queue.beat()
-    queue.serve(2)
-    assert held in queue.granted
-
-
-def test_the_last_release_finds_nobody_in_its_fresh_set_who_has_nothing_waiting(make_queue):
-    queue = make_queue(slots=1)
-    queue.add("other")
-    (ticket,) = queue.add("ann", via=queue.process(LAST_RELEASE))
-    assert queue.redis.client.exists(fresh := f"{queue.prefix}fresh:main:m")
-    queue.end(ticket, "aborted")
-    assert not queue.redis.client.exists(fresh)

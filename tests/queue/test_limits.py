@@ -18,14 +18,21 @@ def test_there_is_no_double_burst_at_a_minutes_edge_and_the_wait_is_true(make_qu
     assert [bool(refused(queue, limits=limits)) for _ in range(4)] == [False, False, False, True]
 
 
-def test_tokens_are_reserved_lowered_to_fit_and_settled(make_queue):
+def test_a_minutes_tokens_are_reserved_and_settled_and_never_cut_a_reply(make_queue):
     queue, limits = make_queue(), {"tokens_per_minute": 1000}
     first, _ = queue.ask("ann", 100, 500, limits=limits)
-    assert queue.ask("ann", 100, 500, limits=limits)[1].output == 300
+    assert queue.ask("ann", 100, 500, limits=limits)[1].output == 500
     assert refused(queue, limits=limits) == ("minute_tokens_held", 1)
-    assert queue.end(first, completion=50)["tokens"][:2] == [1000, 450]
+    assert queue.end(first, completion=50)["tokens"][:2] == [1000, 250]
     queue.serve(1)
     assert refused(queue, prompt=500, limits=limits) == ("tokens_per_minute", 60)
+
+
+def test_the_minute_reserves_only_a_usual_reply_and_the_day_lowers_the_output(make_queue):
+    queue, limits = make_queue(), {"tokens_per_minute": 10_000, "tokens_per_day": 50_000}
+    admissions = [queue.ask("ann", 100, 32_000, limits=limits)[1] for _ in range(2)]
+    assert [one.output for one in admissions] == [32_000, 17_800]
+    assert admissions[1].left["tokens"][1] == 10_000 - 2 * 1100
 
 
 @pytest.mark.parametrize(
@@ -126,7 +133,7 @@ def test_an_idle_lane_that_is_switched_off_takes_nothing(make_queue):
 def test_a_keys_own_limit_holds_in_the_idle_lane(make_queue, limit, way):
     queue, key = make_queue(), {"key_limits": {limit: 100}, **way}
     ticket, admission = queue.ask("ann", 10, 10_000, **key)
-    assert admission.output == 90
+    assert admission.output == (90 if limit == "tokens_per_day" else 10_000)
     queue.end(ticket)
     assert refused(queue, **key)[0] == limit
 

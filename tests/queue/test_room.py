@@ -2,53 +2,9 @@
 
 import pytest
 
+from llm_server.policy.costs import FIXED_PRICES
 from llm_server.policy.engine_card import CacheLayout
-from llm_server.policy.prompt_size import prefix_hashes
-
-CACHE = 100_000
-
-
-@pytest.fixture
-def queue(make_queue):
-    return make_queue(slots=64, reserved=8, kv_tokens=CACHE)
-
-
-@pytest.fixture
-def paced(make_queue):
-    return make_queue(slots=64, reserved=8, kv_tokens=CACHE, pacer="on")
-
-
-def engine(queue):
-    return queue.pool["engines"]["one"]
-
-
-def talk(name, tokens):
-    """A prompt that starts as each shorter one of that name does."""
-    return {"prompt": tokens, "prefix_hashes": prefix_hashes(b"x" * 4 * tokens, name.encode())}
-
-
-def make_heavy(queue, *users):
-    for user in users:
-        for _ in range(6):
-            queue.end(queue.add(user, prompt=16_000)[0], "failed")
-
-
-def chats(queue, user="person"):
-    (ticket,) = queue.add(user, prompt=300)
-    assert queue.grants[ticket].priority == 0
-    queue.end(ticket)
-
-
-def read_all(queue):
-    while reading := [one for one in queue.running if "lane_kind" in queue.record(one)]:
-        queue.first_token(reading[0])
-
-
-def turn(queue, user, name, tokens, cached=0):
-    (ticket,) = queue.add(user, **talk(name, tokens))
-    queue.first_token(ticket)
-    queue.end(ticket, cached=cached)
-    return queue.grants[ticket]
+from tests.queue.helpers import CACHE, chats, engine, make_heavy, read_all, turn
 
 
 def test_heavy_users_fill_the_cache_but_for_the_room_of_chat(queue):
@@ -87,23 +43,6 @@ def test_a_heartbeat_frees_the_lane_of_a_lost_first_token(queue):
     assert second in queue.running
 
 
-@pytest.mark.parametrize("prompt", [5, 8000])
-def test_a_script_is_found_out_by_its_use_and_is_forgiven_in_time(queue, prompt):
-    priorities = []
-    for _ in range(70):
-        (ticket,) = queue.add("script", prompt=prompt)
-        priorities.append(queue.grants[ticket].priority)
-        queue.end(ticket)
-    assert (priorities[0], priorities[-1], queue.pool["chatting"]) == (0, 1, 0)
-    queue.advance(200)
-    chats(queue, "script")
-
-
-def test_one_huge_prompt_does_not_make_a_person_a_script(queue):
-    queue.end(queue.add("ann", prompt=90_000)[0])
-    chats(queue, "ann")
-
-
 def test_dense_text_is_believed_after_one_request(queue):
     (first,) = queue.add("script", prompt=400)
     queue.end(first, prompt=2000)
@@ -118,61 +57,8 @@ def test_the_first_token_corrects_the_memory(queue):
     assert engine(queue)["memory"] == 9020
 
 
-@pytest.fixture
-def full(queue):
-    """Two conversations fill the cache. `b` runs, `a` has just ended a turn, and `c` is cold."""
-    make_heavy(queue, "a", "b", "c")
-    (first,) = queue.add("a", **talk("a", 40_000))
-    queue.add("b", prompt=40_000)
-    read_all(queue)
-    (cold,) = queue.add("c", prompt=40_000)
-    queue.end(first, cached=0)
-    assert cold not in queue.running
-    return cold
-
-
-def test_a_warm_turn_passes_a_cold_one_and_costs_only_its_new_tokens(queue, full):
-    queue.advance(1)
-    (warm,) = queue.add("a", **talk("a", 41_000))
-    assert warm in queue.running and full not in queue.running
-    assert (queue.grants[warm].cached, queue.record(warm)["lane_kind"]) == (40_000, "short_lanes")
-
-
-def test_kept_memory_lapses(queue, full):
-    queue.advance(queue.wake_in)
-    queue.queue.dispatch()
-    assert full in queue.running
-
-
-def test_kept_memory_gives_way_before_the_engine_idles(queue):
-    make_heavy(queue, "a", "b")
-    turn(queue, "a", "a", 60_000)
-    assert engine(queue)["kept_memory"] > 60_000
-    assert queue.add("b", prompt=60_000)[0] in queue.running
-
-
-def test_a_prompt_that_only_starts_alike_is_not_warm(queue, full):
-    text = b"x" * 2000 + b"y" * 158_000
-    assert (
-        queue.add("a", prompt=40_000, prefix_hashes=prefix_hashes(text, b"a"))[0]
-        not in queue.running
-    )
-
-
-def test_a_user_whose_warm_turns_miss_the_cache_is_no_longer_believed(queue):
-    expected = [turn(queue, "a", "a", 20_000 + step, cached=0).cached for step in range(4)]
-    assert expected == [0, 20_000, 20_001, 0]
-
-
-def test_an_evicted_conversation_is_cold(queue):
-    turn(queue, "a", "a", 20_000)
-    queue.advance(10)
-    for name in "bcd":
-        turn(queue, "b", name, 40_000)
-    assert turn(queue, "a", "a", 21_000).cached == 0
-
-
 def test_a_lost_ticket_is_restored_with_its_memory_and_lane(queue):
+    make_heavy(queue, "ann")
     (ticket,) = queue.add("ann", prompt=20_000)
     before = engine(queue)
     queue.queue.heartbeat({})
@@ -188,25 +74,11 @@ def test_the_forecast_knows_that_memory_is_short(queue):
     assert (queue.pool["wait_seconds"], queue.pool["long_wait_seconds"] > 1) == (0, True)
 
 
-def test_a_conversation_outlives_its_engine(queue):
-    turn(queue, "a", "a", 5000)
-    queue.publish("two", 64)
-    queue.registry.unpublish("one", forget=True)
-    assert turn(queue, "a", "a", 6000).engine == "two"
-
-
 def test_a_large_chat_that_is_blocked_does_not_hold_up_a_small_one(queue):
     queue.add("script", prompt=90_000)
     (large,) = queue.add("greedy", output=4096, least_output=4096, width=2)
-    assert queue.record(large)["chat"] and large not in queue.running
+    assert queue.record(large)["light"] and large not in queue.running
     chats(queue)
-
-
-def test_replies_that_are_known_to_be_huge_are_not_chat(queue):
-    (first,) = queue.add("script", output=16_000)
-    queue.end(first)
-    queue.advance(600)
-    assert queue.grants[queue.add("script", output=16_000)[0]].priority == 1
 
 
 def test_heavy_replies_that_outgrow_the_cache_do_not_keep_chat_out(queue):
@@ -268,6 +140,7 @@ def test_beside_a_pacer_only_long_heavy_prompts_take_turns(make_queue, given, at
 
 
 def test_a_stuck_prompt_stops_counting_as_a_reader(queue):
+    make_heavy(queue, "script")
     (stuck,) = queue.add("script", prompt=20_000)
     readers = []
     for seconds in (29, 2):
@@ -277,52 +150,15 @@ def test_a_stuck_prompt_stops_counting_as_a_reader(queue):
     assert readers == [1, 0]
 
 
-@pytest.mark.parametrize(("pacer", "service"), [(None, 2 * 20 * 100), ("on", 10 + 2 * 5)])
+@pytest.mark.parametrize(
+    ("pacer", "service"), [(None, 100 / 4), ("on", FIXED_PRICES.seconds(10, 0, 5))]
+)
 def test_a_request_that_a_pacer_may_rest_is_not_charged_for_its_time(make_queue, pacer, service):
     queue = make_queue(kv_tokens=CACHE, pacer=pacer)
     (ticket,) = queue.add("ann", output=5)
     queue.advance(100)
     queue.queue.heartbeat({ticket: 1})
-    assert queue.record(ticket)["service"] == service
-
-
-def test_a_conversation_keeps_its_memory_for_one_stay(queue, full):
-    for seconds in range(1, 60):
-        queue.advance(1)
-        (warm,) = queue.add("a", **talk("a", 40_000 + seconds))
-        if full in queue.running:
-            break
-        queue.end(warm, cached=40_000)
-    assert seconds == 55 and warm not in queue.running
-
-
-def test_a_warm_turn_that_must_wait_keeps_its_memory_beyond_the_pause(queue, full):
-    (other,) = queue.add("a", prompt=100, limits={"concurrent": 1})
-    (warm,) = queue.add("a", **talk("a", 41_000), limits={"concurrent": 1})
-    queue.advance(10)
-    queue.end(other)
-    assert warm in queue.running and full not in queue.running
-
-
-@pytest.mark.parametrize(("fields", "tokens"), [({}, 2000), ({"lane": "idle"}, 20_000)])
-def test_nothing_is_kept_for_a_short_prompt_or_the_idle_lane(queue, fields, tokens):
-    queue.end(queue.add("a", **talk("a", tokens), **fields)[0])
-    assert engine(queue)["kept_memory"] == 0
-
-
-def test_nothing_is_kept_for_a_script_whose_prompts_never_go_on(queue):
-    kept = []
-    for name in "abcd":
-        turn(queue, "script", name, 5000)
-        kept.append(engine(queue)["kept_memory"] > 0)
-        queue.advance(5)
-    assert kept == [True, True, False, False]
-
-
-def test_only_so_many_conversations_are_kept(queue):
-    for number in range(40):
-        turn(queue, f"user{number}", str(number), 2100)
-    assert len(engine(queue)["kept"]) == 32
+    assert queue.record(ticket)["service"] == pytest.approx(service)
 
 
 def test_a_grant_names_what_the_ticket_waited_for_longest(queue):
@@ -336,17 +172,6 @@ def test_a_grant_names_what_the_ticket_waited_for_longest(queue):
     queue.advance(1)
     queue.first_token(reading)
     assert queue.grants[waiting].waited_for == "memory"
-
-
-def test_a_front_end_that_is_far_ahead_loses_chats_priority(paced):
-    make_heavy(paced, "member")
-    paced.add("member", 3, prompt=3000)
-    priorities = []
-    for number in range(30):
-        (ticket,) = paced.add("webui", prompt=3000, **paced.person(number))
-        priorities.append(paced.record(ticket).get("chat"))
-        paced.end(ticket)
-    assert priorities[0] and not priorities[-1]
 
 
 def test_others_start_beside_a_large_request_and_do_not_delay_it(paced):
@@ -364,8 +189,8 @@ def test_others_start_beside_a_large_request_and_do_not_delay_it(paced):
 
 
 def test_those_who_pass_the_first_hold_no_larger_share_than_it_needs(paced):
-    make_heavy(paced, "script", "small")
-    paced.end(paced.add("small", prompt=50_000)[0])
+    make_heavy(paced, "script", weight=100)
+    make_heavy(paced, "small", weight=0.01)
     documents = paced.add("script", 3, prompt=7980, weight=100)
     small = paced.add("small", 20, prompt=1980, weight=0.01)
     assert list(paced.running) == [*documents[:2], *small[:5]]  # one in fair order, and 8,000
@@ -429,19 +254,6 @@ def test_beside_a_pacer_the_idle_lane_has_more_slots_and_others_keep_theirs(
     assert len(queue.running.keys() & script) == 14
 
 
-def test_a_turn_takes_the_place_of_the_one_before_so_that_other_conversations_stay_known(queue):
-    turn(queue, "ann", "slow", 1000)
-    for step in range(20):
-        turn(queue, "ann", "quick", 1000 + 50 * step, cached=1000)
-    assert turn(queue, "ann", "slow", 1100).cached == 1000
-
-
-def test_a_prompt_continues_the_longest_turn_that_it_starts_with(queue):
-    for tokens in (9000, 3000):
-        turn(queue, "ann", "a", tokens)
-    assert turn(queue, "ann", "a", 10_000).cached == 9000
-
-
 def test_without_a_pacer_streams_in_the_idle_lane_take_half_of_the_memory(queue):
     queue.add("batch", 12, prompt=8980, lane="idle")
     read_all(queue)
@@ -449,6 +261,7 @@ def test_without_a_pacer_streams_in_the_idle_lane_take_half_of_the_memory(queue)
 
 
 def test_without_a_pacer_the_idle_lane_is_stopped_as_far_as_needed_and_uncharged(queue):
+    make_heavy(queue, "script")
     flex = queue.add("batch", 10, prompt=8980, lane="idle", stoppable=True)
     read_all(queue)
     (document,) = queue.add("script", prompt=20_000)
@@ -461,8 +274,10 @@ def test_without_a_pacer_the_idle_lane_is_stopped_as_far_as_needed_and_uncharged
 
 
 def test_the_idle_lane_is_not_stopped_where_that_would_not_help(queue):
-    flex = queue.add("batch", 5, prompt=100, lane="idle", stoppable=True)
+    make_heavy(queue, "script")
     chats(queue)
+    flex = queue.add("batch", 5, prompt=100, lane="idle", stoppable=True)
+    read_all(queue)
     reading, _ = queue.add("script", 2, prompt=20_000)
     queue.beat()
     assert list(queue.running) == [*flex, reading]
@@ -470,14 +285,6 @@ def test_the_idle_lane_is_not_stopped_where_that_would_not_help(queue):
 
 def test_a_stream_in_the_idle_lane_that_needs_over_half_starts_on_an_empty_engine(queue):
     assert queue.add("batch", prompt=60_000, lane="idle")[0] in queue.running
-
-
-def test_a_conversation_that_has_passed_the_first_keeps_no_memory(paced):
-    paced.add("ann", 2, prompt=30_000)
-    read_all(paced)
-    paced.add("bob", prompt=70_000)
-    turn(paced, "cai", "talk", 17_000)
-    assert engine(paced)["kept_memory"] == 0
 
 
 def test_heavy_work_and_long_chat_that_have_passed_do_not_crowd_out_short_chat(paced):
@@ -491,24 +298,13 @@ def test_heavy_work_and_long_chat_that_have_passed_do_not_crowd_out_short_chat(p
 
 
 def test_long_replies_that_have_passed_do_not_end_all_passing(paced):
-    make_heavy(paced, "script", "small")
+    make_heavy(paced, "script", weight=100)
+    make_heavy(paced, "small", weight=0.01)
     documents = paced.add("script", 9, prompt=7980, weight=100)
     small = paced.add("small", 20, prompt=1980, weight=0.01)
     paced.advance(61)
     paced.first_token(documents[0])
     assert sum(ticket in paced.running for ticket in small) == 9
-
-
-def test_a_turn_that_is_mostly_new_text_waits_in_fair_order(queue, full):
-    (longer,) = queue.add("a", **talk("a", 85_000))
-    queue.advance(4)
-    queue.queue.dispatch()
-    assert full in queue.running and longer not in queue.running
-
-
-@pytest.mark.parametrize(("fields", "is_chat"), [({"width": 4}, True), ({"width": 5}, None)])
-def test_many_choices_are_not_chat(queue, fields, is_chat):
-    assert queue.ask("ann", **fields)[1].chat == is_chat
 
 
 def test_a_chat_that_does_not_fit_hides_no_later_one_that_does(queue):
@@ -526,11 +322,6 @@ def test_a_chat_that_does_not_fit_hides_no_later_one_that_does(queue):
 def test_a_chat_is_counted_at_a_short_reply_until_it_outgrows_that(queue):
     queue.add("ann", prompt=300, output=900)
     assert engine(queue)["memory"] == 300 + 256
-
-
-def test_a_long_history_that_is_cached_counts_half_as_use(queue):
-    priorities = [turn(queue, "ann", "a", 9000 + at, cached=9000).priority for at in range(10)]
-    assert priorities == [0] * 10
 
 
 def test_a_hybrid_model_costs_a_fixed_amount_and_hits_the_cache_in_whole_blocks(make_queue):
@@ -566,12 +357,6 @@ def test_each_engine_has_its_own_first_in_fair_order(make_queue):
     for user in "bcdef":
         queue.add(user, only=["one"])
     assert queue.add("g", only=["two"])[0] in queue.running
-
-
-def test_only_so_many_of_a_users_conversations_are_remembered(queue):
-    for name in range(17):
-        turn(queue, "ann", str(name), 1000, cached=1000)
-    assert [turn(queue, "ann", name, 1100).cached for name in ("1", "0")] == [1000, 0]
 
 
 def test_a_line_of_a_batch_is_not_held_by_its_users_limit(queue):

@@ -60,8 +60,9 @@ def test_every_script_changes_nothing_the_second_time(make_queue, monkeypatch):
     queue.queue.heartbeat({first: 5, second: None, waiting: None})
     queue.queue.place(waiting)
     queue.queue.dispatch()
+    assert queue.queue.take_over()
     queue.queue.allowance("ann", "ann", {}, None)
-    queue.next_batch(first, 1, served=50)
+    queue.next_batch(first, 1, prompt=600)
     spec = queue.tickets[second]
     queue.end(second)
     queue.queue.restore(spec, "one")

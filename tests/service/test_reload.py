@@ -4,7 +4,6 @@ import shutil
 import signal
 import subprocess
 import sys
-import tarfile
 import threading
 import time
 
@@ -14,7 +13,6 @@ import requests
 from tests.support.client import CHAT, chat_body, read_until, script, streamed_text
 from tests.support.launched import engine_processes, launch
 from tests.support.processes import ROOT, alive, wait_for
-from tests.support.spec import DATA
 
 SOURCES = ("llm_server", "schemas", "config")
 
@@ -101,17 +99,18 @@ def test_a_reload_under_load_loses_nothing(stack, member, background, source):
 
 
 @pytest.mark.slow
-def test_a_reload_from_the_last_release_under_load(stack, member, background, tmp_path):
-    with tarfile.open(DATA / "release-cb225fe.tar.xz") as release:
-        release.extractall(source := tmp_path / "source", filter="data")
-
-    def upgrade():
-        for name in SOURCES:
-            shutil.rmtree(source / name)
-        change_every_layer(copy_source(source))
-
-    server = serve_from(stack, [sys.executable, source / "server.py"], shutdown_grace_seconds=1)
-    reload_under_load(server, member(server), background, upgrade)
+def test_another_version_of_the_queue_needs_a_restart_that_loses_no_usage(stack, member, source):
+    server = serve_from(stack, [sys.executable, source / "server.py"])
+    client = member(server)
+    assert client.chat().ok
+    replace(source / "llm_server/store/lua/shared/version.lua", "VERSION = '", "VERSION = '9")
+    refusal = server.cli("reload", check=False)
+    assert refusal.returncode == 1 and "Restart llm-server" in refusal.stderr
+    assert client.chat().ok
+    server.stop()
+    server.start()
+    assert client.chat().ok and client.usage()["today"]["requests"] == 3
+    server.stop()
 
 
 @pytest.mark.timeout(600)

@@ -2,9 +2,11 @@
 
 import json
 import shutil
+import tarfile
 
 import pytest
 
+from tests.support.batches import results, state
 from tests.support.client import Client
 from tests.support.processes import Redis, cli, wait_for
 from tests.support.spec import DATA
@@ -72,7 +74,7 @@ def test_usage_in_a_backup_is_checked_to_its_end_and_replaces_what_is_there(
     assert len(days) == 300 and before[0]["day"] not in days
 
 
-@pytest.mark.parametrize("release", ["format-1", "format-1-cb225fe"])
+@pytest.mark.parametrize("release", ["format-1", "format-1-cb225fe", "format-1-d34e588"])
 @pytest.mark.parametrize("ending", [".rdb", "-backup.json"])
 def test_data_of_format_1_opens_whole(stack, tmp_path, release, ending):
     shutil.copy(DATA / (source := release + ending), tmp_path)
@@ -90,6 +92,22 @@ def test_data_of_format_1_opens_whole(stack, tmp_path, release, ending):
         assert all(any(old.items() <= row.items() for row in found) for old in expected[name])
     assert Client(server.url, expected["working key"]).chat().ok
     assert server.admin("redeem", invite=expected["open invite"], user="new")["key"]
+
+
+def test_a_start_drops_the_tickets_of_another_queue_and_keeps_the_batches(stack, tmp_path):
+    shutil.copy(DATA / "format-1-d34e588.rdb", tmp_path / "dump.rdb")
+    redis = stack.enter_context(Redis(tmp_path, "--appendonly", "no"))
+    assert redis.client.hlen("llm:tickets") == 3
+    with tarfile.open(DATA / "format-1-d34e588-batches.tar") as files:
+        files.extractall(tmp_path / "data", filter="data")
+    expected = json.loads((DATA / "format-1-d34e588-expected.json").read_text())
+    config = {"redis": redis.url, "redis_prefix": "llm:", "data_dir": str(tmp_path / "data")}
+    server = stack.server(stack.engine(), **config, **expected["config"])
+    assert server.leaks() == []
+    assert Client(server.url, expected["key with open requests"]).chat().ok
+    owner = Client(server.url, expected["working key"])
+    output, errors = results(owner, state(owner, expected["batch"]))
+    assert (len(output), errors) == (3, [])
 
 
 def test_a_newer_format_is_left_alone(stack):

@@ -9,7 +9,7 @@ from llm_server.policy.engine_card import EngineCard
 from llm_server.protocol.events import Usage
 from llm_server.scheduling.billing import EngineCall, bill
 from llm_server.store.core import Store
-from llm_server.store.queue import Grant, NextBatch, Queue, Scope, TicketSpec
+from llm_server.store.queue import Grant, NextBatch, Queue, Scope, Settlement, TicketSpec
 from llm_server.store.registry import Registry
 
 NOON = 20000 * 86400 + 43200
@@ -41,6 +41,11 @@ class ClockedQueue:
         )
         self.registry.publish(card)
 
+    def publish_again(self, **changes):
+        self.capacity |= changes
+        for card in self.registry.read()[0]:
+            self.publish(card.id, card.slots, card.reserved, card.up)
+
     def advance(self, seconds):
         self.now += seconds
         clock = [int(self.now), round(self.now % 1 * 1e6)]
@@ -53,15 +58,12 @@ class ClockedQueue:
         fields = {"limits": {}, "key": user, "sequences": width * parts, **sizes, **fields}
         ticket = TicketSpec(identifier, user, version=None, model="m", pool="m", **fields)
         self.tickets[identifier] = ticket
-        admission = (via or self.queue).admit(ticket, **{"max_size": 10**6, **(options or {})})
+        options = {"max_size": 10**6, "cached_weight": 0.1, **(options or {})}
+        admission = (via or self.queue).admit(ticket, **options)
         if admission.refused:
             del self.tickets[identifier]
         else:
-            ticket.lane, ticket.output, ticket.chat = (
-                admission.lane,
-                admission.output,
-                admission.chat,
-            )
+            ticket.lane, ticket.output = admission.lane, admission.output
         return identifier, admission
 
     def person(self, name, **limits):
@@ -82,12 +84,16 @@ class ClockedQueue:
         arguments = {"id": identifier, "attempt": ticket.attempt, "prompt": prompt or ticket.size}
         (via or self.queue).run("first_token", arguments)
 
-    def next_batch(self, identifier, parts, served, via=None):
-        ticket = self.tickets[identifier]
+    def next_batch(self, identifier, parts, prompt, completion=0, via=None):
+        """`prompt` and `completion` are the tokens of all its batches so far."""
+        ticket, counts = (
+            self.tickets[identifier],
+            Settlement(identifier, "done", prompt, completion),
+        )
         ticket.attempt, ticket.parts = ticket.attempt + 1, parts
         del self.running[identifier]
         (via or self.queue).requeue(
-            identifier, ticket.attempt, NextBatch(served, parts, ticket.size)
+            identifier, ticket.attempt, NextBatch(counts, parts, ticket.size)
         )
 
     def end(self, identifier, end="done", completion=None, via=None, prompt=None, cached=None):

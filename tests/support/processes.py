@@ -227,21 +227,20 @@ local function check(name, record, counts)
     if (record[count] or 0) ~= 0 then found[#found + 1] = name .. ' ' .. count end
   end
 end
-for kind in ('tickets owned:* line:* ready:* held:* fresh:* chat:* job:*'):gmatch('%S+') do
+for kind in ('tickets owned:* line:* ready:* held:* light:* evicted:* job:*'):gmatch('%S+') do
   for _, key in ipairs(redis.call('KEYS', ARGV[1] .. kind)) do found[#found + 1] = key end
 end
 for _, key in ipairs(redis.call('KEYS', ARGV[1] .. 'state:*')) do
   local state = cmsgpack.unpack(redis.call('GET', key))
   check(key, state, 'running waiting held idle_running idle_waiting idle_held')
-  for name, lane in pairs(state.lanes) do check(key .. ' ' .. name, lane, 'live waiting') end
+  for _, lane in pairs(state.lanes) do check(key, lane, 'live waiting evicted') end
 end
 for _, packed in ipairs(redis.call('HVALS', ARGV[1] .. 'pools')) do
   local pool = cmsgpack.unpack(packed)
-  check(pool.name, pool, 'waiting idle_waiting')
+  check(pool.name, pool, 'waiting idle_waiting running turns evicted')
   for id, engine in pairs(pool.engines) do
-    check(id, engine, 'used idle_used memory idle_memory heavy growth')
+    check(id, engine, 'used idle_used memory idle_memory turn_memory large growth')
     check(id, engine, 'long_lanes short_lanes')
-    for _, kept in pairs(engine.kept or {}) do check(id, kept, 'waiter') end
   end
 end
 return found

@@ -4,12 +4,17 @@ import itertools
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
-from llm_server.policy.costs import service
+from llm_server.policy.costs import Prices
 from llm_server.policy.prompt_size import prefix_hashes
 
 TICK = 0.25
 READING_RATE, TOKEN_RATE = 8000, 40  # tokens a second: of all prompts together, and of each reply
 HEAVY_SHARE = 0.25  # of the reading, as the pacer gives it
+PRICES = Prices(read=1 / READING_RATE, pair=0, write=2 / READING_RATE, context=0)
+
+
+def service(prompt, output):
+    return PRICES.seconds(prompt, 0, output)
 
 
 @dataclass
@@ -43,6 +48,7 @@ class Model:
 
     def __init__(self, queue, members, chance, faults=0.0):
         self.queue, self.chance, self.faults, self.now = queue, chance, faults, 0.0
+        queue.publish_again(prices=PRICES)
         self.calls, self.waits, self.replies = {}, defaultdict(list), Counter()
         self.service = []  # for each second, by user
         self.on_admission = self.on_heartbeat = lambda *_: None
@@ -114,7 +120,7 @@ class Model:
         for call in calls:
             tokens = min(call.unread, budget)
             call.unread, budget = call.unread - tokens, budget - tokens
-            self.service[-1][call.member.user] += tokens
+            self.service[-1][call.member.user] += service(tokens, 0)
         return budget
 
     def _reply(self, name, call):

@@ -3,6 +3,7 @@
 import re
 
 _REMEDIES = {
+    r"Insufficient space in /dev/shm": "enlarge /dev/shm, which is `shm_size` in Docker",
     r"GatedRepoError|gated repo|Access to model .* is restricted": (
         "accept the model's licence on its hub page, and set HF_TOKEN in the environment"
     ),

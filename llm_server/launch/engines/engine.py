@@ -7,9 +7,8 @@ import secrets
 import shlex
 import shutil
 import socket
-import threading
 import time
-from collections.abc import Callable
+from collections.abc import Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import replace
@@ -22,15 +21,19 @@ from llm_server.config.settings import Config, Document, EngineSettings, Launch,
 from llm_server.fleet.monitor import engine_id
 from llm_server.launch.children import Child, ChildState, Janitor, LaunchError
 from llm_server.launch.engines.diagnosis import diagnose
+from llm_server.launch.engines.engine_ram import EngineRam, RamState
 from llm_server.launch.engines.families import ModelTraits
-from llm_server.launch.engines.guesses import PACER, most_sequences, to_give_up
+from llm_server.launch.engines.guesses import most_sequences, to_give_up
 from llm_server.launch.engines.installation import find_vllm
 from llm_server.launch.engines.lifecycle import SERVES, Event, after, first_phase
 from llm_server.launch.engines.pacing import METRICS_VARIABLE, pacer_environment
 from llm_server.launch.engines.petals_command import petals_command
+from llm_server.launch.engines.ram_cache import Claim
+from llm_server.launch.engines.ram_check import Verdict
+from llm_server.launch.engines.threads import in_a_thread
 from llm_server.launch.engines.vllm_command import VllmStart, adapter_sources, plan_start
 from llm_server.policy.engine_card import EngineCard
-from llm_server.policy.launch_status import Phase
+from llm_server.policy.launch_status import PACER, RAM_CACHE, Phase
 from llm_server.policy.validation import pick
 from llm_server.protocol.events import Json
 from llm_server.standalone.pacer.contract import SCHEDULER
@@ -42,10 +45,17 @@ UNMEASURED_LOAD_SECONDS = 60.0
 _STALE_REPORT_SECONDS = 2.0  # until then, "up" may be said of the process before this one
 _WELL_AFTER_SECONDS = 3.0  # longer than the watch for alerts takes to look
 # By default Linux gives outgoing connections no port in this range, so an engine's port stays free
-# while the engine is not running..
+# while the engine is not running.
 _PORTS = range(61000, 65536)
 
-_IN_THE_PACER = 'pacer/vllm_adapter.py", line'  # in a traceback
+# What a traceback has, if the engine died in one of our guesses. The first that fits is blamed.
+_DIED_IN = {
+    RAM_CACHE: (r'offload[\w/]*\.py", line', "vLLM ended with an error in its cache in RAM."),
+    PACER: (
+        r'pacer/vllm_adapter\.py", line',
+        "vLLM ended with an error in a step that the pacer planned.",
+    ),
+}
 
 _log = logging.getLogger(__name__)
 
@@ -75,10 +85,9 @@ class EngineState(msgspec.Struct):
     # Of a vLLM. Its command is empty until the model's files have been read.
     model: ModelTraits = ModelTraits()
     guesses: dict[str, list[str]] = {}  # those that its command has; see guesses.py
-    given_up: dict[
-        str, str
-    ] = {}  # those that it goes without, each with the failure that was blamed
+    given_up: dict[str, str] = {}  # those that it goes without, each with the failure to blame
     most_sequences: int | None = None  # as it asked for, when a start failed
+    ram: RamState = msgspec.field(default_factory=RamState)
 
     def note(self, event: Event) -> None:
         self.phase = after(self.phase, event)
@@ -107,6 +116,9 @@ class LaunchedEngine:
         self.id = engine_id(self.settings)
         self.child = Child.resume(self.state.child, janitor)
         self._planning: Future[VllmStart] | None = None
+        self._ram = EngineRam(
+            self.state.ram, replace(self.settings, api_key=self.api_key), config.data_dir
+        )
 
     @classmethod
     def resume(cls, state: EngineState, config: Config, janitor: Janitor) -> "LaunchedEngine":
@@ -116,8 +128,10 @@ class LaunchedEngine:
 
     def configure(self, document: Document) -> None:
         """Takes the new settings, but for those that need a restart."""
-        own = pick(self.state.document, "launch", "url", "api_key", "pacing")
-        document = {name: value for name, value in document.items() if name != "pacing"}
+        own = pick(self.state.document, "launch", "url", "api_key", "pacing", "ram_cache")
+        document = {
+            name: value for name, value in document.items() if name not in ("pacing", "ram_cache")
+        }
         if document["launch"].get("initial_peers"):  # that kind comes only with its restart
             own["kind"] = self.settings.kind
         self.state.document = document | own
@@ -151,25 +165,41 @@ class LaunchedEngine:
         was_off = self.state.document.get("pacing") is False
         if was_off != (config.engines[self.state.name].pacing is False):
             changed.append("pacing")
+        if (
+            self.launch.is_vllm
+            and self.settings.ram_cache != config.engines[self.state.name].ram_cache
+        ):
+            changed.append("ram_cache")
         sources = [] if self.launch.command else adapter_sources(self.launch, config, self.settings)
         return changed + (["adapters"] if set(sources) - set(self.state.adapters) else [])
 
-    def tend(self, card: EngineCard | None, restart_after: float, may_start: bool = True) -> None:
+    @property
+    def ram_claim(self) -> Claim | None:
+        """What it asks of the host's RAM, if anything."""
+        state = self.state
+        if not (self.settings.ram_cache and self.launch.is_vllm):
+            return None
+        if state.ram.unsuited or RAM_CACHE in state.given_up:
+            return None
+        return Claim(self.settings.ram_cache_bytes, state.ram.size if state.phase in SERVES else 0)
+
+    def tend(self, card: EngineCard | None, may_start: bool, rivals: Sequence[Claim]) -> None:
         """Looks after the process once: notes its end, checks its health, or starts it if due.
 
-        `card` is what workers have published about the engine, or None if that is not known. The
-        process is killed once it has been down for `restart_after` seconds.
+        `card` is what workers have published about the engine, or None if that is not known.
+        `rivals` are the claims on RAM of the engines that can run beside it.
         """
         state = self.state
         state.known_down = state.known_down or bool(card and not card.up)
         if (status := self.child.reap()) is not None:
             self._note_end(status)
         elif state.phase not in (Phase.ASLEEP, Phase.LEAVING) and self.child.running:
-            self._check_health(card, restart_after)
+            self._check_health(card)
         elif may_start and self.child.due and state.phase in (Phase.LOADING, Phase.FAILED):
             try:
                 if state.child.command or self._has_planned():
                     self._empty_metrics_folder()
+                    self._size_ram_cache(rivals)
                     self.child.start()
             except (LaunchError, OSError) as error:
                 self._note_failure(str(error), hopeless=True)
@@ -182,7 +212,7 @@ class LaunchedEngine:
         state, port = self.state, self.url.rpartition(":")[2]
         if self._planning is None:
             choices = list(state.given_up), state.most_sequences
-            self._planning = _in_a_thread(
+            self._planning = in_a_thread(
                 partial(plan_start, self.launch, port, self._config, self.settings, *choices)
             )
         if not self._planning.done():
@@ -190,6 +220,7 @@ class LaunchedEngine:
         planning, self._planning = self._planning, None
         start = planning.result()
         state.model, state.guesses = start.model, start.guesses
+        state.ram.unsuited = start.ram_unsuited
         state.child.command = [*start.command, *self.launch.args]
         state.child.env |= start.env | dict(self.launch.env)
         if SCHEDULER in state.child.command:
@@ -200,15 +231,45 @@ class LaunchedEngine:
             write_text(f"{self.child.name}: for {name}, it gets {shlex.join(flags)}")
         return True
 
-    def _check_health(self, card: EngineCard | None, restart_after: float) -> None:
+    def _size_ram_cache(self, rivals: Sequence[Claim]) -> None:
+        """Its flags end the command, and are made anew for each start, by what is free then."""
+        state = self.state
+        if not self.launch.is_vllm:
+            return
+        if earlier := state.guesses.pop(RAM_CACHE, None):
+            del state.child.command[-len(earlier) :]
+        if flags := self._ram.flags_for_start(rivals, RAM_CACHE in state.given_up):
+            state.guesses[RAM_CACHE] = flags
+            state.child.command += flags
+            write_text(f"{self.child.name}: for {RAM_CACHE}, it gets {shlex.join(flags)}")
+        elif state.ram.off_because:
+            write_text(f"{self.child.name} has no cache in RAM, because {state.ram.off_because}")
+
+    def _follow_check(self, verdict: Verdict) -> None:
+        if verdict.fault:
+            self._give_up([RAM_CACHE], verdict.fault)
+        elif verdict.gpu_share > 1:
+            _log.info("%s is started again, to free RAM that it gains nothing by", self.child.name)
+        else:
+            self.state.ram.unchecked = False
+            return
+        self.child.ask_to_stop(STOP_SECONDS)
+
+    def _check_health(self, card: EngineCard | None) -> None:
         state, now = self.state, time.monotonic()
         running_for = now - self.child.started_at
+        answers = card and card.up and (state.known_down or running_for > _STALE_REPORT_SECONDS)
         if state.phase in SERVES:
             if card is None or card.up:
                 state.up_at = now
                 state.crashed = state.crashed and now - state.up_since < _WELL_AFTER_SECONDS
-            hangs = now - state.up_at > restart_after
-        elif card and card.up and (state.known_down or running_for > _STALE_REPORT_SECONDS):
+            hangs = now - state.up_at > self.settings.restart_after_seconds
+        elif self.child.state.kill_at is not None:
+            return  # it has been asked to stop
+        elif state.ram.unchecked and (verdict := self._ram.verdict()):
+            self._follow_check(verdict)
+            return
+        elif answers and not state.ram.unchecked:
             state.note(Event.ANSWERED)
             state.load_seconds = running_for
             state.up_since = state.up_at = state.busy_at = now
@@ -228,8 +289,10 @@ class LaunchedEngine:
             state.crashed = True
             state.fail(f"It ended with status {status}.")
             state.note(Event.DIED_ON_DEMAND if self.settings.swap_group else Event.DIED)
-            if PACER in state.guesses and _IN_THE_PACER in self.child.output():
-                self._give_up([PACER], "vLLM ended with an error in a step that the pacer planned.")
+            for guess, (trace, cause) in _DIED_IN.items():
+                if guess in state.guesses and re.search(trace, self.child.output()):
+                    self._give_up([guess], cause)
+                    break
         elif state.phase is not Phase.LEAVING:
             self._note_failed_start(status)
 
@@ -269,20 +332,6 @@ class LaunchedEngine:
         state.fail(failure)
         state.crashed, state.restarting = True, False
         _log.error("%s does not start. %s", self.child.name, failure)
-
-
-def _in_a_thread(work: Callable[[], VllmStart]) -> Future[VllmStart]:
-    """Runs `work` in a daemon thread. An executor's thread would delay the supervisor's exit."""
-    future: Future[VllmStart] = Future()
-
-    def run() -> None:
-        try:
-            future.set_result(work())
-        except Exception as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()
-    return future
 
 
 def _metrics_folder(config: Config, name: str) -> Path:

@@ -14,6 +14,7 @@ from llm_server.config.settings import Config, Document
 from llm_server.launch.children import Janitor, LaunchError
 from llm_server.launch.engines.engine import STOP_SECONDS, EngineState, LaunchedEngine
 from llm_server.launch.engines.lifecycle import HAS_GPU, Event
+from llm_server.launch.engines.ram_cache import Claim
 from llm_server.launch.engines.swapping import Loaded, Wanted, next_engine, stay_seconds
 from llm_server.policy.engine_card import EngineCard
 from llm_server.policy.launch_status import LaunchStatus, Phase
@@ -112,8 +113,7 @@ class EngineSet:
             demand = self._demands.get(engine.id)
             if demand is None or demand.running:  # without Redis, nobody can say that it is idle
                 engine.state.busy_at = now
-            patience = engine.settings.restart_after_seconds
-            engine.tend(by_id.get(engine.id), patience, self._may_start(engine))
+            engine.tend(by_id.get(engine.id), self._may_start(engine), self._rivals_for_ram(engine))
             if engine.state.replaced:
                 self._see_off(engine, by_id)
             elif (
@@ -205,6 +205,17 @@ class EngineSet:
             if other is not engine
         )
 
+    def _rivals_for_ram(self, engine: LaunchedEngine) -> list[Claim]:
+        """One claim for each engine, or swap group, that can run beside this engine."""
+        groups = defaultdict[str, list[Claim]](list)
+        for other in self.current.values():
+            if claim := other.ram_claim:
+                groups[other.settings.swap_group or other.id].append(claim)
+        groups.pop(engine.settings.swap_group or engine.id, None)
+        return [
+            max(claims, key=lambda one: (one.held, one.size or 0)) for claims in groups.values()
+        ]
+
     def _take_turns(self, members: list[LaunchedEngine], cards: Mapping[str, EngineCard]) -> None:
         now = time.monotonic()
         wanted = [one for engine in members if (one := self._wanted(engine, cards, now))]
@@ -264,5 +275,7 @@ class EngineSet:
             failure=state.failure,
             given_up=state.given_up,
             most_sequences=state.most_sequences,
+            ram_unchecked=state.ram.unchecked,
+            ram_off_because=state.ram.off_because,
             **engine.published_traits(),
         )

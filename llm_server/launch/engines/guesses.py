@@ -10,11 +10,13 @@ from collections.abc import Collection
 
 from llm_server.config.settings import Launch
 from llm_server.launch.engines.families import ModelTraits
+from llm_server.policy.launch_status import PACER, RAM_CACHE
 
-PACER, TOOLS, REASONING, IMAGES = "the pacer", "tool calls", "reasoning", "bounds on images"
+TOOLS, REASONING, IMAGES = "tool calls", "reasoning", "bounds on images"
 MOST_IMAGE_PIXELS = 2**21  # holds a screenshot of 1920 x 1080; about 2,000 tokens on Qwen
 
 _BLAMED_BY = {
+    RAM_CACHE: r"(?i)offload|/dev/shm|kv.?(transfer|connector)",
     REASONING: r"(?i)reasoning.?parser|think",
     TOOLS: r"(?i)tool.?(call.?)?parser|tool.call",
     IMAGES: r"max_pixels|mm.processor|limit.mm",
@@ -46,6 +48,8 @@ def guesses_for(model: ModelTraits, launch: Launch) -> dict[str, list[str]]:
 def to_give_up(in_use: Collection[str], cause: str, has_remedy: bool) -> list[str]:
     """The guesses that the next start goes without, after one that failed with this cause."""
     blamed = [name for name in in_use if re.search(_BLAMED_BY[name], cause)]
+    if RAM_CACHE in in_use and (RAM_CACHE in blamed or not blamed):
+        return [RAM_CACHE]  # whatever the cause seems to be: it takes memory, and changes much
     if has_remedy and not cause.count("error: argument"):
         return []
     # With no hint, the pacer is the last to go, since it matters most.

@@ -7,11 +7,14 @@ from dataclasses import dataclass
 from llm_server.config.settings import Config, EngineSettings, Launch
 from llm_server.launch.children import LaunchError
 from llm_server.launch.engines.families import ModelTraits
-from llm_server.launch.engines.guesses import PACER, guesses_for
+from llm_server.launch.engines.guesses import guesses_for
+from llm_server.launch.engines.host_memory import has_unified_memory
 from llm_server.launch.engines.installation import Installation, check_program, find_vllm
 from llm_server.launch.engines.model_files import read_files, read_traits
 from llm_server.launch.engines.pacing import fixed_chunk_flags, pacer_flags, wants_pacer
+from llm_server.launch.engines.ram_cache import why_unsuited
 from llm_server.policy.images import MAX_PIXELS
+from llm_server.policy.launch_status import PACER
 from llm_server.policy.speech import MAX_AUDIO_SECONDS
 
 LORA_RANKS = (16, 32, 64, 128, 256, 320, 512)  # what --max-lora-rank takes, from its default up
@@ -35,6 +38,7 @@ class VllmStart:
     env: dict[str, str]
     model: ModelTraits
     guesses: dict[str, list[str]]  # those that the command has, each with its flags
+    ram_unsuited: str  # why it can have no cache in RAM, if its config asks for one
 
 
 def plan_start(
@@ -77,7 +81,12 @@ def plan_start(
         command += ["--dtype", "bfloat16"] if vllm.on_cpu else []  # its LoRA kernels lack float32
         if launch.values_of("--data-parallel-size") or launch.values_of("-dp"):
             command += ["--api-server-count", "1"]  # several would refuse to load adapters
-    return VllmStart(command, env, model, guesses)
+    ram_unsuited = ""
+    if settings.ram_cache:
+        ram_unsuited = why_unsuited(launch, model, vllm.on_cpu, PACER in guesses)
+        if not ram_unsuited and has_unified_memory():
+            ram_unsuited = "its GPU works in the same RAM"
+    return VllmStart(command, env, model, guesses, ram_unsuited)
 
 
 def vllm_command(

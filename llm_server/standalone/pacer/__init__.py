@@ -8,7 +8,8 @@ vLLM works in steps. In one step it makes a token for each *reply* that has begu
     prompts.py       says in what order prompts are read, and who makes room for whom
     plan.py          has the rules for what goes into the next step
     pacer.py         keeps their state from one step to the next
-    vllm_adapter.py  connects that to vLLM. No other file imports vLLM, or does any I/O
+    gauges.py        tells llm-server its state, and what tokens cost, in vLLM's /metrics
+    vllm_adapter.py  connects that to vLLM. No other file imports vLLM
 
 It is imported as the top-level package `pacer`, in vLLM's environment.
 """

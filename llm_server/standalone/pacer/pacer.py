@@ -3,8 +3,20 @@
 from collections import deque
 from typing import NamedTuple
 
-from .plan import Balance, Demand, Limits, Plan, after_step, holds_up_newcomers, plan_step
+from .plan import (
+    LONGEST_UNWATCHED_STEP,
+    Balance,
+    Demand,
+    Limits,
+    Plan,
+    after_step,
+    holds_up_newcomers,
+    plan_step,
+)
 from .step_cost import CostFit, Work
+
+BUSY_REPLIES = 32  # that share a step's fixed cost, for the price of a reply's token
+TELLING_STEP = 128  # tokens. Until a step has had as many, little is known of what reading costs
 
 
 class Step(NamedTuple):
@@ -46,3 +58,17 @@ class Pacer:
         if is_typical:
             self.fit.learn(plan.work, seconds)
         self._balance = after_step(self._balance, self.fit.cost, plan, seconds)
+
+    def prices(self) -> dict[str, float]:
+        """The fields of Prices in llm-server's policy/costs.py. Empty until they are learnt."""
+        cost = self.fit.cost
+        if cost.trusted_tokens < 2 * TELLING_STEP or not cost.thousand_tokens:
+            return {}
+        # Prompts are read in long steps, and share the fixed cost of those.
+        overhead = 1 / max(1 - (cost.step + cost.experts) / LONGEST_UNWATCHED_STEP, 1 / 2)
+        return {
+            "read": overhead * cost.thousand_tokens / 1e3,
+            "pair": overhead * cost.pairs / 1e7,
+            "write": cost.seconds(Work(BUSY_REPLIES)) / BUSY_REPLIES,
+            "context": cost.context / 1e5,
+        }

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from operator import attrgetter
 from typing import NamedTuple
 
+from .step_cost import StepCost, chunk_work
+
 CHAT, HEAVY, IDLE = range(3)  # a request's `priority`
 
 SHORTEST_CHUNK = 16  # tokens
@@ -17,6 +19,8 @@ PATIENCE = 2
 LONGEST_CHAT_WAIT = 30
 OVERDUE_SECONDS = 10  # a prompt that could not be read for this long gets special help
 LONGEST_RETRY_SECONDS = 0.5
+# vLLM looks for a prompt in RAM only when it is offered. Until then, this much of it counts as new.
+NEW_BESIDE_RAM = 2048
 
 
 @dataclass(slots=True)
@@ -35,6 +39,8 @@ class Prompt:
     refused_since: float | None = None  # vLLM was offered it, and read nothing of it
     retry_at: float = 0
     lacks_room: bool = False  # vLLM probably refused it for lack of cache space or of a slot
+    may_be_in_ram: bool = False
+    is_loaded: bool = False  # from RAM. It holds cache space, though it is not admitted yet
 
 
 class Holder(NamedTuple):
@@ -46,7 +52,9 @@ class Holder(NamedTuple):
     tokens: int
 
 
-def due_at(prompt: Prompt, seconds_to_read: float) -> float:
+def due_at(prompt: Prompt, cost: StepCost) -> float:
+    new = min(prompt.left, NEW_BESIDE_RAM) if prompt.may_be_in_ram else prompt.left
+    seconds_to_read = cost.seconds(chunk_work(prompt.done + prompt.left - new, new))
     if prompt.priority == CHAT:
         return seconds_to_read  # it is the time that counts, which is longer deep in a prompt
     return min(prompt.due, prompt.arrived + PATIENCE * seconds_to_read)
@@ -88,9 +96,11 @@ def readable(
             if tokens > step_tokens:
                 break
             if not prompt.admitted:
-                if room_is_saved or (prompt.adapter and adapters_are_saved):
+                if room_is_saved and not prompt.is_loaded:
                     continue
-                room_is_saved = prompt.lacks_room
+                if prompt.adapter and adapters_are_saved:
+                    continue
+                room_is_saved = room_is_saved or prompt.lacks_room
                 if prompt.adapter and prompt.adapter not in in_use:
                     if len(in_use) >= most_adapters:
                         # Else the adapters in use could stay in use for ever.

@@ -8,26 +8,29 @@ have, which running requests rest, and which waiting ones are on offer.
 | the engine has | it gets |
 |---|---|
 | Prompts that cannot be cut: speech, most embeddings. Diffusion. Any pooling | vLLM's scheduler |
-| Steps that wait for others: pipelines, ranks that step together, KV transfer | A fixed chunk |
+| Steps that wait for others: pipelines, ranks that step together | A fixed chunk |
+| KV transfer, but for vLLM's usual cache in RAM | A fixed chunk |
 | An error in the pacer | A fixed chunk from then on |
 | Anything else | The pacer |
 """
 
 import logging
+import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from itertools import islice
 from operator import attrgetter
 from pkgutil import resolve_name
 from typing import Any, TypeVar
 
-from prometheus_client import Gauge
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.request_queue import FCFSRequestQueue
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.request import RequestStatus
 
-from .contract import FAILED, FIXED_CHUNK, FIXED_STEP, GAUGE, PACING, UNSUITED
+from .contract import EMPTY_GPU_CACHE, FAILED, FIXED_CHUNK, FIXED_STEP, PACING, SKIP_RAM, UNSUITED
+from .gauges import report_prices, report_state
 from .pacer import Pacer
 from .plan import Demand, Limits, Plan
 from .prompts import (
@@ -44,13 +47,8 @@ from .prompts import (
 )
 from .step_cost import Work, chunk_work
 
-# vLLM's /metrics is served by another process, and has this if PROMETHEUS_MULTIPROC_DIR is set.
-_STATE = Gauge(
-    GAUGE,
-    "1: it sizes the steps; 0: it does not suit this engine; -1: it has failed",
-    ["engine"],
-    multiprocess_mode="mostrecent",
-)
+STEPS_BETWEEN_PRICES = 64
+
 _log = logging.getLogger("vllm.pacer")
 _computed = attrgetter("num_computed_tokens")
 _Result = TypeVar("_Result")
@@ -74,7 +72,7 @@ def scheduler(vllm_config: Any, **arguments: Any) -> Any:
 
 
 def _report(vllm_config: Any, state: int) -> None:
-    _STATE.labels(vllm_config.parallel_config.data_parallel_index).set(state)
+    report_state(vllm_config.parallel_config.data_parallel_index, state)
 
 
 class PacedScheduler(Scheduler):  # type: ignore[misc]
@@ -86,8 +84,7 @@ class PacedScheduler(Scheduler):  # type: ignore[misc]
         super().__init__(*arguments, **options)
         self._full_budget: int = self.max_num_scheduled_tokens
         self._steering: _Steering | None = None
-        parallel = self.parallel_config
-        if parallel.pipeline_parallel_size > 1 or parallel.data_parallel_size > 1 or self.connector:
+        if not self._can_be_paced():
             self._use_fixed_chunk()
             return
         try:
@@ -97,6 +94,8 @@ class PacedScheduler(Scheduler):  # type: ignore[misc]
             self._give_up()
 
     def add_request(self, request: Any) -> None:
+        if _extra_args(request).get(EMPTY_GPU_CACHE):
+            self.reset_prefix_cache()
         super().add_request(request)
         if not self._steering:
             self._widen_fixed_chunk(request)
@@ -105,15 +104,8 @@ class PacedScheduler(Scheduler):  # type: ignore[misc]
         offered = self._safely(_Steering.before_step)
         if offered is None:
             return super().schedule(*arguments, **options)
-        waiting = self.waiting  # type: ignore[has-type]
-        if offered:
-            waiting.remove_requests(offered)
-        self.waiting = FCFSRequestQueue(offered)
-        try:
+        with self._showing_only(offered):
             step = super().schedule(*arguments, **options)
-        finally:  # what is left there was not admitted, or has just been preempted
-            waiting.prepend_requests(self.waiting)
-            self.waiting = waiting
         self._safely(_Steering.after_step, step)
         return step
 
@@ -122,6 +114,33 @@ class PacedScheduler(Scheduler):  # type: ignore[misc]
         outputs = super().update_from_output(*arguments, **options)
         self._safely(_Steering.after_output, outputs)
         return outputs
+
+    def _can_be_paced(self) -> bool:
+        parallel, own = self.parallel_config, self.scheduler_config
+        if parallel.pipeline_parallel_size > 1 or parallel.data_parallel_size > 1:
+            return False
+        if not self.connector:
+            return True
+        # Either of these brings in a further queue of waiting requests.
+        limits = ("max_num_inflight_kv_loads", "max_async_kv_loads_per_step")
+        limits_loads = any(getattr(own, name, None) for name in limits)
+        return type(self.connector).__name__ == "OffloadingConnector" and not limits_loads
+
+    @contextmanager
+    def _showing_only(self, offered: list[Any]) -> Iterator[None]:
+        """Hides the other waiting requests, and those that vLLM has loaded from RAM."""
+        waiting, holding = self.waiting, self.kv_holding_waiting  # type: ignore[has-type]
+        if offered:
+            waiting.remove_requests(offered)
+            holding.remove_requests(offered)
+        self.waiting, self.kv_holding_waiting = FCFSRequestQueue(offered), FCFSRequestQueue()
+        try:
+            yield
+        finally:  # what is left there was not admitted, is being loaded, or has been preempted
+            left = [*self.waiting, *self.kv_holding_waiting]
+            self.waiting, self.kv_holding_waiting = waiting, holding
+            for request in left:
+                self._enqueue_waiting_request(request)
 
     def _safely(self, action: Callable[..., _Result], *arguments: Any) -> _Result | None:
         try:
@@ -176,6 +195,7 @@ class _Steering:
         self._least = max(SHORTEST_CHUNK, 2 * vllm.num_prefill_lookahead, 2 * alignment)
         self._prompts: dict[str, Prompt] = {}
         self._admitted: set[str] = set()  # those of them that have a place in the cache
+        self._loading: set[str] = set()  # and those on their way from RAM
         self._plan = Plan()
         self._needs_room: Prompt | None = None
         self._tokens_per_step = 1.0
@@ -204,8 +224,7 @@ class _Steering:
             others = [request for request in reading if request not in admitted]
             vllm.running[:] = [*replies[0], *replies[1], *replies[2], *admitted, *others]
         vllm.max_num_scheduled_tokens = min(plan.work.tokens, self.pacer.limits.step_tokens)
-        # One that has tokens of its own already waits in another of vLLM's queues.
-        return [request for request in chosen if not request.num_computed_tokens]
+        return [request for request in chosen if request.status is not RequestStatus.RUNNING]
 
     def after_step(self, step: Any) -> None:
         vllm, now, scheduled = self._vllm, self._vllm.clock(), step.num_scheduled_tokens
@@ -217,6 +236,11 @@ class _Steering:
                 done_before, pairs = done_before + done, pairs + chunk_work(done, tokens).pairs
                 prompt.refused_since, prompt.lacks_room = None, False
                 self._admitted.add(prompt.name)
+                self._note_lookup(prompt)
+            elif vllm.requests[prompt.name].status is RequestStatus.WAITING_FOR_REMOTE_KVS:
+                prompt.refused_since, prompt.lacks_room, prompt.retry_at = None, False, math.inf
+                self._loading.add(prompt.name)
+                self._note_lookup(prompt)
             elif spare > 0:  # else the prompts before it were longer than we thought
                 self._note_refusal(prompt, now)
                 spare = 0  # vLLM may not have looked at those behind it
@@ -229,6 +253,8 @@ class _Steering:
 
     def before_output(self) -> None:
         self.pacer.end_step(self._vllm.clock())
+        if self._vllm.current_step % STEPS_BETWEEN_PRICES == 0:
+            report_prices(self.pacer.prices())
 
     def after_output(self, outputs: dict[int, Any]) -> None:
         for batch in outputs.values() if self._vllm.num_spec_tokens else ():
@@ -270,18 +296,33 @@ class _Steering:
         for name in (self._admitted - admitted) | vllm.finished_req_ids:
             prompts.pop(name, None)  # if it was preempted, it is found again below
         self._admitted = admitted
+        self._loading &= prompts.keys()
+        for name in self._loading & vllm.finished_recving_kv_req_ids:
+            self._loading.remove(name)
+            prompts[name].retry_at, prompts[name].is_loaded = now, True
+        # vLLM also lists a request that has ended, until its blocks are copied to RAM.
         missing = len(vllm.requests) - len(vllm.running) + len(admitted) - len(prompts)
         unknown = (
             request
             for request in reversed(vllm.requests.values())  # the newest first
-            if request.request_id not in prompts and request.status is not RequestStatus.RUNNING
+            if request.request_id not in prompts
+            and request.status is not RequestStatus.RUNNING
+            and not request.is_finished()
         )
         for request in [*reading, *reversed(list(islice(unknown, missing)))]:
             name = request.request_id
             if name not in prompts:
                 prompts[name] = Prompt(name, _priority(request), now, _adapter(request))
+                is_kept = vllm.connector and request.kv_transfer_params != SKIP_RAM
+                prompts[name].may_be_in_ram = bool(is_kept) and name not in admitted
             prompts[name].admitted = name in admitted
             self._measure(prompts[name])
+
+    def _note_lookup(self, prompt: Prompt) -> None:
+        """vLLM has looked for the prompt in RAM, so it now goes by what is really left of it."""
+        if prompt.may_be_in_ram:
+            prompt.may_be_in_ram, prompt.due, prompt.left = False, math.inf, 0
+            self._measure(prompt)
 
     def _measure(self, prompt: Prompt) -> bool:
         """Brings a prompt's sizes up to date. Returns whether they have changed."""
@@ -294,8 +335,7 @@ class _Steering:
         if (done, left) == (prompt.done, prompt.left):
             return False
         prompt.done, prompt.left, prompt.least = done, left, self._least
-        seconds = self.pacer.fit.cost.seconds(chunk_work(done, left))
-        prompt.due = due_at(prompt, seconds)
+        prompt.due = due_at(prompt, self.pacer.fit.cost)
         for item in request.mm_features if vllm.scheduler_config.disable_chunked_mm_input else ():
             start, length = item.mm_position.offset, item.mm_position.length
             if start - self._least < done < start + length:
@@ -359,10 +399,14 @@ def _adapter(request: Any) -> int:
     return int(request.lora_request.lora_int_id) if request.lora_request else 0
 
 
+def _extra_args(request: Any) -> dict[str, Any]:
+    return getattr(request.sampling_params, "extra_args", None) or {}
+
+
 def _chat_speed(request: Any) -> float | None:
     """The operator's `chat_speed` setting, or None if it is not set.
 
     It is sent with each chat request, in `vllm_xargs`, so that changing it needs no restart.
     """
-    speed = (request.sampling_params.extra_args or {}).get("chat_speed")
+    speed = _extra_args(request).get("chat_speed")
     return speed if isinstance(speed, int | float) and speed >= 1 else None

@@ -12,7 +12,7 @@ if ticket and ticket.memory and not ticket.begun and ticket.attempt == args.atte
     local more = args.prompt - ticket.tokens
     conversations.learn_density(ticket, args.prompt)
     room.add(ticket, engine, 0, math.max(more, args.prompt - ticket.memory))
-    engine.allocated, ticket.tokens = engine.allocated + more, args.prompt
+    ticket.tokens = args.prompt
   end
   reading.finish(ticket, engine)
   ticket.begun = true

@@ -4,10 +4,9 @@
 --      caller has not heard of
 -- Charges and memory are only ever raised here.
 
-local call, dispatch, habits, lines = require('call'), require('dispatch'), require('habits'), require('lines')
+local call, dispatch, lines, prices = require('call'), require('dispatch'), require('lines'), require('prices')
 local meter, N, reading, records = require('meter'), require('numbers'), require('reading'), require('records')
 local registry, room, tickets = require('registry'), require('room'), require('tickets')
-local last_release = require('last_release')
 local prefix, args, now = call.prefix, call.args, call.now
 
 local FORGET_ENGINE_AFTER = 600000
@@ -22,12 +21,14 @@ end
 local function drop(ticket)
   tickets.withdraw(ticket, 0)
   meter.settle(ticket, 0, 0, false)
-  tickets.depart(ticket, 0)
+  tickets.depart(ticket)
 end
 
 local function note_progress(ticket, made)
   local engine, slots = records.engine_of(ticket), records.slots_taken(ticket)
-  local service = tickets.at_least_slot_time(ticket, tickets.service_of(tickets.prompt_work(ticket), made))
+  local parts = ticket.batch
+  local price = prices.of_tokens(ticket, parts, ticket.tokens * parts, ticket.cached * parts, made)
+  local service = ticket.width > 0 and prices.at_least_slot_time(ticket, price) or 0
   if service > ticket.service then
     tickets.charge(ticket, service)
     records.keep_ticket(ticket)
@@ -39,14 +40,13 @@ local function note_progress(ticket, made)
   end
   if not ticket.memory or made <= (ticket.made or 0) then return end
   local own = records.habits_of(ticket)
-  habits.add_use(own, tickets.service_of(0, made - (ticket.made or 0)))
   if own.peak_output or made / slots > N.UNKNOWN_REPLY then own.peak_output = math.max(own.peak_output or 0, made / slots) end
   ticket.made = made
   records.keep_ticket(ticket)
   local more = ticket.tokens * ticket.batch + math.min(made + N.GROWTH * slots, ticket.output * slots) - ticket.memory
   if more <= 0 then return end
   room.add(ticket, engine, 0, more)
-  if not ticket.chat then engine.growth, ticket.growth = (engine.growth or 0) + more, (ticket.growth or 0) + more end
+  if not ticket.is_short then engine.growth, ticket.growth = engine.growth + more, (ticket.growth or 0) + more end
 end
 
 -- On an engine without a pacer, the idle lane's tickets go back in line, uncharged and the newest
@@ -81,7 +81,7 @@ end
 
 redis.call('ZADD', prefix .. 'processes', now + args.lease, call.caller)
 
-local missing, stoppable, waiting, known = {}, {}, {}, owned(call.caller)
+local missing, stoppable, known = {}, {}, owned(call.caller)
 for id, grant in pairs(known) do
   local made = args.live[id]
   local runs = type(made) == 'number' and made >= 0
@@ -95,11 +95,8 @@ for id, grant in pairs(known) do
     if ticket.lane == 'idle' and ticket.stoppable and ticket.width > 0 then stoppable[#stoppable + 1] = ticket end
   elseif runs then
     missing[id] = true -- it runs, and Redis has lost its grant
-  else
-    waiting[#waiting + 1] = id
   end
 end
-if waiting[1] then last_release.release_if_free(records.find_ticket(waiting[math.floor(now / 1000) % #waiting + 1])) end
 for id in pairs(args.live) do
   if not known[id] then missing[id] = true end
 end
@@ -122,9 +119,7 @@ if may_reap() then
   end
 end
 -- All pools, in case the process that was told when to wake the queue has died.
-for _, pool in pairs(records.read_all_pools()) do
-  if pool.epoch then last_release.rank_by_counter_again(pool) end
-end
+records.read_all_pools()
 dispatch.run()
 local stopped = stop_idle(stoppable)
 return records.finish({missing = missing, stopped = stopped, engines_version = redis.call('GET', prefix .. 'engines_version')})

@@ -1,6 +1,6 @@
 -- Records what the caller sees of an engine, and that it runs jobs for it.
--- In:  id, name, pool, slots, reserved, idle_slots, kv_tokens, layout, long_prompts, paced, up,
---      card (JSON, kept as it is), lease (ms)
+-- In:  id, name, pool, slots, reserved, idle_slots, kv_tokens, ram_tokens, layout, long_prompts,
+--      paced, prices, up, card (JSON, kept as it is), lease (ms)
 -- An engine that has not answered the caller yet keeps the models and the size that it was
 -- last seen with.
 -- It is up while any worker says so. A new failure makes them all say so again, so that a dead
@@ -8,6 +8,8 @@
 
 local call, dispatch, records, registry = require('call'), require('dispatch'), require('records'), require('registry')
 local prefix, caller, args, now = call.prefix, call.caller, call.args, call.now
+
+local LAST_SEEN = 'pool card slots reserved idle_slots kv_tokens ram_tokens layout paced prices'
 
 local published = registry.read()
 local old = published[args.id]
@@ -18,7 +20,7 @@ if record.workers[caller] and not record.up then
 end
 record.workers[caller] = record.up
 if old and (record.pool == '' or (not record.up and registry.is_up(record))) then
-  for _, name in ipairs({'pool', 'card', 'slots', 'reserved', 'idle_slots', 'kv_tokens', 'layout', 'paced'}) do record[name] = old[name] end
+  for name in LAST_SEEN:gmatch('%S+') do record[name] = old[name] end
 elseif old and old.pool ~= record.pool then
   registry.leave_pool(old)
 end

@@ -2,10 +2,10 @@
 -- In:  tickets (about how many), cursor (to go on with more of them)
 -- Out: now, cursor, tickets {id: ticket}, pools {name: pool}. A pool also has `users` (who wait), `chatting`,
 --      and two waits: `wait_seconds` for a small request of a newcomer, `long_wait_seconds` for a
---      heavy user's. An engine also has `kept_memory`.
+--      heavy user's. An engine also has `kept_memory`: the tokens of its active conversations that pause.
 
-local call, forecast, habits, lines = require('call'), require('forecast'), require('habits'), require('lines')
-local N, records, warm = require('numbers'), require('records'), require('warm')
+local cache, call, forecast = require('cache'), require('call'), require('forecast')
+local light, lines, N, records = require('light'), require('lines'), require('numbers'), require('records')
 local prefix, args = call.prefix, call.args
 
 local function has_room_for_chat(engine)
@@ -17,23 +17,23 @@ end
 local pools = records.read_all_pools()
 for name, pool in pairs(pools) do
   local has_room, by_memory = false, false
-  for _, engine in pairs(pool.engines) do
+  for id, engine in pairs(pool.engines) do
     has_room, by_memory = has_room or has_room_for_chat(engine), by_memory or engine.kv_tokens
-    engine.kept_memory = warm.kept_memory(engine)
+    local paused = cache.paused_since(id, call.now - N.ACTIVE)
+    engine.kept_memory = math.min(paused, cache.room_for_conversations(engine))
   end
-  pool.users, pool.chatting = redis.call('ZCARD', prefix .. 'ready:main:' .. name), habits.chatters(name)
-  local newcomers = redis.call('ZCOUNT', prefix .. 'chat:' .. name, '-inf', lines.CHAT_CLASS)
-  pool.wait_seconds = has_room and newcomers == 0 and 0 or (newcomers + 1) * forecast.seconds_per_grant(pool)
-  local first = by_memory and lines.ready_at(0, 'main:' .. name)
-  pool.long_wait_seconds = first and pool.users * forecast.seconds_per_grant(pool, first) or 0
+  pool.users, pool.chatting = redis.call('ZCARD', prefix .. 'ready:main:' .. name), light.chatters(name)
+  local newcomers = redis.call('ZCOUNT', prefix .. 'light:' .. name, '-inf', lines.LIGHT_CLASS)
+  pool.wait_seconds = has_room and newcomers == 0 and 0 or forecast.until_ended(pool, newcomers + 1)
+  pool.long_wait_seconds = by_memory and pool.users > 0 and forecast.until_ended(pool, pool.users) or 0
 end
 local listed, cursor = {}, '0'
 if args.tickets > 0 then
   local flat
   cursor, flat = unpack(redis.call('HSCAN', prefix .. 'tickets', args.cursor, 'COUNT', args.tickets))
   for i = 1, #flat, 2 do
-    listed[flat[i]] = records.unpack_ticket(flat[i + 1])
-    listed[flat[i]].marks = nil
+    listed[flat[i]] = cmsgpack.unpack(flat[i + 1])
+    listed[flat[i]].prefix_hashes = nil
   end
 end
 return cjson.encode({now = call.now, pools = pools, tickets = listed, cursor = cursor})

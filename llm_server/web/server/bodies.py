@@ -1,6 +1,5 @@
 """Reads a request's body, within limits on its size and on the time that it takes to arrive."""
 
-from io import BytesIO
 from wsgiref.types import WSGIEnvironment
 
 import gevent
@@ -42,8 +41,6 @@ class Body:
             raise _too_large(limit)
         self._budget.await_room(self._user, declared or _PIECE, self._settings)
         self._take(declared or _PIECE)
-        if declared and isinstance(whole := self._environ["wsgi.input"], BytesIO):
-            return whole.read()  # it came with the headers; see lean_request.py
         seconds = self._settings.read_timeout_seconds
         late = ApiError(
             408, "request_timeout", f"The request body took over {seconds:g} s to arrive."

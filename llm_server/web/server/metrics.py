@@ -43,7 +43,7 @@ _ENGINE_GAUGES = {
     "slots_used": "Slots that requests have taken",
     "kv_tokens": "The size of an engine's KV cache; 0 if it works by slots alone",
     "kv_tokens_used": "KV-cache tokens that are counted for running requests",
-    "kv_tokens_kept": "KV-cache tokens that are kept for warm conversations",
+    "kv_tokens_kept": "Cached tokens of conversations that are between two turns",
     "long_prompts": "Long prompts that are being read",
     "short_prompts": "Short prompts that are being read",
     "engine_up": "Whether the engine has a worker and is healthy or asleep; or else is optional",

@@ -1,10 +1,10 @@
 -- Checks every limit, reserves tokens, puts a ticket in its line, and grants it if it can start.
--- In:  ticket, and max_size, max_wait, network, strict, over_quota
--- Out: stale | refused {cause, limit, wait, needed, left, scope} | output, lane, chat, token_rate,
+-- In:  ticket, and max_size, max_wait, network, strict, over_quota, cached_weight
+-- Out: stale | refused {cause, limit, wait, needed, left, scope} | prompt, output, lane, token_rate,
 --      forecast; and `left`. A second value of true says that nothing has changed.
 -- A refusal spends nothing. Sent twice, it admits once.
 
-local call, conversations, dispatch, habits = require('call'), require('conversations'), require('dispatch'), require('habits')
+local call, conversations, dispatch = require('call'), require('conversations'), require('dispatch')
 local limits, lines, meter, N = require('limits'), require('lines'), require('meter'), require('numbers')
 local receipts, records, tickets = require('receipts'), require('records'), require('tickets')
 
@@ -45,19 +45,28 @@ local function refusal_by_queue(ticket, pool, args, place, seconds)
   end
 end
 
+-- Lowers the prompt's tokens, as limits count them, by what the cache is expected to save.
+local function discount_cached(ticket, pool, cached_weight)
+  if not (ticket.history and pool.reports_cache) then return end
+  local share = conversations.cached_tokens(ticket) / math.max(conversations.prompt_tokens(ticket), 1)
+  ticket.prompt = math.ceil(ticket.prompt * (1 - share * (1 - cached_weight)))
+end
+
 return function(args)
   local ticket = args.ticket
   if receipts.is_stale(ticket) then return {stale = true}, true end
   local earlier = records.find_ticket(ticket.id) or redis.call('SISMEMBER', call.done_key, ticket.id) == 1 and ticket
-  if earlier then return {output = earlier.output, lane = earlier.lane, left = meter.allowance(earlier)}, true end
+  if earlier then
+    return {prompt = earlier.prompt, output = earlier.output, lane = earlier.lane, left = meter.allowance(earlier)}, true
+  end
 
   local pool, networks = records.pool(ticket.pool), call.prefix .. 'networks:' .. call.today .. ':' .. ticket.key
   local networks_used = args.network and redis.call('SISMEMBER', networks, args.network) == 0 and redis.call('SCARD', networks)
+  conversations.find_history(ticket)
+  discount_cached(ticket, pool, args.cached_weight)
   local refusal = refusal_by_engines(ticket, pool) or limits.check(args, networks_used)
   if refusal then return {refused = refusal, left = meter.allowance(ticket)}, true end
 
-  conversations.find_history(ticket)
-  habits.classify(ticket)
   tickets.arrive(ticket)
   if not dispatch.grant_at_once(ticket) then
     lines.join(ticket)
@@ -73,7 +82,7 @@ return function(args)
   end
   if refusal then
     lines.leave(ticket)
-    tickets.depart(ticket, 0)
+    tickets.depart(ticket)
     dispatch.run()
     return {refused = refusal, left = meter.allowance(ticket)}
   end
@@ -84,7 +93,7 @@ return function(args)
     redis.call('EXPIRE', networks, NETWORK_SECONDS)
   end
   return {
-    output = ticket.output, lane = ticket.lane, chat = ticket.chat, forecast = expected,
+    prompt = ticket.prompt, output = ticket.output, lane = ticket.lane, forecast = expected,
     left = meter.allowance(ticket), token_rate = pool.token_rate or N.TOKEN_RATE,
   }
 end

@@ -1,61 +1,71 @@
 -- What a ticket's prompt will cost an engine: its real size, and how much of it is in the cache.
 -- Both are guesses until the engine reports, and each report corrects the user's later guesses.
 
-local call, costs, maths, N = require('call'), require('costs'), require('maths'), require('numbers')
-local records = require('records')
-local conversations, hashes_of, NO_HISTORY = {}, records.prefix_hashes, {tokens = 0, size = 0}
+local cache, call, costs = require('cache'), require('call'), require('costs')
+local maths, N, records = require('maths'), require('numbers'), require('records')
+local conversations, NO_HISTORY = {}, {tokens = 0, size = 0}
 
--- A conversation is known by the last prefix hash of its latest prompt.
-function conversations.id_of(record)
-  return hashes_of(record):sub(-costs.HASH_LENGTH)
-end
+local surviving = {} -- by ticket, since one script asks many times
 
 local function key_of(ticket)
   return call.prefix .. 'conversations:' .. ticket.pool .. ':' .. (ticket.person or ticket.user)
 end
 
--- Calls `visit` for each of the user's earlier prompts that this one continues, with its record and the
--- record's packed form. A prompt continues another if it starts with all of that one's prefix hashes.
+-- Returns the share of an earlier prompt with which the ticket's starts, if that is all of it or
+-- nearly all. The ticket then continues that prompt.
+local function continued_share(ticket, earlier)
+  local hashes = earlier.prefix_hashes
+  for rewritten = 0, math.min(N.REWRITTEN_HASHES, #hashes / costs.HASH_LENGTH - 1) do
+    local length = #hashes - rewritten * costs.HASH_LENGTH
+    if ticket.prefix_hashes:sub(1, length) == hashes:sub(1, length) then
+      return rewritten == 0 and 1 or costs.PREFIX_GROWTH ^ -(rewritten + 1)
+    end
+  end
+end
+
+-- Calls `visit` for each of the user's earlier prompts that this one continues, with its record, cut
+-- to the part that they share, and the record's packed form.
 local function each_earlier_turn(ticket, visit)
   for _, packed in ipairs(redis.call('LRANGE', key_of(ticket), '0', '-1')) do
     local earlier = cmsgpack.unpack(packed)
-    if hashes_of(ticket):sub(1, #hashes_of(earlier)) == hashes_of(earlier) then visit(earlier, packed) end
+    local share = continued_share(ticket, earlier)
+    if share then
+      earlier.tokens, earlier.size = math.floor(earlier.tokens * share), math.floor(earlier.size * share)
+      earlier.prefix_hashes = nil
+      visit(earlier, packed)
+    end
   end
 end
 
 -- Sets `history` to the record of the longest prompt that this one continues.
 function conversations.find_history(ticket)
-  if not (hashes_of(ticket) and records.habits_of(ticket).remembered) then return end
+  if not (ticket.prefix_hashes and records.habits_of(ticket).remembered) then return end
   each_earlier_turn(ticket, function(earlier)
     if not ticket.history or earlier.size > ticket.history.size then ticket.history = earlier end
   end)
-  if ticket.history then ticket.history.id, ticket.history.marks = conversations.id_of(ticket.history), nil end
+end
+
+-- Whether the prompt is worth keeping in the cache: it is long, and likely to come back.
+function conversations.will_return(ticket)
+  if ticket.lane ~= 'main' or not ticket.prefix_hashes then return false end
+  local is_usual = (records.habits_of(ticket).returns or N.FIRST_RETURNS) > N.RETURNING
+  return (ticket.history ~= nil or is_usual) and conversations.prompt_tokens(ticket) > N.LONG_PROMPT
 end
 
 -- Estimates the tokens of one of the ticket's prompts. The part shared with an earlier prompt has a known
 -- count. The estimate for the rest is scaled by the user's `density` (real tokens for each estimated token).
 function conversations.prompt_tokens(ticket)
-  local size, known = ticket.size or ticket.prompt, ticket.history or NO_HISTORY
+  local size, known = ticket.size, ticket.history or NO_HISTORY
   if ticket.exact_size then return size end
   return math.ceil(known.tokens + math.max(size - known.size, 0) * (records.habits_of(ticket).density or 1))
 end
 
--- Returns the cache space, in tokens, that a sequence of this length needs in addition to its own tokens.
--- Only models with Mamba or sliding-window layers (those with a `layout`) need any.
-function conversations.fixed_tokens(engine, tokens)
-  return engine.layout and math.ceil(engine.layout.fixed_tokens * math.min(tokens / engine.layout.window, 1)) or 0
-end
-
--- Estimates how many of the prompt's tokens are still in this engine's cache from an earlier request. The
--- engine evicts its oldest prompt first, starting from that prompt's end.
+-- Estimates how many of the prompt's tokens are still in this engine's cache from an earlier request.
 function conversations.surviving_tokens(ticket, engine_id)
   local history = ticket.history
-  local engine = history and history.engine == engine_id and records.pool(ticket.pool).engines[engine_id]
-  if not engine then return 0 end
-  local evicted = engine.kv_tokens and math.max(0, engine.allocated - history.safe_until) or 0
-  local tokens = maths.clamp(history.total - evicted, 0, history.tokens)
-  -- A cache with Mamba or sliding-window layers can be reused only in large blocks.
-  return tokens - tokens % (engine.layout and engine.layout.block or 1)
+  if not history or history.engine ~= engine_id then return 0 end
+  surviving[ticket] = surviving[ticket] or cache.surviving_tokens(history, records.pool(ticket.pool))
+  return math.min(surviving[ticket], conversations.prompt_tokens(ticket))
 end
 
 -- Returns the prompt tokens that we count on finding in the cache of this engine, or else of the one that had
@@ -70,7 +80,7 @@ end
 -- gains a user little.
 function conversations.learn_density(ticket, tokens)
   local habits, history = records.habits_of(ticket), ticket.history or NO_HISTORY
-  local new_tokens, new_size = tokens - history.tokens, (ticket.size or 0) - history.size
+  local new_tokens, new_size = tokens - history.tokens, ticket.size - history.size
   if ticket.exact_size or new_tokens < N.MEASURABLE_PROMPT or new_size < 1 then return end
   local beyond_template = (new_tokens - N.TEMPLATE_TOKENS) / new_size
   local sample = maths.clamp(math.max(beyond_template, math.min(new_tokens / new_size, 1)), 1 / N.MOST_DENSITY, N.MOST_DENSITY)
@@ -82,18 +92,26 @@ function conversations.learn_hits(ticket, cached)
   if expected > N.SMALL_PROMPT then habits.hits = maths.blend(habits.hits or 1, math.min(cached / expected, 1), N.HITS_STEP) end
 end
 
--- Records what a finished prompt leaves in the cache. The engine can take in `spare` tokens before
--- it must evict this.
-function conversations.remember(ticket, engine, tokens, output, spare)
-  local key = key_of(ticket)
-  if ticket.history then each_earlier_turn(ticket, function(_, packed) redis.call('LREM', key, '1', packed) end) end
+-- Records what a finished prompt leaves in the cache, in place of the turns that it continues.
+function conversations.remember(ticket, engine, tokens, output)
+  if not ticket.prefix_hashes or tokens <= N.SMALL_PROMPT then return end
+  local key, habits = key_of(ticket), records.habits_of(ticket)
+  if ticket.history then
+    each_earlier_turn(ticket, function(earlier, packed)
+      redis.call('LREM', key, '1', packed)
+      cache.remove(earlier)
+    end)
+  end
+  local space = tokens + output + cache.fixed_tokens(engine, tokens)
   local length = redis.call('LPUSH', key, cmsgpack.pack({
-    marks = hashes_of(ticket), size = ticket.size, tokens = tokens, total = tokens + output,
-    engine = ticket.engine, at = call.now, safe_until = engine.allocated + math.max(spare, 0),
+    prefix_hashes = ticket.prefix_hashes, size = ticket.size, tokens = tokens,
+    engine = ticket.engine, at = call.now, churn = engine.churn,
+    entry = ticket.returns and engine.kv_tokens and cache.add(ticket.engine, space, ticket.id) or nil,
   }))
   if length > N.CONVERSATIONS then redis.call('RPOP', key) end
   redis.call('PEXPIRE', key, N.CONVERSATION_MEMORY)
-  records.habits_of(ticket).remembered = true
+  habits.remembered = true
+  habits.returns = maths.blend(habits.returns or N.FIRST_RETURNS, ticket.history and 1 or 0, N.RETURNS_STEP)
 end
 
 return conversations

@@ -1,12 +1,11 @@
 -- Gives what is free to waiting tickets, in O(log users) for each grant. They are tried in this order:
---   1. chat
---   2. the next turn of a warm conversation, into the memory that is kept for it
---   3. the first in fair order, and then the few users behind it
---   4. the idle lane, if no other ticket may start
--- Tickets of 1 and 3 pass the first in fair order only as far as room.lua lets them.
+--   1. light tickets
+--   2. the first in fair order, and then the few users behind it
+--   3. the idle lane, if no other ticket may start
+-- Tickets of 1 and 2 pass the first in fair order only as far as room.lua lets them.
 
-local call, lines, N, records = require('call'), require('lines'), require('numbers'), require('records')
-local room, tickets, warm = require('room'), require('tickets'), require('warm')
+local call, evicted, lines = require('call'), require('evicted'), require('lines')
+local N, records, room, tickets = require('numbers'), require('records'), require('room'), require('tickets')
 local dispatch, NOBODY = {}, {}
 
 -- Returns whether an engine that serves the ticket is open or about to be. If one is, the ticket waits for it
@@ -20,20 +19,20 @@ end
 -- Chooses an engine for the ticket: the one that last served its conversation if that has room, and otherwise
 -- the least loaded. Returns the engine's id and how many parts it can start, or nil, nil and what is lacking.
 -- `firsts` maps each engine's id to the first ticket in fair order that it serves.
-local function choose_engine(ticket, firsts, only_id)
+local function choose_engine(ticket, firsts)
   local state, last = dispatch.has_open_engine(ticket) and 'open' or 'drain', ticket.history and ticket.history.engine
   local best, best_load, best_parts, shortage
   for id, engine in pairs(records.pool(ticket.pool).engines) do
-    if engine.state == state and records.serves(ticket, id) and (only_id or id) == id then
-      local parts, short, lapses = 1, nil, nil
-      if ticket.width > 0 then parts, short, lapses = room.parts_that_fit(ticket, engine, id, firsts[id] ~= ticket and firsts[id]) end
+    if engine.state == state and records.serves(ticket, id) then
+      local parts, short = 1, nil
+      if ticket.width > 0 then parts, short = room.parts_that_fit(ticket, engine, id, firsts[id] ~= ticket and firsts[id]) end
       local load = id == ticket.failed_on and math.huge or id == last and -1
         or math.max(engine.used / engine.slots, engine.memory / (engine.kv_tokens or math.huge))
       if parts > 0 and (not best or load < best_load) then best, best_load, best_parts = id, load, parts end
-      if lapses then records.wake_at(lapses) end
       if short and short ~= 'prompt_lane' and firsts[id] == ticket then
         -- Room now stands empty for it. If it gives up, settle.lua charges for that.
-        ticket.blocking_since, ticket.blocked_slots = ticket.blocking_since or call.now, room.share(ticket, engine) * engine.slots
+        ticket.blocking_since = ticket.blocking_since or call.now
+        ticket.blocked_share = room.share(ticket, engine) - 1 / engine.slots
       end
       shortage = short or shortage
     end
@@ -53,26 +52,31 @@ end
 function dispatch.grant_at_once(ticket)
   local pool, standing, user = records.pool(ticket.pool), records.standing_of(ticket)
   if ticket.width > 0 and (pool.waiting + user.waiting > 0 or lines.parts_by_limits(ticket) < 1) then return end
+  if evicted.must_wait(ticket) then return end
   local engine_id, parts = choose_engine(ticket, NOBODY)
   if not engine_id then return end
   if ticket.width > 0 then
     standing.counter = math.max(standing.counter, pool.virtual_time[ticket.lane])
     pool.virtual_time[ticket.lane] = standing.counter
-    warm.release(ticket)
   end
   grant(ticket, engine_id, parts)
   return true
 end
 
-local function try_grant(ticket, firsts, only_id)
+-- Returns whether the ticket has left its line.
+local function try_grant(ticket, firsts)
+  if evicted.must_wait(ticket) then -- its conversation was evicted while it waited
+    lines.leave(ticket)
+    ticket.blocking_since = nil
+    lines.join(ticket)
+    return true
+  end
   local pool, blocking = records.pool(ticket.pool), ticket.blocking_since
-  local engine_id, parts, shortage = choose_engine(ticket, firsts, only_id)
+  local engine_id, parts, shortage = choose_engine(ticket, firsts)
   if not engine_id then
-    if shortage and (ticket.waited_for ~= shortage or ticket.blocking_since ~= blocking) then records.keep_ticket(ticket) end
-    if shortage and ticket.waited_for and shortage ~= ticket.waited_for then
-      ticket.waited_most, ticket.waited_since = records.longest_wait(ticket), call.now
-    end
-    pool.shortage, ticket.waited_for = shortage or pool.shortage, shortage or ticket.waited_for
+    if ticket.blocking_since ~= blocking then records.keep_ticket(ticket) end
+    if shortage then records.note_wait(ticket, shortage) end
+    pool.shortage = shortage or pool.shortage
     return
   end
   local first, standing, user = firsts[engine_id], records.standing_of(ticket)
@@ -83,24 +87,14 @@ local function try_grant(ticket, firsts, only_id)
   return true
 end
 
--- Grants one of the first few waiting chat tickets, or takes one that may not start out of the index, until
+-- Grants one of the first few waiting light tickets, or takes one that may not start out of the index, until
 -- lines.rank puts it back. Returns whether it did either.
-local function grant_chat(pool, firsts)
-  local key = call.prefix .. 'chat:' .. pool.name
+local function grant_light(pool, firsts)
+  local key = call.prefix .. 'light:' .. pool.name
   for _, id in ipairs(redis.call('ZRANGE', key, 0, N.LOOKAHEAD - 1)) do
     local ticket = records.find_ticket(id)
     if not ticket or ticket.engine or lines.parts_by_limits(ticket) < 1 then return redis.call('ZREM', key, id) end
     if try_grant(ticket, firsts) then return true end
-  end
-end
-
--- Each of these has memory of its own, so their order does not matter.
-local function grant_warm(pool)
-  for engine_id, engine in pairs(pool.engines) do
-    for _, kept in pairs(engine.kept) do
-      local ticket = kept.waiter and kept.ends > call.now and records.find_ticket(kept.waiter)
-      if ticket and not ticket.engine and lines.parts_by_limits(ticket) >= 1 and try_grant(ticket, NOBODY, engine_id) then return true end
-    end
   end
 end
 
@@ -119,10 +113,12 @@ end
 
 -- Returns whether it has changed anything, so that another round may grant more.
 local function grant_one(pool)
+  local to_reread = evicted.take_next(pool)
+  if to_reread then lines.enter(to_reread) end
   local is_main = redis.call('EXISTS', call.prefix .. 'ready:main:' .. pool.name) == 1
   local name = (is_main and 'main:' or 'idle:') .. pool.name
   local firsts, deepest = first_in_order(pool, name)
-  if is_main and (grant_chat(pool, firsts) or grant_warm(pool)) then return true end
+  if is_main and grant_light(pool, firsts) then return true end
   for rank = 0, deepest + N.LOOKAHEAD do
     local ticket = lines.ready_at(rank, name)
     if not ticket or try_grant(ticket, firsts) then return ticket end

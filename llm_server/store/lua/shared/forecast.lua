@@ -1,37 +1,68 @@
--- Expected waits. A busy pool grants as fast as its room comes free.
+-- Expected waits. A busy pool starts tickets as fast as it gets through their prices, so the wait
+-- follows a change of load before any ticket of the new kind has ended.
 
-local call, lines, N, records = require('call'), require('lines'), require('numbers'), require('records')
-local room, warm = require('room'), require('warm')
-local forecast = {}
+local call, evicted, lines = require('call'), require('evicted'), require('lines')
+local N, records = require('numbers'), require('records')
+local forecast, prefix, now = {}, call.prefix, call.now
 
--- The seconds between grants of tickets like this one. With no ticket, it is for a newcomer's small one.
-function forecast.seconds_per_grant(pool, ticket)
-  local at_once = 0
+local function is_serving(engine)
+  return engine.state == 'open' or engine.state == 'drain'
+end
+
+-- The seconds that the pool takes for tickets of this price, when it is full.
+local function seconds_for(pool, price, tickets)
+  local slots, has_learnt = 0, false
   for _, engine in pairs(pool.engines) do
-    local fit = math.min(engine.slots - engine.reserved, ticket and math.floor(1 / room.share(ticket, engine)) or math.huge)
-    if engine.state == 'open' or engine.state == 'drain' then at_once = at_once + fit end
+    if is_serving(engine) then slots, has_learnt = slots + engine.slots - engine.reserved, has_learnt or engine.prices end
   end
-  -- A pool that has granted nothing for longer than a ticket runs is slower than its history says.
-  return math.max(pool.run_seconds or N.RUN_SECONDS, (call.now - pool.granted_at) / 1000) / math.max(at_once, 1)
+  local engines, by_slots = records.open_engines(pool), tickets / math.max(slots, 1)
+  -- Tickets on an engine that was not full say little, so nothing goes faster than a learnt price.
+  local stretch = math.max((pool.priced or 0) > 0 and pool.held / pool.priced or 1, has_learnt and 1 or 0)
+  local least = (pool.priced or has_learnt) and 0 or N.RUN_SECONDS
+  -- A pool that has granted nothing for a while is slower than its history says.
+  return math.max(price * stretch / engines, math.max(least, (now - pool.granted_at) / 1000) * by_slots)
+end
+
+-- The seconds until this many running tickets have ended.
+function forecast.until_ended(pool, count)
+  return seconds_for(pool, count * pool.running_price / math.max(pool.running, 1), count)
+end
+
+-- The seconds that a ticket waits for its turn in fair order, at this place in its line.
+function forecast.until_turn(ticket, place)
+  local pool, line, user = records.pool(ticket.pool), records.line_of(ticket)
+  local ready, price = prefix .. 'ready:' .. line.name, line.waiting_price / line.waiting
+  if ticket.lane == 'idle' then return seconds_for(pool, pool.waiting * price, pool.waiting) end
+  local rank, users = redis.call('ZRANK', ready, user.id) or 0, math.max(redis.call('ZCARD', ready), 1)
+  -- While its own earlier tickets are served, so is every other user who waits.
+  local before = (place - 1) * users
+  return forecast.until_ended(pool, rank + 1) + seconds_for(pool, before * price, before)
+end
+
+local function until_reread(ticket, pool)
+  local before = redis.call('ZRANK', evicted.key(pool), ticket.id)
+  local wait = math.max((pool.reread_at or now) - now, 0) + before * evicted.time_to_repay(ticket)
+  return math.min(wait, math.max((ticket.admitted or now) + N.LONGEST_EVICTION - now, 0)) / 1000
 end
 
 -- A waiting ticket's place in its own line, and the seconds it should expect to wait.
 function forecast.of(ticket)
   local pool, line, user = records.pool(ticket.pool), records.line_of(ticket)
-  local place, loading, is_open = redis.call('ZRANK', lines.key(line, user), ticket.id) + 1, nil, false
+  local place = (redis.call('ZRANK', lines.key(line, user), ticket.id) or line.waiting - 1) + 1
+  local loading, is_open = nil, false
   for _, engine in pairs(pool.engines) do
     is_open = is_open or engine.state == 'open'
     if engine.state == 'coming' then loading = math.min(loading or math.huge, engine.load_seconds) end
   end
   if loading and not is_open then return place, loading end
-  local per_grant, ready = forecast.seconds_per_grant(pool, ticket), call.prefix .. 'ready:' .. line.name
-  local among_chat = ticket.chat and redis.call('ZRANK', call.prefix .. 'chat:' .. ticket.pool, ticket.id)
-  if among_chat or warm.kept_for(ticket) then return place, ((among_chat or 0) + 1) * per_grant end
-  local turns = ticket.lane == 'idle' and pool.waiting
-    or (redis.call('ZRANK', ready, user.id) or 0) + 1 + (place - 1) * math.max(1, redis.call('ZCARD', ready))
-  local at_own_limit = user.concurrent and place * (pool.run_seconds or N.RUN_SECONDS) * ticket.width / user.concurrent or 0
-  -- Only the pace of the user's own line shows how often chat passes it, or how slowly its prompts are read.
-  return place, math.max(turns * per_grant, at_own_limit, place * (line.pace or 0))
+  if ticket.is_aside then return place, until_reread(ticket, pool) + forecast.until_ended(pool, 1) end
+  local among_light = ticket.light and redis.call('ZRANK', prefix .. 'light:' .. pool.name, ticket.id)
+  local turn = among_light and forecast.until_ended(pool, among_light + 1) or forecast.until_turn(ticket, place)
+  local run_seconds = math.max(line.run_seconds or N.RUN_SECONDS, ticket.price)
+  local is_at_limit = user.concurrent and lines.parts_by_limits(ticket) < place
+  local own_limit = is_at_limit and place * run_seconds * ticket.width / user.concurrent or 0
+  -- Only the pace of the user's own line shows how often light tickets pass it.
+  return place, math.max(turn, own_limit, among_light and 0 or place * (line.pace or 0))
 end
 
 return forecast

@@ -38,22 +38,27 @@ local function output_within(tokens)
   return math.floor((tokens - ticket.prompt) / math.max(ticket.sequences, 1))
 end
 
--- Lowers the output limit to what is left of the limit `name`, or refuses. `held` is the part of
+-- Refuses, or returns the output that fits what is left of the limit `name`. `held` is the part of
 -- `used` that live tickets have reserved, and `wait_until_free` says when an amount will be free.
-local function fit(name, limit, used, held, wait_until_free)
+local function room_in(name, limit, used, held, wait_until_free)
   if not limit then return end
   if cost(math.min(asked, 1)) > limit then return refuse('never_' .. name, limit) end
   local needed = cost(math.min(asked, USEFUL_OUTPUT, output_within(limit)))
   local missing = used + needed - limit
   if missing <= 0 then
-    ticket.output = math.min(ticket.output, output_within(limit - used))
+    return output_within(limit - used)
   elseif missing <= held then
     -- Most of a reservation comes back as soon as its request ends.
-    local soon = 1000 * maths.clamp(records.pool(ticket.pool).run_seconds or 1, 1, N.RUN_SECONDS)
+    local soon = 1000 * maths.clamp(records.line_of(ticket).run_seconds or 1, 1, N.RUN_SECONDS)
     refuse(HELD_CAUSES[name], limit, math.min(soon, wait_until_free(missing)))
   else
     refuse(name, limit, wait_until_free(missing - held), needed, math.max(0, limit - used + held))
   end
+end
+
+-- Lowers the output limit to what is left of a quota, or refuses.
+local function fit(...)
+  ticket.output = math.min(ticket.output, room_in(...) or ticket.output)
 end
 
 local function until_midnight()
@@ -73,7 +78,8 @@ local function check_tokens(scope, rules)
       fit(name, own[name], periods.spent_in(period, scope, rules), scope.held, function() return periods.until_next(period) end)
     end
   end
-  fit('tokens_per_minute', own.tokens_per_minute, scope.tokens, math.min(scope.held, scope.tokens),
+  -- A minute's limit never cuts a reply short. What the reply takes beyond it delays the next request.
+  room_in('tokens_per_minute', own.tokens_per_minute, scope.tokens, math.min(scope.held, scope.tokens),
     function(amount) return meter.wait_for(scope, meter.TOKENS, amount) end)
 end
 

@@ -1,13 +1,15 @@
 -- Each user's line of waiting tickets, and the two indexes of those that may start: `ready` has
--- users in fair order, and `chat` has tickets. No search ever walks past a ticket that is at a limit.
+-- users in fair order, and `light` has tickets. No search ever walks past a ticket that is at a limit.
 
-local call, conversations, meter = require('call'), require('conversations'), require('meter')
-local N, records, warm = require('numbers'), require('records'), require('warm')
+local call, conversations, evicted = require('call'), require('conversations'), require('evicted')
+local meter, N, records = require('meter'), require('numbers'), require('records')
 local lines, prefix = {}, call.prefix
 
 lines.HELD = 2 ^ 200 -- the place in its line of a ticket whose key or person is at its limit
-lines.CHAT_CLASS = 2 ^ 40 -- the places of one class in the `chat` index
-local PLACES_PER_TOKEN = 2 ^ 18 -- in a front end's line; tickets of one position go by their sequence
+lines.LIGHT_CLASS = 2 ^ 40 -- the places of one class in the `light` index
+-- A front end's line goes by GPU time, in ticks. Tickets of one tick go by their sequence.
+local TICKS_PER_SECOND, PLACES_PER_TICK = 10000, 2 ^ 18
+local CLASS_BY_RESERVE_SHARE, AFTER_SMALL_PROMPTS = {[1] = 0, [0.5] = 1, [0] = 2}, 3
 
 function lines.key(standing, user)
   return prefix .. 'line:' .. standing.name .. ':' .. user.id
@@ -24,7 +26,7 @@ function lines.parts_by_limits(ticket)
   for i, scope in ipairs(ticket.in_batch and {} or scopes) do
     local limit = (i == 1 and scope or rules[i].limits).concurrent or math.huge -- the user's is that of their latest ticket
     local running = meter.count_in(scope, rules[i], 'running', ticket.lane)
-    local own = records.counts_as_one(ticket) and running < limit and math.huge or math.floor((limit - running) / ticket.width)
+    local own = ticket.counts_as_one and running < limit and math.huge or math.floor((limit - running) / ticket.width)
     if own < 1 and running > 0 and i > 1 then return 0, scope end
     parts = math.min(parts, math.max(own, running == 0 and 1 or 0))
   end
@@ -34,16 +36,15 @@ end
 -- Takes the first ticket that this scope's limit holds back, and returns it to its original place in the
 -- user's line.
 local function release_one(standing, user, scope)
-  repeat -- until one is still in the line: a host of an earlier release may have started it
-    local id, place = unpack(redis.call('ZPOPMIN', held_key(standing, scope)))
-  until not id or redis.call('ZADD', lines.key(standing, user), 'XX', 'CH', place, id) == 1
+  local id, place = unpack(redis.call('ZPOPMIN', held_key(standing, scope)))
+  if id then redis.call('ZADD', lines.key(standing, user), 'XX', place, id) end
 end
 
 -- Returns the user's first waiting ticket that the `concurrent` limits allow to start, if any. Tickets ahead
 -- of it that are blocked by another scope, such as a key or a person, are moved to the back of the line and
 -- noted in that scope's `held` set.
 function lines.next_ticket(standing, user)
-  while standing.waiting > 0 do
+  while standing.waiting > standing.evicted do
     local id, place = unpack(redis.call('ZRANGE', lines.key(standing, user), '0', '0', 'WITHSCORES'))
     local ticket = records.find_ticket(id)
     local parts, full = lines.parts_by_limits(ticket)
@@ -71,11 +72,14 @@ function lines.release_held(ticket)
   end
 end
 
--- Adds the ticket to the pool's index of waiting chat tickets. Small prompts come first, and among those the
--- tickets that may use more of the reserve, so that no ticket waits behind one that is harder to fit.
-local function index_chat(ticket)
-  local class = (conversations.prompt_tokens(ticket) > N.SMALL_PROMPT and 3 or 0) + 2 - 2 * (ticket.reserve_share or 0)
-  redis.call('ZADD', prefix .. 'chat:' .. ticket.pool, class * lines.CHAT_CLASS + ticket.sequence, ticket.id)
+-- Adds the ticket to the pool's index of waiting light tickets. Small prompts come first, and among those
+-- the tickets that may use more of the reserve, so that no ticket waits behind one that is harder to fit.
+-- Then the one whose debt will be gone first.
+local function index_light(ticket)
+  local class = CLASS_BY_RESERVE_SHARE[ticket.reserve_share]
+  if conversations.prompt_tokens(ticket) > N.SMALL_PROMPT then class = class + AFTER_SMALL_PROMPTS end
+  if not ticket.is_short then class = class + AFTER_SMALL_PROMPTS end
+  redis.call('ZADD', prefix .. 'light:' .. ticket.pool, class * lines.LIGHT_CLASS + ticket.light_order, ticket.id)
 end
 
 -- Brings the indexes in line with the user's state. A user who becomes ready is lifted to virtual
@@ -87,13 +91,12 @@ function lines.rank(user)
       local virtual_time = records.pool(standing.pool).virtual_time[standing.kind]
       if not standing.ready then standing.counter = math.max(standing.counter, virtual_time) end
       redis.call('ZADD', prefix .. 'ready:' .. name, standing.counter, user.id)
-      if ticket.chat then index_chat(ticket) end
+      if ticket.light then index_light(ticket) end
     elseif standing.ready then
       redis.call('ZREM', prefix .. 'ready:' .. name, user.id)
       records.pool(standing.pool) -- dispatch will visit it: what was being saved for this user is free again
     end
-    if standing.fresh then redis.call('ZREM', prefix .. 'fresh:' .. name, user.id) end
-    standing.ready, standing.fresh = ticket ~= nil, nil
+    standing.ready = ticket ~= nil
   end
 end
 
@@ -104,38 +107,45 @@ function lines.ready_at(rank, name)
 end
 
 -- Sets the ticket's place in its user's line, which is normally at the back. A front end's line is kept in
--- fair order among its people instead: a ticket's `position` is the service that its person will have
--- received when it starts.
+-- fair order among its people instead: a ticket's `position` is the GPU time that its person will have
+-- had when it starts.
 function lines.give_place(ticket)
   local pool, line = records.pool(ticket.pool), records.line_of(ticket)
   pool.sequence = pool.sequence + 1
   ticket.sequence = pool.sequence
   if not (ticket.person or line.position) then return end
   ticket.position = math.max(records.habits_of(ticket).served or 0, line.position or 0)
-  ticket.order = ticket.position * PLACES_PER_TOKEN + ticket.sequence % PLACES_PER_TOKEN
+  ticket.order = math.floor(ticket.position * TICKS_PER_SECOND) * PLACES_PER_TICK + ticket.sequence % PLACES_PER_TICK
 end
 
 local function count_waiting(ticket, change)
   local line, pool = records.line_of(ticket), records.pool(ticket.pool)
   line.waiting, pool.contended_at = line.waiting + change, call.now
+  line.waiting_price = line.waiting > 0 and line.waiting_price + change * ticket.price or 0
   records.add_in_lane(pool, 'waiting', ticket.lane, change)
   meter.add_to_counts(ticket, 'waiting', change)
 end
 
-function lines.join(ticket)
+-- Puts a ticket that counts as waiting into its user's line.
+function lines.enter(ticket)
   local line, user = records.line_of(ticket)
   redis.call('ZADD', lines.key(line, user), ticket.order or ticket.sequence, ticket.id)
-  if ticket.chat then index_chat(ticket) end
-  warm.claim(ticket)
-  count_waiting(ticket, 1)
+  if ticket.light then index_light(ticket) end
   records.keep_ticket(ticket)
   lines.rank(user)
 end
 
+function lines.join(ticket)
+  count_waiting(ticket, 1)
+  if not evicted.must_wait(ticket) then return lines.enter(ticket) end
+  evicted.set_aside(ticket)
+  lines.rank(records.scope(ticket.user))
+end
+
 function lines.leave(ticket)
+  if ticket.is_aside then evicted.remove(ticket) end
   redis.call('ZREM', lines.key(records.line_of(ticket)), ticket.id)
-  if ticket.chat then redis.call('ZREM', prefix .. 'chat:' .. ticket.pool, ticket.id) end
-  warm.release(ticket)
+  if ticket.light then redis.call('ZREM', prefix .. 'light:' .. ticket.pool, ticket.id) end
   count_waiting(ticket, -1)
   lines.release_held(ticket)
 end

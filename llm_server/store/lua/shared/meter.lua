@@ -1,7 +1,7 @@
 -- Rate limits. The minute is a sliding log with one entry for each second in use; an entry leaves
 -- 60 s after its last request. Tokens are booked at admission, and corrected when they are known.
 
-local call, periods, records = require('call'), require('periods'), require('records')
+local call, N, periods, records = require('call'), require('numbers'), require('periods'), require('records')
 local now, today, DAY = call.now, call.today, call.DAY
 local meter = {}
 
@@ -48,7 +48,7 @@ end
 function meter.count_in(scope, rules, what, lane)
   local both = meter.holds_in_both_lanes(rules.kind)
   local of_batches = (both or lane == 'idle') and scope['batch_' .. what] or 0
-  return (both and scope[what] or records.in_lane(scope, what, lane)) - math.min(of_batches, scope['idle_' .. what])
+  return (both and scope[what] or records.in_lane(scope, what, lane)) - of_batches
 end
 
 -- Changes `running` or `waiting` in each of the ticket's scopes.
@@ -59,7 +59,7 @@ function meter.add_to_counts(ticket, what, change)
     -- restart those when it ended.
     if rules[i].kind ~= 'member' then
       if ticket.in_batch then
-        scope['batch_' .. what] = math.max(0, math.min(scope['batch_' .. what] or 0, scope['idle_' .. what]) + change)
+        scope['batch_' .. what] = (scope['batch_' .. what] or 0) + change
       end
       records.add_in_lane(scope, what, ticket.lane, change)
     end
@@ -121,6 +121,12 @@ local function limited_tokens(rules, main, idle)
   return meter.holds_in_both_lanes(rules.kind) and main + idle or main
 end
 
+-- The minute reserves only a usual reply. Agents allow replies far longer than those that they get, and
+-- a few at a time would hold all of it.
+local function minute_part(ticket, reserved)
+  return math.min(reserved, ticket.prompt + N.UNKNOWN_REPLY * ticket.sequences)
+end
+
 function meter.reserve(ticket)
   local tokens = ticket.prompt + ticket.output * ticket.sequences
   local idle = ticket.lane == 'idle' and tokens or 0
@@ -129,7 +135,7 @@ function meter.reserve(ticket)
   for i, scope in ipairs(scopes) do
     local amount = limited_tokens(rules[i], ticket.reserved, idle)
     meter.age(scope)
-    book_now(scope, ticket.in_batch and 0 or 1, amount)
+    book_now(scope, ticket.in_batch and 0 or 1, minute_part(ticket, amount))
     if ticket.audio_seconds then scope.audio = (scope.audio or 0) + ticket.audio_seconds end
     scope.spent, scope.held = scope.spent + amount, scope.held + amount
     scope.idle_spent, scope.idle_held = scope.idle_spent + idle, scope.idle_held + idle
@@ -143,12 +149,13 @@ function meter.settle(ticket, tokens, idle_tokens, counts_as_request, audio_seco
   for i, scope in ipairs(scopes) do
     local reserved = limited_tokens(rules[i], ticket.reserved, idle_reserved)
     local excess = limited_tokens(rules[i], tokens, idle_tokens) - reserved
+    local minute_excess = reserved + excess - minute_part(ticket, reserved)
     meter.age(scope)
     periods.book_spending(scope, rules[i], reserved + excess)
-    local at = (excess < 0 or not counts_as_request) and entry_at(scope, ticket.admitted)
-    if at then add_to_entry(scope, at, not counts_as_request and not ticket.in_batch and -1 or 0, math.min(excess, 0)) end
+    local at = (minute_excess < 0 or not counts_as_request) and entry_at(scope, ticket.admitted)
+    if at then add_to_entry(scope, at, not counts_as_request and not ticket.in_batch and -1 or 0, math.min(minute_excess, 0)) end
     if ticket.audio_seconds then scope.audio = math.max(0, (scope.audio or 0) + (audio_seconds or 0) - ticket.audio_seconds) end
-    if excess > 0 then book_now(scope, 0, excess) end
+    if minute_excess > 0 then book_now(scope, 0, minute_excess) end
     scope.spent, scope.held = math.max(0, scope.spent + excess), math.max(0, scope.held - reserved)
     scope.idle_spent = math.max(0, scope.idle_spent + idle_tokens - idle_reserved)
     scope.idle_held = math.max(0, scope.idle_held - idle_reserved)

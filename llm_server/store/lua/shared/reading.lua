@@ -2,15 +2,15 @@
 -- its first token. More would only wait inside the engine, where nobody keeps fair order. Without
 -- a pacer, each would also make every step longer.
 
-local conversations, habits, N = require('conversations'), require('habits'), require('numbers')
+local conversations, light, N = require('conversations'), require('light'), require('numbers')
 local reading = {}
 
 -- Returns how many readers the engine may have when this prompt starts, or nothing if the prompt is not limited.
 local function most_readers(ticket, engine, uncached)
   local given = engine.long_prompts or 1
-  if ticket.chat then return end
+  if ticket.light then return end
   if engine.paced then return ticket.lane == 'main' and uncached > N.LONG_PROMPT and math.max(given, N.PACED_READERS) end
-  if habits.chatters(ticket.pool) > 0 then return given end
+  if light.chatters(ticket.pool) > 0 then return given end
   return uncached * ticket.parts > N.SMALL_PROMPT and math.max(given, N.QUIET_READERS)
 end
 

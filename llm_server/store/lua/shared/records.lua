@@ -59,40 +59,49 @@
 --   batches:host              string  the folder and host that serve them, while that host runs
 --   batches:deleted           set     users whose files are yet to be deleted
 -- THE QUEUE (LANE is main or idle)
+--   queue_version             string  of the processes, the engines and the queue (version.lua)
 --   tickets                   hash    id -> ticket
 --   state:SCOPE               string  scope. SCOPE is USER, key:KEY, group:NAME, person:HASH or model:HASH
 --   pools                     hash    name -> pool
 --   line:LANE:POOL:USER       zset    the user's waiting tickets, oldest first
 --   ready:LANE:POOL           zset    users with a ticket that may start, in fair order
 --   held:LANE:POOL:SCOPE      zset    tickets that this key's or person's limit holds, by their place
---   chat:POOL                 zset    waiting chat tickets (lines.lua has their order)
---   chatting:POOL             zset    users who chat, by their last chat request
+--   light:POOL                zset    waiting light tickets (lines.lua has their order)
+--   chatting:POOL             zset    light users, by their last request
+--   debtors:POOL              zset    "WEIGHT USER", by the `paid` at which their debt is gone
+--   evicted:POOL              zset    tickets that are set aside (evicted.lua), the next one first
+--   cached:ENGINE             zset    "TOKENS ID" of paused conversations, by the end of their turn
 --   conversations:POOL:USER   list    conversation records, newest first
 --
 -- TICKET: one request. TicketSpec in store/queue.py describes what its process gives:
 --     id user key version model pool prompt output sequences width limits key_limits weight lane
---     only attempt size exact_size marks parts packs least_output chat scopes person stoppable
---     in_batch audio_seconds details
---   (there, `marks` is called prefix_hashes and `packs` counts_as_one), and the scripts add:
+--     only attempt size exact_size prefix_hashes parts counts_as_one least_output scopes person
+--     stoppable in_batch audio_seconds details
+--   and the scripts add:
 --   process         the process that owns it
 --   admitted        when its tokens were reserved
 --   reserved        those tokens, in the main lane; idle_reserved, in the idle lane
 --   sequence        its order in its pool; and in its user's line, unless it has an `order` there
---   position        in a front end's line: the service that its person will have had by its start
---   reserve_share   of a chat: how much of the reserve it may use
---   history         the CONVERSATION that it continues, with its `id` in place of its `marks`; and
+--   position        in a front end's line: the GPU time that its person will have had by its start;
+--                   advance: what that person was charged for it on arrival
+--   price           the GPU time that its next or present batch is expected to take
+--   light           it is served as chat is; reserve_share: how much of the reserve it may then use
+--   light_order     the `paid` at which its debt will be gone, in milliseconds
+--   used            the GPU time that it counts as in debts; debt, light_debt: what that has added to each
+--   is_short        it is light, and its prompt may use the memory of the reserve
+--   history         the CONVERSATION that it continues, cut to the part that they share; and
 --                   expected, the tokens of it that should have been in the cache at the grant
---   waited_for      what was last short for it: slots, memory, prompt_lane, own_limit or turn
+--   returns         its prompt is worth keeping in the cache
+--   is_aside        it waits in `evicted`, and not in its line; may_reread: it has done so
+--   waited_for      what was last short for it: slots, memory, prompt_lane, cache, own_limit or turn
 --   waited_since    since when; waited_most: the cause that has lasted longest so far, and how long
---   blocking_since  since when room has been saved for it; blocked_slots: how much, in slots
---   stay_ends       until when its conversation keeps its memory between turns
+--   blocking_since  since when room has been saved for it; blocked_share: how much of an engine
 --   failed_on       the engine that failed it
---   served          the service of its finished batches
+--   served          the GPU time of its finished batches; earlier: their token counts
 --   and while it runs:
 --   engine, granted where, and since when
 --   batch           the parts that it was granted
---   slots           the slots that these take. Stored for hosts that run an earlier release
---   service         what its user's counter has been charged for this batch so far
+--   service         the GPU time that its user has been charged for this batch so far
 --   tokens, cached  one prompt's expected size, and how much of it is expected in the cache
 --   memory          the KV-cache tokens that are counted for it
 --   made, growth    its output at the last heartbeat, and the memory that heartbeats have added
@@ -103,6 +112,7 @@
 --
 -- SCOPE: a user, a key that has limits of its own, a group, or a person that a front end has named.
 --   id
+--   queue              the version of the queue that its live counts belong to
 --   running, waiting   slots in use and tickets in line; idle_running, idle_waiting: those of them
 --                      in the idle lane
 --   batch_running, batch_waiting  those of the idle lane's that are lines of batches
@@ -118,15 +128,19 @@
 --   lanes              "LANE:POOL" -> one table with three parts, each with its own function below:
 --     the STANDING in fair order
 --       name kind pool     that name, and its two parts
---       counter            service received, divided by weight
+--       counter            GPU time had, divided by weight
+--       light_debt         of all its light work (light.lua)
 --       ready              whether the user is in that set
 --     the LINE
 --       waiting, live      tickets in line; and those running too
+--       waiting_price      the sum of the waiting ones' prices
+--       evicted            those of them that are set aside; evicted_until: the last one's place there
+--       run_seconds        the mean time from a grant to its end
 --       moved_at, pace     when a ticket last started, and the mean seconds between such starts
 --       position           of a front end: the highest that a ticket has started with
 --     the HABITS, which are all that a person has
 --       peak_output        the longest of the recent replies
---       use, used_at       recent use, and when it was last faded; heavy: too much of it to be chat
+--       debt               of all their work (light.lua); is_light: whether their last ticket was
 --       density            real tokens for each estimated one
 --       hits               the share of expected cache hits that were real
 --       returns            the share of prompts that continue a conversation
@@ -139,7 +153,12 @@
 --   virtual_time    for each lane, the counter that a newcomer is lifted to
 --   granted_at      the last grant; contended_at: the last moment at which anyone waited
 --   shortage        what the last blocked ticket lacked
---   run_seconds     mean time from grant to end, over `samples`
+--   running         tickets of the main lane that run; running_price: the sum of their prices
+--   held, priced    of recent tickets: their time, by their share of an engine; and their prices.
+--                   Both were last faded at `measured_at`
+--   paid, paid_at, debtors_weight  the clock of debts (light.lua)
+--   turns           live tickets that return; evicted: those of them that are set aside
+--   reread_at       when the next of those is due
 --   token_rate      mean tokens a second of one sequence
 --   reports_cache   whether its engines tell how much of a prompt was cached
 --   engines         id -> what dispatch needs to know of an engine:
@@ -150,37 +169,35 @@
 --     idle_slots         how many the idle lane may fill beside a pacer; none means `slots`
 --     used, idle_used    slots in use, and those of them in the idle lane
 --     kv_tokens          its cache's size; none if it works by slots alone
+--     ram_tokens         the size of its cache in RAM, if it has one
+--     prices             what its pacer has learnt (policy/costs.py)
 --     layout             its CacheLayout (policy/engine_card.py), if not every token costs the same
 --     memory             cache tokens counted for running tickets; idle_memory: in the idle lane
---     growth             the part of that by which heavy replies have outgrown their estimates
---     heavy              running tickets that are not chat
+--     turn_memory        the part of that of tickets that return
+--     large              running tickets that are not short; growth: their memory beyond its estimate
 --     long_prompts       the operator's long_prompts_at_once
 --     paced              it has a pacer
 --     long_lanes, short_lanes  its readers of long prompts, and of others
 --     passed             since; and by class, the slots and memory of tickets that passed the first (room.lua)
---     allocated          all tokens ever put in its cache, which is the clock of eviction
---     kept               conversation id -> {tokens, ends, stay_ends, waiter}: warm memory
+--     churn              all tokens that tickets which do not return have ever left in its cache
+--     emptied_at         when it last went down
 --
 -- CONVERSATION: what a finished prompt left in an engine's cache.
---   marks, size     its ticket's; tokens: its real size; total: with the reply
---   engine, at      where and when it ended
---   safe_until      the engine's `allocated` at which eviction reaches it
+--   prefix_hashes, size  its ticket's; tokens: its real size
+--   engine, at      where and when it ended; churn: that engine's at the time
+--   entry           its member of `cached`, if it was expected to return
 --
 -- ENGINE RECORD: what workers have published (EngineCard in policy/engine_card.py).
---   id name pool slots reserved idle_slots kv_tokens layout long_prompts paced up lease
+--   id name pool slots reserved idle_slots kv_tokens ram_tokens layout long_prompts paced prices up lease
 --   card            JSON with the rest of the card
 --   workers         process -> whether the engine answers it; left_at: when the last one left
 --
--- Hosts of release cb225fe may share this Redis. They read a kept conversation's `counter` and
--- `weight`, a standing's `mean_output` and an engine's `paced_until`, so we still write those. They also
--- write fields and keys of their own. lines.rank takes users out of their `fresh` sets, and
--- last_release.lua does the rest.
---
--- Records are read once, changed in memory, and written back by `save`. A record that an earlier
--- release stored lacks the newer fields, so those are filled in as it is read.
+-- Records are read once, changed in memory, and written back by `save`.
 
-local call, N = require('call'), require('numbers')
+local call, N, version = require('call'), require('numbers'), require('version')
 local records, prefix = {}, call.prefix
+
+if not version.take_over() then error({err = 'OTHER_QUEUE another release is using the queue'}) end
 
 local scopes, pools, pool_list, tickets, changed_tickets, grants = {}, {}, {}, {}, {}, {}
 local as_stored = {} -- by pool; one that has not changed is not written again
@@ -192,42 +209,53 @@ local function zeroed(record, names)
   return record
 end
 
+-- Takes out of a scope all that belonged to the tickets of another version of the queue. What it has
+-- spent stays.
+local function without_tickets(scope)
+  zeroed(scope, 'requests tokens spent held idle_spent idle_held')
+  scope.spent, scope.idle_spent = scope.spent - scope.held, scope.idle_spent - scope.idle_held
+  for name in ('running waiting held idle_running idle_waiting idle_held'):gmatch('%S+') do scope[name] = 0 end
+  scope.batch_running, scope.batch_waiting, scope.holds = nil, nil, nil
+  scope.lanes, scope.queue = {}, version.OURS
+  return scope
+end
+
 function records.scope(id)
   if not scopes[id] then
     local packed = redis.call('GET', prefix .. 'state:' .. id)
-    local record = packed and cmsgpack.unpack(packed) or {id = id, lanes = {}, log = '', day = call.today}
-    scopes[id] = record
-    if not record.idle_held then
-      zeroed(record, 'running waiting requests tokens spent held idle_running idle_waiting idle_spent idle_held')
-    end
-    -- A host of the first release changes only the totals, so their parts must not outlast them.
-    record.idle_running = math.min(record.idle_running, record.running)
-    record.idle_waiting = math.min(record.idle_waiting, record.waiting)
-    if record.running + record.waiting == 0 then
-      for _, line in pairs(record.lanes) do line.live = 0 end
-    end
+    local record = packed and cmsgpack.unpack(packed) or {id = id, log = '', day = call.today}
+    scopes[id] = record.queue == version.OURS and record or without_tickets(record)
   end
   return scopes[id]
 end
 
-function records.complete_engine(engine)
-  if engine.kept then return engine end
-  engine.kept = {}
-  return zeroed(engine, 'slots reserved used idle_used memory idle_memory heavy long_lanes short_lanes paced_until allocated')
+function records.new_engine()
+  return zeroed({}, 'slots reserved used idle_used memory idle_memory turn_memory large growth '
+    .. 'long_lanes short_lanes churn')
+end
+
+local function new_pool(name)
+  local pool = {name = name, engines = {}, virtual_time = {main = 0, idle = 0}}
+  pool.granted_at, pool.paid_at = call.now, call.now
+  return zeroed(pool, 'waiting idle_waiting sequence running running_price paid debtors_weight turns evicted')
 end
 
 function records.pool(name)
   if not pools[name] then
     local packed = redis.call('HGET', prefix .. 'pools', name)
-    local record = packed and cmsgpack.unpack(packed) or {
-      name = name, engines = {}, waiting = 0, sequence = 0, granted_at = call.now, virtual_time = {main = 0, idle = 0},
-    }
-    record.idle_waiting = math.min(record.idle_waiting or 0, record.waiting)
-    record.run_seconds = record.run_seconds or record.hold_seconds
-    for _, engine in pairs(record.engines) do records.complete_engine(engine) end
+    local record = packed and cmsgpack.unpack(packed) or new_pool(name)
     pools[name], pool_list[#pool_list + 1] = record, record
   end
   return pools[name]
+end
+
+-- How many GPUs' time the pool has to give. While it has none, it is taken to have one.
+function records.open_engines(pool)
+  local count = 0
+  for _, engine in pairs(pool.engines) do
+    if engine.state == 'open' then count = count + 1 end
+  end
+  return math.max(count, 1)
 end
 
 function records.touched_pools()
@@ -242,26 +270,10 @@ function records.read_all_pools()
   return pools
 end
 
-function records.unpack_ticket(packed)
-  local ticket = cmsgpack.unpack(packed)
-  ticket.width, ticket.parts = ticket.width or ticket.slots, ticket.parts or 1
-  return ticket
-end
-
--- Of a ticket or a conversation: hashes of ever longer starts of its prompt (policy/prompt_size.py).
-function records.prefix_hashes(record)
-  return record.marks
-end
-
--- Whether all the parts that it runs at a time count as one against `concurrent`, as embeddings do.
-function records.counts_as_one(ticket)
-  return ticket.packs
-end
-
 function records.find_ticket(id)
   if tickets[id] == nil then
     local packed = redis.call('HGET', prefix .. 'tickets', id)
-    tickets[id] = packed and records.unpack_ticket(packed)
+    tickets[id] = packed and cmsgpack.unpack(packed)
   end
   return tickets[id]
 end
@@ -285,7 +297,7 @@ end
 
 function records.add_in_lane(holder, what, lane, change)
   holder[what] = holder[what] + change
-  if lane == 'idle' then holder['idle_' .. what] = math.max(0, holder['idle_' .. what] + change) end
+  if lane == 'idle' then holder['idle_' .. what] = holder['idle_' .. what] + change end
 end
 
 function records.slots_taken(ticket)
@@ -307,9 +319,8 @@ end
 function records.standing_of(ticket)
   if standings[ticket] then return standings[ticket], scopes[ticket.user] end
   local user, name = records.scope(ticket.user), ticket.lane .. ':' .. ticket.pool
-  user.lanes[name] = user.lanes[name] or {
-    name = name, kind = ticket.lane, pool = ticket.pool, counter = 0, waiting = 0, mean_output = 256,
-  }
+  user.lanes[name] = user.lanes[name]
+    or zeroed({name = name, kind = ticket.lane, pool = ticket.pool}, 'counter waiting waiting_price evicted live')
   standings[ticket] = user.lanes[name]
   return user.lanes[name], user
 end
@@ -330,10 +341,10 @@ function records.running_tickets(ticket)
   return records.in_lane(records.scope(ticket.person or ticket.user), 'running', ticket.lane)
 end
 
--- Their tickets there, running or waiting.
+-- Their tickets there, running or waiting, with this one, which has just arrived or left an engine.
 function records.live_tickets(ticket)
-  if not ticket.person then return records.line_of(ticket).live or 0 end
-  return records.running_tickets(ticket) + records.in_lane(records.scope(ticket.person), 'waiting', ticket.lane)
+  if not ticket.person then return records.line_of(ticket).live end
+  return 1 + records.running_tickets(ticket) + records.in_lane(records.scope(ticket.person), 'waiting', ticket.lane)
 end
 
 -- What a ticket has waited for longest, and for how long.
@@ -342,21 +353,35 @@ function records.longest_wait(ticket)
   return ticket.waited_most and ticket.waited_most[2] > present and ticket.waited_most or {ticket.waited_for, present}
 end
 
+-- Notes what is now short for a waiting ticket.
+function records.note_wait(ticket, cause)
+  if ticket.waited_for == cause then return end
+  if ticket.waited_for then ticket.waited_most, ticket.waited_since = records.longest_wait(ticket), call.now end
+  ticket.waited_for = cause
+  records.keep_ticket(ticket)
+end
+
+local LIGHT, HEAVY, IDLE = 0, 1, 2 -- an engine's priorities
+
+local function priority_of(ticket)
+  if ticket.lane == 'idle' then return IDLE end
+  return ticket.light and LIGHT or HEAVY
+end
+
 -- "ATTEMPT ENGINE JSON", read by Grant in store/queue.py. The attempt lets a process ignore a late
--- message about an earlier grant. A ticket with no size is from a host that reads no JSON here.
+-- message about an earlier grant.
 local function grant_text(ticket)
   if not ticket.engine then return '' end
-  local text = ticket.attempt .. ' ' .. ticket.engine
-  if not ticket.size then return text end
   local pool = records.pool(ticket.pool)
   local engine = pool.engines[ticket.engine]
   -- Ask the process to report the first token of every prompt that is not small, even if it is not a reader,
   -- because that report corrects the prompt's estimated size.
   local corrects = ticket.memory and ticket.tokens - ticket.cached > N.SMALL_PROMPT and 1 or nil
-  return text .. ' ' .. cjson.encode({
+  return ticket.attempt .. ' ' .. ticket.engine .. ' ' .. cjson.encode({
     parts = ticket.batch, prompt_lanes = ticket.prompt_lanes or corrects,
     waited_for = ticket.waited_for and records.longest_wait(ticket)[1],
-    priority = (engine.kv_tokens or engine.paced) and (ticket.chat and 0 or ticket.lane == 'main' and 1 or 2),
+    priority = (engine.kv_tokens or engine.paced) and priority_of(ticket),
+    skips_ram = engine.ram_tokens and not ticket.returns,
     cached = pool.reports_cache and ticket.cached or nil, paced = engine.paced,
   })
 end
@@ -379,7 +404,7 @@ end
 function records.save(result)
   for id, ticket in pairs(changed_tickets) do
     local text = grant_text(ticket)
-    ticket.slots, grants[id] = records.slots_taken(ticket), grants[id] and text ~= '' and text or nil
+    grants[id] = grants[id] and text ~= '' and text or nil
     call.gather('HSET', prefix .. 'tickets', id, cmsgpack.pack(ticket))
     call.gather('HSET', prefix .. 'owned:' .. ticket.process, id, text)
   end

@@ -1,6 +1,6 @@
 -- The engines that workers have published. A pool holds a copy of what dispatch needs from each.
 
-local call, records = require('call'), require('records')
+local cache, call, records = require('cache'), require('call'), require('records')
 local prefix, caller, now, time = call.prefix, call.caller, call.now, call.time
 local registry = {}
 
@@ -56,15 +56,14 @@ function registry.write(record)
   redis.call('HSET', prefix .. 'engines', record.id, cmsgpack.pack(record))
   if record.pool ~= '' then
     local engines = records.pool(record.pool).engines
-    local engine = engines[record.id] or records.complete_engine({})
+    local engine = engines[record.id] or records.new_engine()
     local hold = redis.call('HGET', prefix .. 'holds', record.name)
     hold = hold and cjson.decode(hold).hold
     engine.slots, engine.reserved, engine.idle_slots, engine.layout = record.slots, record.reserved, record.idle_slots, record.layout
     engine.kv_tokens, engine.long_prompts, engine.paced = record.kv_tokens, record.long_prompts, record.paced
+    engine.ram_tokens, engine.prices = record.ram_tokens, record.prices
     -- An engine that was down may come back with an empty cache.
-    if not record.up and engine.state ~= 'closed' then
-      engine.allocated = engine.allocated + 2 * (engine.kv_tokens or 0)
-    end
+    if not record.up and engine.state ~= 'closed' then cache.forget_all(record.id, engine) end
     engine.state, engine.load_seconds = state_of(record, hold, launch.phase), launch.load_seconds
     engines[record.id] = engine
   end

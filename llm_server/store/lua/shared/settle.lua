@@ -3,24 +3,34 @@
 -- Out: left | settled (it was, before) | missing (Redis has lost it)
 -- Sent twice, it settles once.
 
-local call, conversations, habits, maths = require('call'), require('conversations'), require('habits'), require('maths')
-local meter, N, receipts, records = require('meter'), require('numbers'), require('receipts'), require('records')
-local books, tickets, warm = require('books'), require('tickets'), require('warm')
+local books, call, conversations = require('books'), require('call'), require('conversations')
+local light, maths, meter, N = require('light'), require('maths'), require('meter'), require('numbers')
+local prices, receipts, records = require('prices'), require('receipts'), require('records')
+local room, tickets = require('room'), require('tickets')
 
 local MEASURABLE_OUTPUT = 8 -- a shorter reply says little about the token rate
 local MAX_TOKEN_RATE = 10000
 
+-- For expected waits: how much longer than their price tickets have lately kept their share of an engine.
+local function measure_stretch(ticket, pool, seconds)
+  local engine = records.engine_of(ticket)
+  if ticket.lane == 'idle' or engine.slots == 0 then return end
+  local fade = math.exp(((pool.measured_at or 0) - call.now) / N.STRETCH_MEMORY)
+  pool.held = (pool.held or 0) * fade + seconds * room.share(ticket, engine) * ticket.batch
+  pool.priced, pool.measured_at = (pool.priced or 0) * fade + ticket.price, call.now
+end
+
 local function measure(ticket, args)
   local pool, own = records.pool(ticket.pool), records.habits_of(ticket)
-  local seconds = math.max(call.now - ticket.granted, 1) / 1000
-  pool.samples = math.min((pool.samples or 0) + 1, 50)
-  pool.run_seconds = maths.blend(pool.run_seconds, seconds, 1 / pool.samples)
+  local seconds, line = math.max(call.now - ticket.granted, 1) / 1000, records.line_of(ticket)
+  line.run_seconds = maths.blend(line.run_seconds, seconds, N.RUN_STEP)
+  measure_stretch(ticket, pool, seconds)
   local output = math.min(args.completion / ticket.sequences, ticket.output)
   if ticket.output > 0 and (args['end'] == 'done' or output > (own.peak_output or N.UNKNOWN_REPLY)) then
     own.peak_output = math.max(output, N.PEAK_FADE * (own.peak_output or 0))
   end
   if args['end'] ~= 'done' or ticket.output == 0 then return end
-  if output >= MEASURABLE_OUTPUT and not ticket.served then
+  if output >= MEASURABLE_OUTPUT and not ticket.earlier then
     pool.token_rate = math.min(maths.blend(pool.token_rate, output / seconds, 0.05), MAX_TOKEN_RATE)
   end
 end
@@ -28,16 +38,15 @@ end
 -- Learns from the engine's counts, for the user's later tickets.
 local function learn(ticket, args)
   local engine, own = records.engine_of(ticket), records.habits_of(ticket)
-  engine.allocated = engine.allocated + args.completion
-  habits.add_use(own, tickets.service_of(0, math.max(0, args.completion - (ticket.made or 0))))
-  if ticket.chat and not own.heavy then habits.note_chatting(ticket) end
-  if not args.prompt_was_read or ticket.served or ticket.batch > 1 then return end
+  if not ticket.returns then engine.churn = engine.churn + args.prompt - args.cached + args.completion end
+  if ticket.light and own.is_light then light.note_chatting(ticket) end
+  if not args.prompt_was_read or ticket.earlier or ticket.batch > 1 then return end
   if not ticket.begun then conversations.learn_density(ticket, args.prompt) end
   if args.cached_is_known then
     conversations.learn_hits(ticket, args.cached)
-    records.pool(ticket.pool).reports_cache, engine.allocated = true, engine.allocated + ticket.cached - args.cached
+    records.pool(ticket.pool).reports_cache = true
   end
-  warm.end_turn(ticket, engine, args.prompt, args.completion)
+  conversations.remember(ticket, engine, args.prompt, args.completion)
 end
 
 return function(args, receipt)
@@ -52,18 +61,17 @@ return function(args, receipt)
   local reached = ticket.engine ~= nil
   local pays = reached and ticket.width > 0 and args['end'] ~= 'failed'
   if pays then
-    tickets.charge(ticket, tickets.at_least_slot_time(ticket, args.service - (ticket.served or 0)))
+    tickets.charge(ticket, prices.final(ticket, args))
     -- Work that kept nobody waiting took nothing from anyone, so it leaves no lead.
     if pool.waiting == 0 and (pool.contended_at or 0) <= ticket.granted then
       pool.virtual_time[ticket.lane] = math.max(pool.virtual_time[ticket.lane], standing.counter)
     end
     if counts then measure(ticket, args) end
-    if counts and user_exists and ticket.tokens then learn(ticket, args) end
+    if counts and user_exists then learn(ticket, args) end
   elseif ticket.blocking_since then
-    -- The ticket gave up while slots were being saved for it. Charge it for half of them, the average that
+    -- The ticket gave up while room was being saved for it. Charge it for half of that, the average that
     -- stood empty. Otherwise a client could block the engine for free by giving up and retrying.
-    local slots = (ticket.blocked_slots or ticket.width) - 1
-    tickets.charge(ticket, tickets.slot_service(ticket, slots / 2, ticket.blocking_since))
+    tickets.charge(ticket, ticket.blocked_share / 2 * (call.now - ticket.blocking_since) / 1000)
   end
   if counts and user_exists and (reached or args.prompt > 0) then books.add_usage(ticket, args) end
   tickets.withdraw(ticket, pays and ticket.service or 0)
@@ -71,7 +79,7 @@ return function(args, receipt)
   -- sent without end.
   meter.settle(ticket, args.charged, args.idle_tokens, counts or reached and args['end'] == 'refused', args.audio_seconds)
   if user_exists then receipts.add(ticket.user, receipt) end
-  tickets.depart(ticket, args.service)
+  tickets.depart(ticket)
   if #records.touched_pools() > 1 or pool.waiting > 0 then require('dispatch').run() end
   return {left = args.unawaited and {} or meter.allowance(ticket)}
 end

@@ -1,60 +1,49 @@
 -- A ticket's changes of state, and what each costs its user in fair order (docs/fairness.md).
 
-local call, costs, lines, maths = require('call'), require('costs'), require('lines'), require('maths')
-local meter, N, records, room = require('meter'), require('numbers'), require('records'), require('room')
+local call, conversations, light = require('call'), require('conversations'), require('light')
+local lines, maths, meter, N = require('lines'), require('maths'), require('meter'), require('numbers')
+local prices, records, room = require('prices'), require('records'), require('room')
 local tickets, now = {}, call.now
 
-function tickets.service_of(prompt, output)
-  return prompt + costs.OUTPUT_WEIGHT * output
-end
-
--- Sets the service that the ticket's present batch has received so far.
+-- Sets the GPU time that the ticket's present batch has had so far.
 function tickets.charge(ticket, service)
-  local standing = records.standing_of(ticket)
-  standing.counter, ticket.service = standing.counter + (service - (ticket.service or 0)) / ticket.weight, service
-end
-
--- Returns the service that this many slots could have produced since the time `since`, at the pool's usual
--- token rate.
-function tickets.slot_service(ticket, slots, since)
-  return tickets.service_of(0, (records.pool(ticket.pool).token_rate or N.TOKEN_RATE) * slots * (now - since) / 1000)
-end
-
--- Returns `service`, raised to what the ticket's slots could have produced since its grant, so that a stalled
--- request is not cheap. Engines with a pacer are exempt, because the pacer pauses requests on purpose.
-function tickets.at_least_slot_time(ticket, service)
-  local engine = records.engine_of(ticket)
-  if engine and engine.paced then return service end
-  return math.max(service, tickets.slot_service(ticket, records.slots_taken(ticket), ticket.granted))
-end
-
-function tickets.prompt_work(ticket)
-  return ticket.tokens and math.max(ticket.tokens - ticket.cached, 0) * ticket.batch or ticket.prompt
+  local standing, more = records.standing_of(ticket), service - (ticket.service or 0)
+  standing.counter, ticket.service = standing.counter + more / ticket.weight, service
+  light.set_use(ticket, service)
 end
 
 local function count_running(ticket, change)
-  meter.add_to_counts(ticket, 'running', change * (records.counts_as_one(ticket) and 1 or records.slots_taken(ticket)))
+  local pool = records.pool(ticket.pool)
+  meter.add_to_counts(ticket, 'running', change * (ticket.counts_as_one and 1 or records.slots_taken(ticket)))
+  if ticket.lane == 'idle' then return end
+  pool.running = pool.running + change
+  pool.running_price = pool.running > 0 and pool.running_price + change * ticket.price or 0
 end
 
 -- The ticket becomes one of its user's live ones.
 function tickets.arrive(ticket)
-  local line, user = records.line_of(ticket)
+  local pool, line, user = records.pool(ticket.pool), records.line_of(ticket)
   if line.waiting == 0 then line.pace, line.moved_at = now - (line.moved_at or 0) < N.PACE_MEMORY and line.pace or 0, now end
-  line.live = (line.live or 0) + 1
+  line.live, ticket.returns = line.live + 1, conversations.will_return(ticket) or nil
+  if ticket.returns then pool.turns = pool.turns + 1 end
+  light.classify(ticket)
   lines.give_place(ticket)
-  if ticket.position then records.habits_of(ticket).served = ticket.position + ticket.prompt end
+  if ticket.position then
+    ticket.advance = ticket.price
+    records.habits_of(ticket).served = ticket.position + ticket.advance
+  end
   user.concurrent, user.weight, ticket.process = ticket.limits.concurrent, ticket.weight, call.caller
 end
 
--- Starts `parts` parts of the ticket on an engine, and charges its user the expected service in advance. If
--- the ticket starts ahead of the first ticket in fair order, `first` is that ticket.
+-- Starts `parts` parts of the ticket on an engine, and charges its user the expected price in advance.
+-- If the ticket starts ahead of the first ticket in fair order, `first` is that ticket.
 function tickets.start(ticket, engine_id, parts, first)
   local line = records.line_of(ticket)
   ticket.engine, ticket.granted, ticket.batch, ticket.blocking_since = engine_id, now, parts, nil
   room.take(ticket, first)
+  ticket.price = ticket.width > 0 and prices.expected(ticket, parts) or 0
   count_running(ticket, 1)
-  local expected = math.min(N.GROWTH, ticket.output) * records.slots_taken(ticket)
-  tickets.charge(ticket, tickets.service_of(tickets.prompt_work(ticket), expected))
+  tickets.charge(ticket, ticket.price)
   line.position = ticket.position and math.max(line.position or 0, ticket.position) or line.position
   line.pace, line.moved_at = maths.blend(line.pace or 0, (now - (line.moved_at or now)) / 1000, N.PACE_STEP), now
   records.keep_ticket(ticket)
@@ -67,16 +56,21 @@ function tickets.withdraw(ticket, service)
   count_running(ticket, -1)
   room.give_back(ticket)
   lines.release_held(ticket)
+  ticket.served = (ticket.served or 0) + service
   ticket.engine, ticket.batch, ticket.service, ticket.begun, ticket.made = nil, nil, nil, nil, nil
+  ticket.tokens, ticket.cached, ticket.used, ticket.debt, ticket.light_debt = nil, nil, nil, nil, nil
 end
 
--- Deletes a ticket that has been withdrawn, and updates its user's line. `service` is the total that the
--- ticket was billed.
-function tickets.depart(ticket, service)
-  local line, user = records.line_of(ticket)
-  local habits = ticket.position and records.habits_of(ticket)
-  if habits then habits.served = (habits.served or 0) + service - ticket.prompt end
-  line.live = math.max(0, (line.live or 0) - 1)
+-- Deletes a ticket that has been withdrawn, and updates its user's line.
+function tickets.depart(ticket)
+  local pool, line, user = records.pool(ticket.pool), records.line_of(ticket)
+  if ticket.advance then
+    local habits = records.habits_of(ticket)
+    habits.served = (habits.served or 0) + (ticket.served or 0) - ticket.advance
+  end
+  light.set_use(ticket, ticket.service or 0) -- it may have left without having run
+  line.live = line.live - 1
+  if ticket.returns then pool.turns = pool.turns - 1 end
   records.delete_ticket(ticket)
   lines.rank(user)
 end
