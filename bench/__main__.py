@@ -25,6 +25,7 @@ from tests.support.stack import Stack
 
 BENCHMARKS = {
     "overhead": overhead.compare,
+    "turn": overhead.agent_turn,
     "tokens": overhead.tokens_from_vllm,
     "streams": overhead.many_streams,
     "stalls": stalls.worst_member,
@@ -41,8 +42,11 @@ BENCHMARKS = {
     "redis": store_cost.time_a_request,
     "vllm": real_vllm.throughput,
     "community": community.busy_hour,
+    "realday": community.working_day,
     "workday": workday.all_cases,
     "sweep": sweep.all_cells,
+    "ram": sweep.with_ram,
+    "measured": sweep.measured_cards,
     "untuned": sweep.untuned,
     "half": sweep.half_cache,
     "hybrids": sweep.hybrids,

@@ -11,12 +11,26 @@ from typing import Any
 
 from bench.load import chat, once
 from bench.measure import table
-from bench.members import LOADS, Ask, Client, Passage, digits, prose
+from bench.members import (
+    DAY_CONTEXT,
+    DAY_WARM_UP,
+    LOADS,
+    Acts,
+    Ask,
+    Client,
+    Day,
+    Passage,
+    Together,
+    digits,
+    prose,
+)
 from bench.record import ALONE, OURS, WARM_UP, Figures, Record, Run, quantile
 from bench.simulations import simulate
+from bench.timed_gpu.gpus import HOSTS, TOLD_BYTES_PER_TOKEN
 from tests.support.real_engines import (
     CHAT_MODEL,
     launch_of,
+    official_python,
     serve_as_init_does,
     timed_gpu_alone,
     timed_gpu_launch,
@@ -50,11 +64,13 @@ def _count(name: bytes, body: bytearray) -> int:
     return int((re.findall(rb'"%b":(\d+)' % name, body) or [0])[-1])
 
 
-async def play(url: str, key_of: Callable[[Client], str], clients: Sequence[Client]) -> Figures:
+async def play(
+    url: str, key_of: Callable[[Client], str], clients: Sequence[Client], warm_up: float = WARM_UP
+) -> Figures:
     """With the pauses that the simulator has for seed 1."""
     keys = {client.user: key_of(client) for client in {one.user: one for one in clients}.values()}
     await asyncio.sleep(0.5)  # until every site has its keys
-    record = Record(time.monotonic() + WARM_UP)
+    record = Record(time.monotonic() + warm_up)
     end = record.begin + SECONDS
 
     async def ask(client: Client, wanted: Ask) -> None:
@@ -69,13 +85,17 @@ async def play(url: str, key_of: Callable[[Client], str], clients: Sequence[Clie
             record.failed += 1
             await asyncio.sleep(1)
 
-    async def act(number: int, client: Client) -> None:
-        for one in client.acts(random.Random(f"1 {number}")):
+    async def act(client: Client, acts: Acts) -> None:
+        for one in acts:
             if (left := end - time.monotonic()) <= 0.01:
                 return
-            await (ask(client, one) if isinstance(one, Ask) else asyncio.sleep(min(one, left)))
+            if isinstance(one, Together):
+                await asyncio.gather(*(act(client, branch) for branch in one.branches))
+            else:
+                await (ask(client, one) if isinstance(one, Ask) else asyncio.sleep(min(one, left)))
 
-    await asyncio.gather(*(act(*pair) for pair in enumerate(clients)))
+    chances = (random.Random(f"1 {number}") for number in range(len(clients)))
+    await asyncio.gather(*(act(one, one.acts(next(chances))) for one in clients))
     return record.figures()
 
 
@@ -106,6 +126,26 @@ async def busy_hour(stack: Any) -> None:
                 for figure, places in (("first_token", 2), ("speed", 0), ("gap", 2), ("work", 0))
             ]
             print(f"| {' | '.join([gpu, load, name, *cells])} | {ours.failed} |", flush=True)
+
+
+async def working_day(stack: Any) -> None:
+    """Eight agents at their real size in real time: the whole product, with a cache in RAM"""
+    gpu, day = "pro6000-moe", Day(8)
+    (simulated,) = simulate([Run(gpu, day, OURS, seconds=SECONDS, ram=True)])
+    launch = timed_gpu_launch(gpu=gpu, context=DAY_CONTEXT + 4096)  # for the template's own tokens
+    ram = int(HOSTS[gpu].ram / HOSTS[gpu].bytes_per_token) * TOLD_BYTES_PER_TOKEN
+    python = official_python(stack.folder)
+    server = serve_as_init_does(stack, launch | {"python": python}, {"ram_cache": ram})
+    (engine,) = server.admin("engines/list")
+    assert (engine["pacer"], engine["ram_cache"]) == ("on", "on"), engine
+    real = await play(
+        server.url, lambda one: server.key(one.user, tier=one.tier), day.clients(), DAY_WARM_UP
+    )
+    rows = [
+        [name, one.work, one.turn_seconds, one.first_token, one.speed, one.failed]
+        for name, one in {"simulator": simulated, "real time": real}.items()
+    ]
+    table(["", "turns", "median turn, s", "chat's p99 first token, s", "tokens/s", "failed"], rows)
 
 
 async def on_cpu(stack: Any) -> None:

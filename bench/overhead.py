@@ -12,6 +12,7 @@ from typing import Any
 
 import requests
 
+from bench.agent_requests import agent_turns
 from bench.load import chat, keep_open, once
 from bench.measure import ALL_POLICY, cpu_seconds, table
 from bench.record import quantile
@@ -124,6 +125,26 @@ async def compare(stack: Any) -> None:
     tokens = await _interleaved(_cpu_a_token, proxies, 7)
     rows.append(_row("CPU a streamed token", tokens, "vllm-router"))
     table(["µs", *proxies, "median ratio", "quartiles", "rounds"], rows)
+
+
+async def agent_turn(stack: Any) -> None:
+    """CPU for an agent's request of 450 KB with 60 tools, beside vllm-router"""
+    engine, bodies = stack.engine("--context", 1_000_000, record=False), agent_turns(20)
+    server = stack.server(engine, slots=64, redis=None, tiers=ALL_POLICY)
+    proxies = {
+        "llm-server": Target(server.url, server.key(), server.process),
+        "vllm-router": _router(stack, engine.url),
+    }
+
+    async def cpu_a_turn(target: Target) -> float:
+        before = cpu_seconds(target.process)
+        for body in bodies * 3:
+            result = await once(target.url, target.key, body)
+            assert result.status == 200, result.body[:300]
+        return (cpu_seconds(target.process) - before) / len(bodies) / 3
+
+    row = _row("CPU a turn", await _interleaved(cpu_a_turn, proxies, 7), "vllm-router")
+    table(["µs", *proxies, "median ratio", "quartiles", "rounds"], [row])
 
 
 async def tokens_from_vllm(stack: Any) -> None:

@@ -41,6 +41,12 @@ def simulate(
         yield from stack.enter_context(ThreadPoolExecutor(cores)).map(play, runs)
 
 
+def replay_real_runs() -> dict[str, dict[str, list[float]]]:
+    """By card, the figures of bench/simulator/replay.py: `real` and `simulated`."""
+    command, env = beside_vllm("bench.simulator.replay", version=VLLM_VERSION)
+    return dict(json.loads(subprocess.check_output(command, env=env)))
+
+
 def over_seeds(runs: Sequence[Figures]) -> Figures:
     """The means; but of the longest waits, the longest."""
     kinds = sorted({kind for one in runs for kind in one.done})

@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 from bench.measure import PLOTS, table
 from bench.members import LOADS, OTHER_LOADS, TIERS, TUNED_LOADS, only_chat
 from bench.record import ALONE, IDLE, OURS, UNCOUNTED, UNPACED, Figures, Run
-from bench.simulations import SEEDS, VLLM_VERSION, over_seeds, simulate
+from bench.simulations import SEEDS, VLLM_VERSION, over_seeds, replay_real_runs, simulate
 from bench.timed_gpu.gpus import TUNED_GPUS
 from tests.support.real_engines import beside_vllm
 
@@ -23,11 +23,13 @@ Cell = tuple[str, str]  # a GPU and a load
 Results = Mapping[tuple[str, str, str], Figures]  # by those, and the way
 
 
-def _measure(cells: Sequence[Cell], ways: Sequence[str], seeds: Sequence[int] = SEEDS) -> Results:
+def _measure(
+    cells: Sequence[Cell], ways: Sequence[str], seeds: Sequence[int] = SEEDS, ram: bool = False
+) -> Results:
     def run(gpu: str, load: str, way: str, seed: int) -> Run:
         if way == IDLE:  # loads with the same people share one run
             load = next(name for name in LOADS if only_chat(LOADS[name]) == only_chat(LOADS[load]))
-        return Run(gpu, load, way, seed)
+        return Run(gpu, load, way, seed, ram=ram and way == OURS)
 
     wanted = {
         (*cell, way): [run(*cell, way, one) for one in seeds] for cell in cells for way in ways
@@ -134,6 +136,29 @@ async def untuned(stack: Any) -> None:
     """A timed GPU, and loads, that nothing was tuned on"""
     cells = [*product(["rough-14b"], TUNED_LOADS), *product(["4090-8b"], OTHER_LOADS)]
     _show(_measure(cells, (IDLE, ALONE, OURS), [1]), cells, (IDLE, ALONE, OURS))
+
+
+async def measured_cards(stack: Any) -> None:
+    """The simulator against two real runs, and the pacer on step times of real cards"""
+    rows = [
+        [card, name, *figures]
+        for card, runs in replay_real_runs().items()
+        for name, figures in runs.items()
+    ]
+    table(["card", "", "mean first token, s", "ms a token", "all done after, s"], rows)
+    cells = [
+        *product(["4090-llama-8b"], ["quiet", "labels", "documents", "agents"]),
+        *product(["pro6000-qwen-32b"], ["quiet", "labels", "documents", "sources"]),
+    ]
+    _show(_measure(cells, (IDLE, ALONE, OURS), [1]), cells, (IDLE, ALONE, OURS))
+
+
+async def with_ram(stack: Any) -> None:
+    """The sweep's cells again, with a cache in RAM behind us"""
+    cells, ways = list(product(TUNED_GPUS, TUNED_LOADS)), (IDLE, ALONE, OURS)
+    results = _measure(cells, ways, ram=True)
+    _show(results, cells, ways)
+    _check_targets(results, cells)
 
 
 async def half_cache(stack: Any) -> None:

@@ -23,6 +23,7 @@ from bench.record import (
 from bench.simulator.caches import BLOCK, WINDOW, WINDOW_LAYERS, cache_for
 from bench.simulator.community import Community
 from bench.simulator.engine import CONTEXT, vllm_config
+from bench.simulator.measured_gpu import MeasuredGpu
 from bench.timed_gpu.gpus import GPUS, HOSTS
 from llm_server.config.settings import engine_settings
 from llm_server.fleet.capacity import capacity
@@ -45,7 +46,7 @@ def _scheduling(way: str) -> dict[str, Any]:
 
 
 def simulate(run: Run, redis: Any) -> Figures:
-    gpu = GPUS[run.gpu]
+    gpu: Any = GPUS.get(run.gpu) or MeasuredGpu(run.gpu)
     if isinstance(run.load, str):
         clients, context, block, warm_up = LOADS[run.load], CONTEXT, BLOCK, WARM_UP
     else:  # its blocks are larger than vLLM's only so that it runs faster
@@ -60,10 +61,14 @@ def simulate(run: Run, redis: Any) -> Figures:
     cache, blocks = cache_for(gpu.layers, tokens, config, block)
     bus, ram_tokens, queue = None, None, None
     if run.ram:
-        from bench.simulator.ram import Bus, with_ram  # vLLM 0.32 has no such connector
+        from bench.simulator.ram import with_ram  # vLLM 0.32 has no such connector
+        from bench.timed_gpu.bus import Bus
 
         host = dataclasses.replace(HOSTS[run.gpu], bus=run.bus or HOSTS[run.gpu].bus)
-        cache, bus = with_ram(cache, config, host), Bus(host, config.cache_config.block_size)
+        cache, bus = (
+            with_ram(cache, config, host),
+            Bus(host.seconds(config.cache_config.block_size)),
+        )
         ram_tokens = int(host.ram / host.bytes_per_token)
     if run.way not in WITHOUT_US:
         launch = LaunchStatus(Phase.UP, [], 0, window=WINDOW, window_layers=WINDOW_LAYERS)

@@ -17,7 +17,7 @@ from bench.simulator.clock import Clock
 from bench.simulator.engine import WORD, SimulatedEngine
 from bench.timed_gpu.gpus import Gpu
 from llm_server.fleet.monitor import DISCOVERY_SECONDS
-from llm_server.policy.costs import Prices
+from llm_server.policy.costs import Prices, prices_to_publish
 from llm_server.policy.prompt_size import prefix_hashes
 from llm_server.standalone.pacer.contract import SKIP_RAM
 
@@ -70,7 +70,7 @@ class Community:
     def play(self, clients: Sequence[Client], seed: int, seconds: float) -> Record:
         if self._queue:
             self._clock.after(1, self._heartbeat)
-            self._clock.after(DISCOVERY_SECONDS, self._publish_prices)
+            self._publish_prices()
         for number, client in enumerate(clients):
             self._act(client, client.acts(random.Random(f"{seed} {number}")))
         self.engine.run_until(self._record.begin + seconds)
@@ -162,7 +162,9 @@ class Community:
         self._clock.after(1, self._heartbeat)
 
     def _publish_prices(self) -> None:
-        if learnt := self.engine.prices():
+        if self._queue.capacity["pacer"]:
+            terms, published = self.engine.prices(), self._queue.capacity.get("prices")
+            prices = prices_to_publish(Prices(**terms) if terms else None, published)
             with self._redis() as queue:
-                queue.publish_again(prices=Prices(**learnt))
+                queue.publish_again(prices=prices)
         self._clock.after(DISCOVERY_SECONDS, self._publish_prices)

@@ -8,6 +8,8 @@ from dataclasses import dataclass, replace
 # To schedule a step and prepare its inputs. It is an estimate, and it delays the GPU only when no
 # other step is running meanwhile.
 HOST_SECONDS = 0.003
+# What vLLM is told that a token's cache takes. It is small, so that any host has the RAM for it.
+TOLD_BYTES_PER_TOKEN = 4096
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,10 @@ class Host:
     bytes_per_token: int  # of the model's KV cache
     ram: float  # bytes for the cache: half of the host's
     bus: float  # bytes a second between RAM and the card: about two thirds of what PCIe can do
+
+    def seconds(self, tokens: int) -> float:
+        """To copy them in one direction."""
+        return tokens * self.bytes_per_token / self.bus
 
 
 TUNED_GPUS = {

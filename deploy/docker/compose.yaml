@@ -63,6 +63,9 @@ services:
       - --max-model-len=auto
       - --enable-auto-tool-choice
       - --tool-call-parser=${TOOL_PARSER:-hermes}
+      # For a cache in RAM, add these two, and set RAM_CACHE_GIB in .env.
+      # - --kv-offloading-size=${RAM_CACHE_GIB}
+      # - '--kv-transfer-config={"kv_load_failure_policy": "recompute"}'
     environment:
       HF_TOKEN: ${HF_TOKEN:-}
       VLLM_NO_USAGE_STATS: "1"
@@ -70,7 +73,7 @@ services:
       PYTHONPATH: /opt/llm-server
       PROMETHEUS_MULTIPROC_DIR: /run/metrics  # so that /metrics tells how the pacer is
     tmpfs: [/run/metrics]
-    shm_size: 8g
+    shm_size: 1024g  # only a limit. vLLM keeps its cache in RAM there
     volumes:
       - models:/root/.cache/huggingface
       - ../../llm_server/standalone/pacer:/opt/llm-server/pacer:ro

@@ -16,6 +16,7 @@ from llm_server.engines import KINDS
 from llm_server.engines.base import Vitals
 from llm_server.engines.control import Cancellation, EngineFaultError, Events, OutOfFilesError
 from llm_server.fleet.capacity import capacity
+from llm_server.policy.costs import prices_to_publish
 from llm_server.policy.engine_card import EngineCard
 from llm_server.protocol.events import Usage
 from llm_server.protocol.job import Job
@@ -170,9 +171,8 @@ class EngineMonitor:
         launch = shared.launch if shared else None
         size = vars(capacity(self.engine.settings, vitals.kv_tokens, vitals.blocks, launch))
         card = replace(self._card, pool=next(iter(models)), models=models, task=task, **size)
-        prices = vitals.prices
-        if prices and shared and shared.prices and shared.prices.is_close_to(prices):
-            prices = shared.prices
+        published = shared.prices if shared else None
+        prices = prices_to_publish(vitals.prices, published) if vitals.pacer == "on" else None
         ram_tokens = vitals.ram_tokens if card.kv_tokens else None
         self._card = replace(card, pacer=self.engine.pacer, prices=prices, ram_tokens=ram_tokens)
         self.engine.probe_model, self.engine.probe_task = self._card.pool, task

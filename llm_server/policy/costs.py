@@ -35,7 +35,7 @@ class Prices:
         )
 
 
-# For engines without a pacer: those of a model of 8 billion parameters on an RTX 4090.
+# Until a pacer has learnt any, or without one: those of 8 billion parameters on an RTX 4090.
 FIXED_PRICES = Prices(read=65e-6, pair=5e-9, write=0.43e-3, context=87e-9)
 
 FOR_SCRIPTS = {
@@ -45,3 +45,10 @@ FOR_SCRIPTS = {
     "HASH_LENGTH": HASH_LENGTH,
     "FIXED_PRICES": asdict(FIXED_PRICES),
 }
+
+
+def prices_to_publish(learnt: Prices | None, published: Prices | None) -> Prices | None:
+    """For an engine with a pacer. One that has just been restarted keeps its earlier prices."""
+    if learnt and not (published and published.is_close_to(learnt)):
+        return learnt
+    return published

@@ -52,7 +52,8 @@ class PromptSizes:
     def of_chat(cls, fields: Json, rule: ImageRule = UNKNOWN_RULE) -> Self:
         # The messages come last, since they are what grows from turn to turn.
         text = orjson.dumps([fields.get("tools"), fields.get("documents"), fields["messages"]])
-        words, images = _IMAGE_DATA.subn(b"", text)
+        has_parts = any(isinstance(one["content"], list) for one in fields["messages"])
+        words, images = _IMAGE_DATA.subn(b"", text) if has_parts else (text, 0)
         parts = images_in(fields["messages"]) if images else ()
         of_images = sum(rule.tokens(part["image_url"]["url"]) for part in parts)
         return cls(

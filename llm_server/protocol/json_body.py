@@ -1,6 +1,7 @@
 """Parses a request's JSON, bounding the work before it is done."""
 
 import re
+from typing import Any
 
 import orjson
 
@@ -11,6 +12,7 @@ MAX_VALUES = 1_000_000
 MAX_CONTAINERS = 120_000  # objects and lists, which cost far more than numbers
 MAX_DEPTH = 64
 
+_CONTAINERS = frozenset({dict, list})
 _BRACES_TO_BRACKETS = bytes.maketrans(b"{}", b"[]")
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'[]{},"'))
 _SLICE_BYTES = 256 * 1024
@@ -20,11 +22,15 @@ _LONE_SURROGATE = re.compile(rb"%b(?!%b)|%b(?<!%b%b)" % (_HIGH, _LOW, _LOW, _HIG
 
 def parse_object(raw: bytes) -> Json:
     raw = raw.removeprefix(b"\xef\xbb\xbf")
-    _check_shape(raw)
+    if len(raw) >= MAX_VALUES:
+        _check_shape(raw)
     try:
         value = orjson.loads(raw)
     except orjson.JSONDecodeError:
+        _check_shape(raw)
         value = _parse_repaired(raw)
+    if 2 * MAX_DEPTH < len(raw) < MAX_VALUES:
+        _check_parsed(value)
     if not isinstance(value, dict):
         raise ApiError(400, None, "The request body must be a JSON object.")
     return value
@@ -36,12 +42,39 @@ def _check_shape(raw: bytes) -> None:
     structure = _structure(raw)
     brackets = structure.replace(b",", b"")
     if len(brackets) > 2 * MAX_CONTAINERS:
-        message = f"The request body holds more than {MAX_CONTAINERS:,} JSON objects and lists."
-        raise ApiError(413, "request_too_large", message)
+        raise _too_many_containers()
     for _ in range(MAX_DEPTH):  # each pass removes the innermost level
         brackets = brackets.replace(b"[]", b"")
     if b"[]" in brackets or b"[" * MAX_DEPTH in brackets:
-        raise ApiError(400, None, f"The request body is nested deeper than {MAX_DEPTH} levels.")
+        raise _too_deep()
+
+
+def _check_parsed(value: object) -> None:
+    """The same limits, checked far more quickly, for a body that is small enough to parse."""
+    level: list[Any] = [[value]]
+    containers = 0
+    for _ in range(MAX_DEPTH + 1):
+        level = [
+            inner
+            for outer in level
+            for inner in (outer.values() if type(outer) is dict else outer)
+            if type(inner) in _CONTAINERS
+        ]
+        containers += len(level)
+        if containers > MAX_CONTAINERS:
+            raise _too_many_containers()
+        if not level:
+            return
+    raise _too_deep()
+
+
+def _too_many_containers() -> ApiError:
+    message = f"The request body holds more than {MAX_CONTAINERS:,} JSON objects and lists."
+    return ApiError(413, "request_too_large", message)
+
+
+def _too_deep() -> ApiError:
+    return ApiError(400, None, f"The request body is nested deeper than {MAX_DEPTH} levels.")
 
 
 def _structure(raw: bytes) -> bytes:
@@ -87,7 +120,8 @@ def object_or_none(text: str, inside_levels: int = 0) -> Json | None:
     With `inside_levels`, it must also be fit to stand that deep in a request.
     """
     try:
-        _check_shape(b"[" * inside_levels + text.encode() + b"]" * inside_levels)
+        if inside_levels:
+            _check_shape(b"[" * inside_levels + text.encode() + b"]" * inside_levels)
         return parse_object(text.encode())
     except ApiError:
         return None

@@ -5,7 +5,7 @@ import subprocess
 import pytest
 
 from bench.record import ALONE, OURS, UNCOUNTED, Run
-from bench.simulations import simulate
+from bench.simulations import replay_real_runs, simulate
 from tests.support.processes import ROOT
 from tests.support.real_engines import beside_vllm
 
@@ -35,3 +35,10 @@ def test_a_hybrids_cache_is_neither_overfilled_nor_half_empty(gpu):
     runs = [Run(gpu, "many short", way, seconds=60) for way in (UNCOUNTED, OURS)]
     uncounted, ours = simulate(runs)
     assert uncounted.preemptions > 4 * ours.preemptions and ours.cache_use > 0.65
+
+
+def test_the_simulator_agrees_with_two_runs_on_real_cards():
+    runs = replay_real_runs()
+    assert len(runs) == 2
+    for figures in runs.values():
+        assert figures["simulated"] == pytest.approx(figures["real"], rel=0.1)

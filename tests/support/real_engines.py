@@ -78,14 +78,30 @@ def make_model_file(kind, target):
     return str(target)
 
 
-def timed_gpu_launch(kv_tokens=None, gpu="4090-8b"):
+def official_python(folder, version="0.36.0"):
+    """A Python that runs that release on a timed GPU, with the packages of the CPU build."""
+    source, python = ROOT / ".venv-vllm-sources" / version, folder / f"python-{version}"
+    (plugin := folder / "plugins/timed.dist-info").mkdir(parents=True, exist_ok=True)
+    (plugin / "METADATA").write_text("Name: timed\nVersion: 1\n")
+    (plugin / "entry_points.txt").write_text("[vllm.platform_plugins]\nt = timed_plugin:platform\n")
+    python.write_text(
+        "#!/bin/sh\n"
+        f'case "$2" in *importlib.metadata*) echo vllm {version}; exit;; esac\n'
+        f'export PYTHONPATH="{source}:{plugin.parent}:$PYTHONPATH"\n'
+        f'exec {os.environ["LLM_SERVER_VLLM_PYTHON"]} "$@"\n'
+    )
+    python.chmod(0o755)
+    return str(python)
+
+
+def timed_gpu_launch(kv_tokens=None, gpu="4090-8b", context=32768):
     """The `launch` of real vLLM with a model of a GPU in place of its forward pass."""
     env = {"PYTHONPATH": str(ROOT / "bench/timed_gpu"), "VLLM_ALLOW_LONG_MAX_MODEL_LEN": "1"}
     env |= {"TIMED_GPU_KV_TOKENS": str(kv_tokens)} if kv_tokens else {}
     env["TIMED_GPU"] = gpu
     arguments = ["--distributed-executor-backend", "timed_gpu.TimedGpu", "--block-size", "16"]
     arguments += ["--max-num-batched-tokens", GPUS[gpu].step_tokens, "--max-num-seqs", 256]
-    return {**launch_of(CHAT_MODEL, *arguments, "--max-model-len", 32768), "env": env}
+    return {**launch_of(CHAT_MODEL, *arguments, "--max-model-len", context), "env": env}
 
 
 def timed_gpu_alone(stack, kv_tokens=None, *arguments, gpu="4090-8b", env=None):

@@ -1,4 +1,5 @@
 import time
+from threading import get_native_id as _thread_id
 
 import gevent
 import pytest
@@ -31,3 +32,23 @@ def test_a_user_whose_body_was_slow_to_parse_rests_and_others_do_not(monkeypatch
             started.append(clock["wall"])
             clock["processor"] += seconds
     assert started == [0, 0, 2]
+
+
+def test_a_users_large_bodies_skip_the_thread_only_while_they_prove_quick(monkeypatch):
+    budget, loop, now = BodyBudget(), _thread_id(), [0.0]
+    monkeypatch.setattr("time.monotonic", lambda: now[0])
+
+    def runs_in_the_loop(size=500_000, seconds=0.0):
+        def work():
+            until = time.thread_time() + seconds
+            while time.thread_time() < until:
+                pass
+            return _thread_id()
+
+        now[0] += 2
+        return budget.compute(size, work, user="ann") == loop
+
+    assert [runs_in_the_loop(), runs_in_the_loop(), runs_in_the_loop(10**6)] == [False, True, False]
+    assert [runs_in_the_loop(seconds=0.05), runs_in_the_loop()] == [True, False]
+    now[0] += 3600
+    assert runs_in_the_loop()

@@ -15,9 +15,9 @@ from llm_server.standalone.pacer.prompts import (
     IDLE,
     Holder,
     Prompt,
-    due_at,
     readable,
     retry_at,
+    seconds_to_read,
     to_preempt,
 )
 from llm_server.standalone.pacer.step_cost import CostFit, StepCost, Work, chunk_work
@@ -29,7 +29,7 @@ NONE, ONE = Work(), Work(1, 0)
 
 
 def prompt(priority=HEAVY, left=50_000, **fields):
-    return Prompt(**{"name": "p", "arrived": 0, "due": 0, **fields}, priority=priority, left=left)
+    return Prompt(**{"name": "p", "arrived": 0, **fields}, priority=priority, left=left)
 
 
 def demand(*prompts, chat=NONE, heavy=NONE, idle=NONE, **fields):
@@ -232,33 +232,52 @@ def test_no_long_step_is_planned_behind_another_unless_a_chat_has_come():
     assert pacer.plan(demand(prompt())).chunks
 
 
-def names(prompts, adapters=(), now=1):
-    return [
-        "".join(one.name for one in ready) for ready in readable(prompts, adapters, 1, 10**6, now)
-    ]
+def names(prompts, adapters=(), now=1, turns=1):
+    chosen = readable(prompts, adapters, 1, 10**6, now, turns)
+    return ["".join(one.name for one in ready) for ready in chosen]
 
 
-def test_short_prompts_go_first_and_long_ones_not_for_ever_last():
-    def order(priority, *arrivals):
-        prompts = [prompt(priority, name=name, arrived=at, due=1e9) for name, at, _ in arrivals]
-        for one, (_, _, seconds) in zip(prompts, arrivals, strict=True):
-            one.due = due_at(one, seconds)
-        return names(prompts, now=arrivals[-1][1])
+def test_short_prompts_go_first_and_the_oldest_has_every_third_turn():
+    def order(priority, now, turns, **fields):
+        long = prompt(priority, name="L", seconds=2, **fields)
+        return names([long, prompt(priority, name="s", arrived=now, seconds=0.1)], (), now, turns)
 
-    assert order(HEAVY, ("L", 0, 2), ("s", 1, 0.1), ("t", 5, 0.1)) == ["", "sLt", ""]
-    assert order(CHAT, ("L", 0, 2), ("s", 20, 0.1)) == ["sL", "", ""]
-    assert order(CHAT, ("L", 0, 2), ("s", 31, 0.1)) == ["sL", "L", ""]
+    assert [order(HEAVY, 5, turns)[HEAVY] for turns in range(4)] == ["Ls", "sL", "sL", "Ls"]
+    assert order(HEAVY, 5, 1, lacks_room=True)[HEAVY] == "L"
+    assert order(CHAT, 20, 0) == ["sL", "", ""]
+    assert order(CHAT, 31, 0) == ["sL", "L", ""]
+
+
+def test_a_prompt_that_may_be_in_ram_counts_as_short():
+    assert seconds_to_read(prompt(may_be_in_ram=True), COST) < 0.12
+    assert seconds_to_read(prompt(), COST) > 2.5
+
+
+def test_a_prompt_that_is_loaded_from_ram_has_its_room_already():
+    blocked = prompt(CHAT, name="b", lacks_room=True, retry_at=2)
+    assert names([blocked, prompt(name="n"), prompt(name="l", is_loaded=True)]) == ["", "l", ""]
+
+
+def test_a_long_prompt_of_chats_gets_usual_steps_and_a_slow_card_longer_ones():
+    question, turn = (planned(demand(prompt(CHAT, 8000, done=done))) for done in (0, 60_000))
+    assert COST.seconds(turn.work) <= 0.14 < COST.seconds(question.work)
+    slow = StepCost(step=0.02, thousand_tokens=0.55, trusted_tokens=100_000)
+    assert slow.seconds(planned(demand(prompt()), slow).work) == pytest.approx(0.3, abs=0.01)
 
 
 def test_a_prompt_that_lacks_room_stops_later_newcomers_but_no_admitted_prompt():
-    blocked = prompt(CHAT, name="b", due=1, lacks_room=True, retry_at=2)
+    blocked = prompt(CHAT, name="b", seconds=1, lacks_room=True, retry_at=2)
     others = [prompt(CHAT, name="s"), prompt(name="n"), prompt(name="a", admitted=True)]
     assert names([blocked, *others]) == ["s", "a", ""]
     assert [retry_at(10, now) - now for now in (10, 10.25, 60)] == [0, 0.25, 0.5]
 
 
 def test_a_prompt_waits_for_an_adapters_place_and_in_time_has_it_saved():
-    prompts = [prompt(name="x", adapter=2), prompt(name="y", adapter=1, due=1), prompt(due=2)]
+    prompts = [
+        prompt(name="x", adapter=2),
+        prompt(name="y", adapter=1, seconds=1),
+        prompt(seconds=2),
+    ]
     assert (names(prompts, {1})[1], names(prompts, {1}, now=11)[1]) == ("yp", "p")
     assert names(prompts)[1] == "xp"
 

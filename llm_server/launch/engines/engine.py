@@ -311,7 +311,7 @@ class LaunchedEngine:
                 state.given_up, state.child.command = {}, []
             self._note_failure(cause + (remedy and f"\nTo mend: {remedy}"), hopeless=bool(remedy))
             return
-        state.child.failures = 0  # another start is to be tried, not the same again
+        state.child.failures -= 1  # this one does not count, as the next start is a different one
 
     def _give_up(self, guesses: list[str], cause: str) -> None:
         self.state.given_up |= dict.fromkeys(guesses, cause)

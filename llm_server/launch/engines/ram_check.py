@@ -46,9 +46,6 @@ def check_ram_cache(settings: EngineSettings) -> Verdict | None:
 
 
 def _examine(engine: VllmEngine) -> Verdict:
-    vitals = engine.read_vitals()
-    if not (vitals and vitals.kv_tokens and vitals.ram_tokens):
-        return Verdict("vLLM's /metrics show no cache in RAM.")
     model, context = next(iter(engine.discover()[0].items()))
     words = random.choices(_WORDS.split(), k=min(PROMPT_WORDS, (context or PROMPT_WORDS) // 2))
     body = {"model": model, "prompt": " ".join(words + words[:REPEATED_WORDS]), "temperature": 0}
@@ -61,6 +58,9 @@ def _examine(engine: VllmEngine) -> Verdict:
 
     ask()
     from_gpu, hits_before = ask(), _ram_hits(engine)
+    vitals = engine.read_vitals()  # vLLM tells the size in RAM only after its first step
+    if not (vitals and vitals.kv_tokens and vitals.ram_tokens):
+        return Verdict("vLLM's /metrics show no cache in RAM.")
     for _ in range(TRIES):
         if ask(vllm_xargs={EMPTY_GPU_CACHE: 1}) != from_gpu:
             return Verdict("A prompt gave other tokens from RAM than from the GPU's cache.")

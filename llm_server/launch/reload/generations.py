@@ -91,8 +91,10 @@ class Generations:
         name = "gunicorn" if listener else "llm_server.worker"
         command, env = python_module("llm_server.web" if listener else name)
         env |= {RESOLVED_VARIABLE: str(resolved), REPORT_VARIABLE: str(report)}
-        # Else glibc comes to keep large bodies on its heaps, which seldom give memory back.
-        env["MALLOC_MMAP_THRESHOLD_"] = os.environ.get("MALLOC_MMAP_THRESHOLD_", "1048576")
+        # Else glibc comes to keep huge bodies on its heaps, which seldom give memory back. What an
+        # agent's turn takes is smaller, and is not worth asking the kernel for each time.
+        for name in ("MALLOC_MMAP_THRESHOLD_", "MALLOC_TRIM_THRESHOLD_", "MALLOC_TOP_PAD_"):
+            env[name] = os.environ.get(name, str(8 * 2**20))
         if listener:
             command += _GUNICORN
             env[LISTENER_VARIABLE] = str(listener)

@@ -33,6 +33,7 @@ class Pacer:
     def __init__(self, limits: Limits) -> None:
         self.limits = limits
         self.fit = CostFit()
+        self.turns = 0  # the steps that have read a prompt as heavy work
         self._balance = Balance()  # after the last step that has ended
         self._under_way: deque[Step] = deque()
         self._ended_at = 0.0
@@ -47,6 +48,7 @@ class Pacer:
         return Plan() if waits else plan
 
     def begin_step(self, plan: Plan, work: Work, is_typical: bool, now: float) -> None:
+        self.turns += plan.work.pairs > plan.chat_work.pairs
         chat_work = work if plan.work == plan.chat_work else plan.chat_work
         self._under_way.append(Step(plan._replace(work=work, chat_work=chat_work), now, is_typical))
 

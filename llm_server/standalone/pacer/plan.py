@@ -21,6 +21,11 @@ LONGEST_STEP = 0.115  # seconds, while somebody reads a reply: a longer gap show
 LONGEST_UNWATCHED_STEP = 0.14  # while nobody does. A newcomer waits for one such step
 LONGEST_PAIR = 0.21  # of two steps of the idle lane in a row, which a newcomer may have to wait for
 LONGEST_CHAT_STEP = 0.22  # of chat's own prompts, where each cut delays a first token
+# A slow card takes longer than those to read even a short question, and short steps waste much of
+# it. Its steps may take as long as that question, up to a limit.
+SHORT_QUESTION = chunk_work(0, 512)
+LONGEST_SLOW_STEP, LONGEST_SLOW_UNWATCHED_STEP = 0.2, 0.3
+LONGEST_QUESTION = 8192  # tokens. A longer prompt of chat's, such as an agent's, gets usual steps
 # With at most this many chat replies running, a step that reads chat's prompts may take up to twice
 # LONGEST_CHAT_STEP. That applies on GPUs where the fixed cost of each step would otherwise be more
 # than a twentieth of its time.
@@ -88,6 +93,13 @@ def chat_interval(cost: StepCost, demand: Demand, busy: float) -> float:
     return min(max(demand.tokens_per_step / READING_SPEED, 2 * alone), slowest)
 
 
+def longest_step(cost: StepCost, is_watched: bool) -> float:
+    question = cost.seconds(SHORT_QUESTION)
+    if is_watched:
+        return min(max(LONGEST_STEP, question), LONGEST_SLOW_STEP)
+    return min(max(LONGEST_UNWATCHED_STEP, question), LONGEST_SLOW_UNWATCHED_STEP)
+
+
 def plan_step(cost: StepCost, limits: Limits, demand: Demand, balance: Balance) -> Plan:
     replies, prompts, chat = demand.replies, demand.prompts, demand.replies[CHAT]
     has_heavy, has_idle = (bool(replies[one].tokens or prompts[one]) for one in (HEAVY, IDLE))
@@ -101,8 +113,8 @@ def plan_step(cost: StepCost, limits: Limits, demand: Demand, balance: Balance) 
     goes_along = cost.seconds(together) <= interval or not limits.may_rest_replies
 
     is_owed = balance.owed > MOST_OWED and bool(prompts[heavy] or not goes_along)
+    seconds = longest_step(cost, is_watched=chat.tokens > 0)
     if is_owed or not prompts[CHAT]:
-        seconds = LONGEST_STEP if chat.tokens else LONGEST_UNWATCHED_STEP
         chunks, work = _fill(cost, limits, together, prompts[heavy], seconds)
         # A turn that costs more than chat can save, such as a large image's, is paid off later.
         is_paid = min(cost.seconds(work), MOST_CREDIT) <= balance.credit + interval
@@ -114,9 +126,10 @@ def plan_step(cost: StepCost, limits: Limits, demand: Demand, balance: Balance) 
             return Plan(served, chunks, work, chat, interval, left_over, idle_waits)
 
     beside = together if goes_along else chat
-    seconds = LONGEST_CHAT_STEP
-    if chat.tokens <= FEW_READERS:
-        seconds = min(max(seconds, 20 * cost.seconds(Work(1))), 2 * seconds)
+    if all(one.done + one.left <= LONGEST_QUESTION for one in prompts[CHAT][:1]):
+        seconds = LONGEST_CHAT_STEP
+        if chat.tokens <= FEW_READERS:
+            seconds = min(max(seconds, 20 * cost.seconds(Work(1))), 2 * seconds)
     chunks, work = _fill(cost, limits, beside, prompts[CHAT], seconds)
     chat_work = chat
     for prompt, tokens in chunks:

@@ -1,6 +1,5 @@
 """The order in which prompts are read, and who makes room for whom."""
 
-import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from operator import attrgetter
@@ -11,11 +10,10 @@ from .step_cost import StepCost, chunk_work
 CHAT, HEAVY, IDLE = range(3)  # a request's `priority`
 
 SHORTEST_CHUNK = 16  # tokens
-# A shorter heavy prompt passes an older one, until that has waited this many times as long as it
-# would take to read. So an agent's short turn goes first, and a document still gets its share.
-PATIENCE = 2
-# Chat's prompts go shortest first. One that is still unread after this long also gets the
-# turns of heavy work.
+# Prompts go quickest first. Of heavy work's turns, one in this many goes to its oldest prompt. So an
+# agent's short turn never waits for the end of a document, and the document still gets its share.
+TURNS_FOR_OLDEST = 3
+# A prompt of chat's that is still unread after this long also gets those turns.
 LONGEST_CHAT_WAIT = 30
 OVERDUE_SECONDS = 10  # a prompt that could not be read for this long gets special help
 LONGEST_RETRY_SECONDS = 0.5
@@ -35,7 +33,7 @@ class Prompt:
     left: int = 0
     least: int = SHORTEST_CHUNK  # the shortest next chunk that vLLM can read, such as a whole image
     admitted: bool = False  # it has its place in the cache
-    due: float = math.inf  # prompts of one priority are read in the order of this
+    seconds: float = 0  # to read what is left, which takes longer deep in a prompt
     refused_since: float | None = None  # vLLM was offered it, and read nothing of it
     retry_at: float = 0
     lacks_room: bool = False  # vLLM probably refused it for lack of cache space or of a slot
@@ -52,12 +50,9 @@ class Holder(NamedTuple):
     tokens: int
 
 
-def due_at(prompt: Prompt, cost: StepCost) -> float:
+def seconds_to_read(prompt: Prompt, cost: StepCost) -> float:
     new = min(prompt.left, NEW_BESIDE_RAM) if prompt.may_be_in_ram else prompt.left
-    seconds_to_read = cost.seconds(chunk_work(prompt.done + prompt.left - new, new))
-    if prompt.priority == CHAT:
-        return seconds_to_read  # it is the time that counts, which is longer deep in a prompt
-    return min(prompt.due, prompt.arrived + PATIENCE * seconds_to_read)
+    return cost.seconds(chunk_work(prompt.done + prompt.left - new, new))
 
 
 def retry_at(refused_since: float, now: float) -> float:
@@ -75,18 +70,23 @@ def readable(
     most_adapters: int,
     step_tokens: int,
     now: float,
+    turns: int = 0,
 ) -> list[list[Prompt]]:
     """For each priority, the first prompts that may be read now: enough to fill a step.
 
     `adapters` are those of the admitted requests. vLLM holds only `most_adapters` at a time.
+    `turns` counts the steps that have read heavy work's prompts.
     """
     waiting: list[list[Prompt]] = [[], [], []]
     if not prompts:
         return waiting
-    for prompt in sorted(prompts, key=attrgetter("due")):
+    for prompt in sorted(prompts, key=attrgetter("seconds")):
         waiting[prompt.priority].append(prompt)
     late = [prompt for prompt in waiting[CHAT] if now - prompt.arrived > LONGEST_CHAT_WAIT]
-    waiting[HEAVY][:0] = sorted(late, key=attrgetter("arrived"))
+    for in_order, more in ((waiting[HEAVY], late), (waiting[IDLE], [])):
+        oldest = min([*more, *in_order], key=attrgetter("arrived"), default=None)
+        if oldest and (turns % TURNS_FOR_OLDEST == 0 or oldest.lacks_room or not in_order):
+            in_order[:] = [oldest, *(prompt for prompt in in_order if prompt is not oldest)]
 
     chosen: list[list[Prompt]] = [[], [], []]
     in_use, room_is_saved, adapters_are_saved = set(adapters), False, False

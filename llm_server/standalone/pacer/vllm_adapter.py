@@ -40,9 +40,9 @@ from .prompts import (
     SHORTEST_CHUNK,
     Holder,
     Prompt,
-    due_at,
     readable,
     retry_at,
+    seconds_to_read,
     to_preempt,
 )
 from .step_cost import Work, chunk_work
@@ -280,9 +280,8 @@ class _Steering:
         if vllm.lora_config and self._prompts:
             adapters = {_adapter(request) for request in vllm.running} - {0}
             most_adapters = vllm.lora_config.max_loras
-        prompts = readable(
-            self._prompts.values(), adapters, most_adapters, self.pacer.limits.step_tokens, now
-        )
+        budget, turns = self.pacer.limits.step_tokens, self.pacer.turns
+        prompts = readable(self._prompts.values(), adapters, most_adapters, budget, now, turns)
         speed = _chat_speed(chats[-1]) if chats else None
         return Demand(replies, prompts, speed, self._tokens_per_step)
 
@@ -321,7 +320,7 @@ class _Steering:
     def _note_lookup(self, prompt: Prompt) -> None:
         """vLLM has looked for the prompt in RAM, so it now goes by what is really left of it."""
         if prompt.may_be_in_ram:
-            prompt.may_be_in_ram, prompt.due, prompt.left = False, math.inf, 0
+            prompt.may_be_in_ram, prompt.left = False, 0
             self._measure(prompt)
 
     def _measure(self, prompt: Prompt) -> bool:
@@ -335,7 +334,7 @@ class _Steering:
         if (done, left) == (prompt.done, prompt.left):
             return False
         prompt.done, prompt.left, prompt.least = done, left, self._least
-        prompt.due = due_at(prompt, self.pacer.fit.cost)
+        prompt.seconds = seconds_to_read(prompt, self.pacer.fit.cost)
         for item in request.mm_features if vllm.scheduler_config.disable_chunked_mm_input else ():
             start, length = item.mm_position.offset, item.mm_position.length
             if start - self._least < done < start + length:

@@ -169,7 +169,7 @@ class Admitter:
             return self._service.budget.compute(len(raw), read_speech_form, raw, kind)
         raw = self.body.decoded(raw)
         self._size = len(raw)
-        return self._service.budget.compute(len(raw), parse_object, raw)
+        return self._service.budget.compute(len(raw), parse_object, raw, user=self._caller.user)
 
     def _note_wishes(self, fields: Json) -> None:
         caller = self._service.authenticator.as_person(self._caller, self._environ, fields)
@@ -189,7 +189,7 @@ class Admitter:
             size += memory.bytes_read
         catalog, config = self._service.catalog, caller.config
         request = self._dialect, fields, caller.limits, caller.salt, catalog, config, changes
-        plan = budget.compute(size, plan_request, *request)
+        plan = budget.compute(size, plan_request, *request, user=caller.user)
         # Do this only for the first plan. After a move to a fallback, the reply keeps its ids.
         if memory and plan.job.operation.generates and not hasattr(self, "plan"):
             budget.compute(size, memory.prepare, self._context.id, fields, plan.reply, changes)

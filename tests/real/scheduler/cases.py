@@ -9,14 +9,14 @@ from functools import partial
 from types import SimpleNamespace
 
 import bench.simulator  # noqa: F401  # it sets vLLM's environment, so it comes first
-from bench.simulator.caches import mamba_cache
+from bench.simulator.caches import attention_cache, mamba_cache
 
 # isort: split
 import pytest
 from pacer import contract, vllm_adapter
 from pacer.prompts import CHAT, HEAVY, IDLE
 from prometheus_client import REGISTRY
-from vllm import SamplingParams
+from vllm import SamplingParams, __version__
 from vllm.config import LoRAConfig
 from vllm.lora.request import LoRARequest
 from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
@@ -27,7 +27,7 @@ from vllm.v1.request import RequestStatus
 
 from bench.simulator.clock import Clock
 from bench.simulator.engine import WORD, SimulatedEngine, vllm_config
-from bench.timed_gpu.gpus import GPUS
+from bench.timed_gpu.gpus import GPUS, Host
 
 FAST, SLOW = GPUS["4090-8b"], GPUS["3090-27b"]
 SMALL_CACHE = dataclasses.replace(FAST, kv_tokens=20_000)
@@ -36,17 +36,16 @@ SMALL_CACHE = dataclasses.replace(FAST, kv_tokens=20_000)
 class Engine(SimulatedEngine):
     """Keeps the time of each token. With drafts, it accepts one in each step."""
 
-    def __init__(self, gpu, config, kv_cache=None):
-        super().__init__(Clock(), gpu, config, self._take, kv_cache)
+    def __init__(self, gpu, config, kv_cache=None, bus=None):
+        super().__init__(Clock(), gpu, config, self._take, kv_cache, bus)
         self.sent, self.tokens, self.ended, self.steps = {}, defaultdict(list), set(), []
         self._numbers, self._again = itertools.count(), {}
 
-    def ask(self, priority, prompt, reply, again=False, **fields):
-        """With `again`, each such request is followed by another."""
+    def ask(self, priority, prompt, reply, again=False, text=None, **fields):
+        """With `again`, each such request is followed by another. A `text` is a token's id."""
         number = next(self._numbers)
-        self.last = self.add(
-            name := str(number), [1000 + number] * prompt, reply, priority, **fields
-        )
+        name = str(number)
+        self.last = self.add(name, [text or 1000 + number] * prompt, reply, priority, **fields)
         self.sent[name] = self.clock.now
         if again:
             self._again[name] = partial(self.ask, priority, prompt, reply, again, **fields)
@@ -302,3 +301,52 @@ def test_a_pause_does_not_spoil_what_was_learnt(configure):
     first_token, speed = engine.chat(3)
     assert first_token < 0.2 and speed > 31 and 1400 < max(engine.steps) <= 2048
     engine.finish()
+
+
+def test_the_pacer_reports_prices_that_match_the_card(configure):
+    with_documents(Engine(FAST, configure(FAST))).run(10)
+    read = REGISTRY.get_sample_value(contract.PRICE_GAUGE, {"term": "read"})
+    assert FAST.token < read < 1.3 * FAST.token
+
+
+@pytest.fixture
+def with_ram(configure):
+    """An engine that has read a conversation of 15,000 tokens, and has it only in RAM by now."""
+    if not __version__.startswith("0.36"):
+        pytest.skip("the simulator builds this connector as vLLM 0.36 does")
+    from bench.simulator import ram
+    from bench.timed_gpu.bus import Bus
+
+    config, host = configure(SMALL_CACHE), Host(73_728, 32e9, 6e9)
+    cache = ram.with_ram(attention_cache(SMALL_CACHE.kv_tokens // 16), config, host)
+    engine = Engine(SMALL_CACHE, config, cache, Bus(host.seconds(16)))
+    engine.ask(HEAVY, 15_000, 1, text=7)
+    engine.run(5)
+    for _ in range(12):
+        engine.ask(HEAVY, 2000, 1, extra_args={"kv_transfer_params": contract.SKIP_RAM})
+    engine.run(5)
+    return engine
+
+
+def test_a_prompt_in_ram_is_short_and_holds_nobody_up_while_it_is_loaded(with_ram):
+    skips = {"extra_args": {"kv_transfer_params": contract.SKIP_RAM}}
+    document = with_ram.ask(HEAVY, 4000, 1, **skips)
+    turn = with_ram.ask(HEAVY, 15_100, 1, text=7)
+    with_ram.run(0.02)
+    question = with_ram.ask(CHAT, 300, 1, **skips)
+    with_ram.finish()
+    assert with_ram.cached[turn] > 14_900
+    assert with_ram.first_token(question) < 0.2 < with_ram.first_token(turn) < 0.6
+    assert with_ram.first_token(document) < 0.6
+
+
+def test_a_request_may_be_aborted_at_any_moment_of_its_load(with_ram):
+    for number in range(30):
+        name = with_ram.ask(
+            number % 3, 15_100, 50, text=7, extra_args={contract.EMPTY_GPU_CACHE: 1}
+        )
+        with_ram.run(0.001 + number * 0.01)
+        with_ram.scheduler.finish_requests(name, RequestStatus.FINISHED_ABORTED)
+        with_ram.ended.add(name)
+        with_ram.run(0.5)
+    with_ram.finish()

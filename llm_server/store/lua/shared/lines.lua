@@ -106,13 +106,16 @@ function lines.ready_at(rank, name)
   return user_id and lines.next_ticket(records.scope(user_id).lanes[name], records.scope(user_id))
 end
 
--- Sets the ticket's place in its user's line, which is normally at the back. A front end's line is kept in
+-- Sets the ticket's place in its user's line, which is normally at the back. A cached turn goes further
+-- ahead, so that it does not wait until the user's new conversation may be read. A front end's line is kept in
 -- fair order among its people instead: a ticket's `position` is the GPU time that its person will have
 -- had when it starts.
 function lines.give_place(ticket)
   local pool, line = records.pool(ticket.pool), records.line_of(ticket)
   pool.sequence = pool.sequence + 1
   ticket.sequence = pool.sequence
+  local is_cached = conversations.cached_tokens(ticket) > N.LONG_PROMPT
+  ticket.order = is_cached and ticket.sequence - N.PASSED_BY_CACHED or nil
   if not (ticket.person or line.position) then return end
   ticket.position = math.max(records.habits_of(ticket).served or 0, line.position or 0)
   ticket.order = math.floor(ticket.position * TICKS_PER_SECOND) * PLACES_PER_TICK + ticket.sequence % PLACES_PER_TICK

@@ -12,6 +12,7 @@ return {
   -- MEMORY, in tokens
   -- What long prompts must leave free for short ones. It takes only a part of a small cache.
   RESERVE = 8192, RESERVE_PART = 1 / 8,
+  RESERVE_QUESTIONS = 4, -- the reserve also has room for the fixed costs of this many (cache.lua)
   FEW_OPEN = 3, -- with more requests open, a user is no newcomer, and leaves the reserve alone
   GROWTH = 256, -- what a reply may make between two heartbeats. It is counted and charged in advance
   -- Clients' output limits are far above real lengths. So we assume this length until a user has had
@@ -45,6 +46,7 @@ return {
   -- After this long, the count of tickets that passed the first in fair order starts again, so that a
   -- few long replies cannot block all further passing.
   PASSED_MEMORY = 60000,
+  PASSED_BY_CACHED = 256, -- a cached turn passes those of its user's that are this near in the pool's order
   LOOKAHEAD = 3, -- the light tickets, and the users behind the first, that are tried for one grant
   MOST_SKIPPED = 64, -- users who are skipped because an engine does not serve their model
   -- EXPECTED WAITS

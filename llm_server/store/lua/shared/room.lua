@@ -5,7 +5,8 @@ local N, reading, records = require('numbers'), require('reading'), require('rec
 local room = {}
 
 function room.memory_reserve(engine)
-  return math.min(N.RESERVE + cache.fixed_tokens(engine, N.RESERVE), math.floor(engine.kv_tokens * N.RESERVE_PART))
+  local fixed = math.max(cache.fixed_tokens(engine, N.RESERVE), N.RESERVE_QUESTIONS * cache.fixed_tokens(engine, 1))
+  return math.min(N.RESERVE + fixed, math.floor(engine.kv_tokens * N.RESERVE_PART))
 end
 
 -- Returns the cache tokens to set aside for one part of the ticket: its prompt and its likely reply. A
