@@ -12,7 +12,7 @@ TOOLS, BYTES = 60, 450_000
 
 
 def _tool(number: int, chance: random.Random) -> dict[str, Any]:
-    kinds = [
+    kinds: list[dict[str, Any]] = [
         {"type": "string"},
         {"type": "integer", "minimum": 0},
         {"type": "string", "enum": ["read", "write", "list"]},

@@ -54,18 +54,16 @@ services:
   vllm:
     image: vllm/vllm-openai:v0.36.0
     restart: unless-stopped
-    command:
-      - ${MODEL:-Qwen/Qwen2.5-1.5B-Instruct}
-      - --enable-prompt-tokens-details
-      - --disable-uvicorn-access-log
-      - --scheduling-policy=priority
-      - --scheduler-cls=pacer.vllm_adapter.scheduler
-      - --max-model-len=auto
-      - --enable-auto-tool-choice
-      - --tool-call-parser=${TOOL_PARSER:-hermes}
-      # For a cache in RAM, add these two, and set RAM_CACHE_GIB in .env.
-      # - --kv-offloading-size=${RAM_CACHE_GIB}
-      # - '--kv-transfer-config={"kv_load_failure_policy": "recompute"}'
+    command: >-
+      ${MODEL:-Qwen/Qwen2.5-1.5B-Instruct}
+      --enable-prompt-tokens-details
+      --disable-uvicorn-access-log
+      --scheduling-policy=priority
+      --scheduler-cls=pacer.vllm_adapter.scheduler
+      --max-model-len=auto
+      --enable-auto-tool-choice
+      --tool-call-parser=${TOOL_PARSER:-hermes}
+      ${RAM_CACHE_GIB:+--kv-offloading-size=${RAM_CACHE_GIB} --kv-transfer-config.kv_load_failure_policy=recompute}
     environment:
       HF_TOKEN: ${HF_TOKEN:-}
       VLLM_NO_USAGE_STATS: "1"

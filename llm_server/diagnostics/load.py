@@ -1,4 +1,4 @@
-"""`doctor --load`: one person chats, first alone and then beside a script, and we time it."""
+"""`doctor --load`: a person chats and an agent works, first alone and then beside a script."""
 
 import random
 import threading
@@ -13,7 +13,9 @@ import requests
 
 SCRIPT_CONNECTIONS = 8
 SCRIPT_PROMPT, CHAT_PROMPT, REPLY = 4000, 200, 64  # tokens
-CHAT_PAUSE_SECONDS = 1.5
+AGENT_HISTORY, TOOL_RESULT = 30_000, 100  # tokens
+CHAT_PAUSE_SECONDS, AGENT_PAUSE_SECONDS = 1.5, 4
+HISTORY_SECONDS = 120
 # Each is one token in any vocabulary that we know of.
 _WORDS = "river stone cloud table window garden paper light water house green small open write"
 
@@ -26,16 +28,19 @@ class Target:
     model: str
     chat_key: str
     script_key: str
-    script_prompt: int = SCRIPT_PROMPT
+    agent_key: str
+    script_prompt: int
+    history: str  # with which each of the agent's prompts starts
 
 
 @dataclass
 class Measurement:
-    """What the person and the script got in one stretch of time."""
+    """What the person, the agent and the script got in one stretch of time."""
 
     seconds: float
     first_tokens: list[float] = field(default_factory=list)  # the person's waits
     speeds: list[float] = field(default_factory=list)  # their tokens a second
+    turns: list[float] = field(default_factory=list)  # the agent's seconds for each
     prompt_tokens: int = 0  # that the script has had read
     errors: list[str] = field(default_factory=list)
 
@@ -48,8 +53,25 @@ class Measurement:
         return median(self.speeds or [0])
 
     @property
+    def turn(self) -> float:
+        return median(self.turns or [self.seconds])
+
+    @property
     def work(self) -> float:
         return self.prompt_tokens / self.seconds
+
+
+def new_text(tokens: int) -> str:
+    """No cache has seen it."""
+    return " ".join(random.choices(_WORDS.split(), k=tokens))
+
+
+def read_history(target: Target) -> None:
+    """The agent's first turn, which is not timed. If it fails, so will those that are."""
+    with suppress(requests.HTTPError):
+        list(
+            _arrivals(target, target.agent_key, target.history, time.monotonic() + HISTORY_SECONDS)
+        )
 
 
 def measure(
@@ -58,9 +80,9 @@ def measure(
     """`on_progress` gets the seconds that have passed since it was last called."""
     found, stop, end = Measurement(seconds), threading.Event(), time.monotonic() + seconds
 
-    def arrivals(key: str, tokens: int) -> Iterator[float]:
+    def arrivals(key: str, prompt: str) -> Iterator[float]:
         try:
-            yield from _arrivals(target, key, tokens, end)
+            yield from _arrivals(target, key, prompt, end)
         except requests.HTTPError as error:
             found.errors.append(str(error))
             stop.wait(1)
@@ -68,20 +90,28 @@ def measure(
     def chat() -> None:
         stop.wait(CHAT_PAUSE_SECONDS * with_script)
         while (sent := time.monotonic()) < end:
-            times = list(arrivals(target.chat_key, CHAT_PROMPT))
+            times = list(arrivals(target.chat_key, new_text(CHAT_PROMPT)))
             found.first_tokens.append((times[0] if times else time.monotonic()) - sent)
             if len(times) > 4:
                 found.speeds.append((len(times) - 1) / (times[-1] - times[0]))
             stop.wait(CHAT_PAUSE_SECONDS * random.uniform(0.5, 1.5) * with_script)
 
+    def agent() -> None:
+        while (sent := time.monotonic()) < end:
+            list(arrivals(target.agent_key, f"{target.history} {new_text(TOOL_RESULT)}"))
+            if (now := time.monotonic()) < end:
+                found.turns.append(now - sent)
+            stop.wait(AGENT_PAUSE_SECONDS)
+
     def script() -> None:
         while time.monotonic() < end:
-            was_read = bool(list(arrivals(target.script_key, target.script_prompt)))
+            was_read = bool(list(arrivals(target.script_key, new_text(target.script_prompt))))
             found.prompt_tokens += target.script_prompt * was_read
 
-    with ThreadPoolExecutor(1 + SCRIPT_CONNECTIONS) as threads:
+    with ThreadPoolExecutor(2 + SCRIPT_CONNECTIONS) as threads:
         tasks = [
-            threads.submit(one) for one in [chat, *[script] * SCRIPT_CONNECTIONS * with_script]
+            threads.submit(one)
+            for one in [chat, agent, *[script] * SCRIPT_CONNECTIONS * with_script]
         ]
         try:
             while (left := end - time.monotonic()) > 0:
@@ -95,9 +125,8 @@ def measure(
     return found
 
 
-def _arrivals(target: Target, key: str, tokens: int, end: float) -> Iterator[float]:
-    """The moment of each token that comes before `end`. No cache has seen the prompt."""
-    prompt = " ".join(random.choices(_WORDS.split(), k=tokens))
+def _arrivals(target: Target, key: str, prompt: str, end: float) -> Iterator[float]:
+    """The moment of each token that comes before `end`."""
     body = {"model": target.model, "prompt": prompt, "max_tokens": REPLY, "stream": True}
     with requests.Session() as session, suppress(requests.Timeout, requests.ConnectionError):
         session.trust_env = False

@@ -3,7 +3,7 @@
 import secrets
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from importlib.metadata import version
 
@@ -12,11 +12,14 @@ from llm_server.config.settings import Config, EngineSettings
 from llm_server.diagnostics.checkup import running_engines
 from llm_server.diagnostics.doctor import is_serving, local_url
 from llm_server.diagnostics.load import (
+    AGENT_HISTORY,
     SCRIPT_CONNECTIONS,
     SCRIPT_PROMPT,
     Measurement,
     Target,
     measure,
+    new_text,
+    read_history,
 )
 from llm_server.engines import KINDS
 from llm_server.launch.children import LaunchError
@@ -53,14 +56,13 @@ class LoadReport:
         lines = [
             self.engine,
             "",
-            f"| {'':36} | chat: worst first token | tokens/s | script: tokens/s |",
+            f"| {'':36} | chat: worst first token | tokens/s | agent: a turn | script: tokens/s |",
         ]
-        lines.append(f"|{'-' * 38}|{'-' * 24}:|{'-' * 9}:|{'-' * 17}:|")
+        lines.append(f"|{'-' * 38}|{'-' * 24}:|{'-' * 9}:|{'-' * 14}:|{'-' * 17}:|")
         for name, one in rows.items():
             work = f"{one.work:,.0f}" if "script" in name else ""
-            lines.append(
-                f"| {name:36} | {one.first_token:21.2f} s | {one.speed:8.1f} | {work:>16} |"
-            )
+            chat = f"{one.first_token:21.2f} s | {one.speed:8.1f}"
+            lines.append(f"| {name:36} | {chat} | {one.turn:11.1f} s | {work:>16} |")
         return "\n".join(lines)
 
     def advice(self) -> list[str]:
@@ -71,6 +73,8 @@ class LoadReport:
             said.append("The pacer is not on. `llm-server doctor` tells why, and how to add it.")
         elif ours.first_token > 2 * idle.first_token + 0.5:
             said.append("Chat starts late beside a script. Please report this table.")
+        if ours.turn > 4 * idle.turn + 2 and not self.card.ram_tokens:
+            said.append("An agent's turns are slow beside a script. `ram_cache: auto` may help.")
         if idle.speed < 20:
             said.append("Chat is slow even alone. A smaller or quantized model would be faster.")
         elif self.card.pacer == "on" and ours.speed < 20:
@@ -96,20 +100,26 @@ def run_load(
     store: Store, config: Config, seconds: float, on_progress: Callable[[float], None]
 ) -> LoadReport:
     card, settings = _choose_engine(store, config)
-    prompt = min(SCRIPT_PROMPT, (card.models[card.pool] or 2 * SCRIPT_PROMPT) // 2)
-    key, short, long = (
-        settings.api_key or "none",
-        seconds * IDLE_SHARE,
-        seconds * (0.5 - IDLE_SHARE),
-    )
-    direct = Target(settings.url, card.pool, key, key, prompt)
-    with _passing_member(store, config) as chat, _passing_member(store, config) as script:
-        ours = Target(local_url(config.listen), card.pool, chat, script, prompt)
+    half_context = (card.models[card.pool] or 2 * SCRIPT_PROMPT) // 2
+    history = min(AGENT_HISTORY, half_context, (card.kv_tokens or 4 * SCRIPT_PROMPT) // 4)
+    prompts = min(SCRIPT_PROMPT, half_context), new_text(history)
+    short, long = seconds * IDLE_SHARE, seconds * (0.5 - IDLE_SHARE)
+    key = settings.api_key or "none"
+    direct = Target(settings.url, card.pool, key, key, key, *prompts)
+    with ExitStack() as members:
+        chat, script, agent = (
+            members.enter_context(_passing_member(store, config)) for _ in range(3)
+        )
+        ours = Target(local_url(config.listen), card.pool, chat, script, agent, *prompts)
+        for target in (direct, ours):
+            read_history(target)
         idle = [measure(target, short, False, on_progress) for target in (direct, ours)]
         beside = measure(direct, long, True, on_progress)
         time.sleep(1)  # until the engine has dropped what was cut off
+        read_history(ours)  # the script may have pushed it out of the cache
         through_us = measure(ours, long, True, on_progress)
-    return LoadReport(_describe(card, settings), card, idle[0], beside, idle[1], through_us)
+    described = f"{_describe(card, settings)}, an agent's history of {history:,} tokens"
+    return LoadReport(described, card, idle[0], beside, idle[1], through_us)
 
 
 def _choose_engine(store: Store, config: Config) -> tuple[EngineCard, EngineSettings]:
@@ -150,6 +160,7 @@ def _describe(card: EngineCard, settings: EngineSettings) -> str:
     engine = f"vLLM {told.json().get('version')}" if told.ok and card.kind == "vllm" else card.kind
     return (
         f"llm-server {version('llm-server')}, {engine}, {card.pool}; pacer {card.pacer_status}, "
-        f"{card.kv_tokens or 0:,} tokens of cache, {card.slots} slots, "
+        f"{card.kv_tokens or 0:,} tokens of cache and {card.ram_tokens or 0:,} in RAM, "
+        f"{card.slots} slots, "
         f"chat_speed {settings.chat_speed or 'not set'}; {SCRIPT_CONNECTIONS} connections"
     )

@@ -8,7 +8,9 @@ import subprocess
 import pytest
 import yaml
 
+from llm_server.config.settings import GIB
 from llm_server.config.source import ConfigSource
+from llm_server.launch.engines.ram_cache import flags_for
 from tests.support.processes import ROOT
 from tests.support.real_engines import gpu_command
 
@@ -44,7 +46,12 @@ def test_the_compose_file_and_its_config_agree(monkeypatch, tmp_path):
     launched = gpu_command(tmp_path)
     given = [word for flag in services["vllm"]["command"] for word in flag.split("=")]
     assert " ".join(launched[launched.index("--port") + 2 :]) in " ".join(given)
-    vllm = services["vllm"]
+    assert "--kv-offloading-size" not in given
+    monkeypatch.setenv("RAM_CACHE_GIB", "64")
+    with_ram = json.loads(run(compose, "config", "--format", "json", cwd=docker).stdout)
+    vllm = with_ram["services"]["vllm"]
+    assert " ".join(vllm["command"]).replace("=", " ").endswith(" ".join(flags_for(64 * GIB)))
+    assert int(vllm["shm_size"]) > 64 * GIB
     (pacer,) = (one for one in vllm["volumes"] if one["type"] == "bind")
     assert (DEPLOY / pacer["source"] / "vllm_adapter.py").exists()
     assert pacer["target"] == vllm["environment"]["PYTHONPATH"] + "/pacer"

@@ -98,3 +98,13 @@ def test_a_request_costs_what_its_engines_pacer_has_learnt(make_queue, prices):
     (ticket,) = queue.add("ann", output=100, **talk("a", 32_000))
     expected = (prices or FIXED_PRICES).seconds(32_000, 30_000, 100)
     assert queue.record(ticket)["service"] == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(("tokens", "starts"), [(30_000, True), (40_000, False)])
+def test_beside_a_pacer_a_light_turn_takes_some_of_a_scripts_memory(paced, tokens, starts):
+    turn(paced, "ann", "a", tokens)
+    paced.advance(60)
+    make_heavy(paced, "script")
+    paced.add("script", 40, prompt=1980)
+    (ticket,) = paced.add("ann", **talk("a", tokens + 10))
+    assert (ticket in paced.running) == starts

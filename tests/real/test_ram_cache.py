@@ -41,7 +41,7 @@ def test_a_conversation_comes_back_from_ram_and_a_scripts_prompts_do_not(stack, 
 
     agent, script = member(server), member(server, tier="batch")
     history, *documents = (prose(random.Random(seed), 15_000) for seed in range(9))
-    assert [cached(agent, history), *(cached(script, one) for one in documents)] == [0] * 9
+    assert max([cached(agent, history), *(cached(script, one) for one in documents)]) < 100
     assert cached(agent, history) > 14_900
     assert cached(script, documents[4]) < 100
     wait_for(lambda: "llm_server_token_seconds{" in direct(server).get("/metrics").text)

@@ -120,5 +120,6 @@ def test_the_doctor_measures_chat_beside_a_script(server):
     report = server.cli("doctor", "--load", "--seconds", 20, "--yes").stdout
     print(report)
     rows = [line.split("|") for line in report.splitlines() if "beside a script " in line]
-    assert len(rows) == 2 and all(float(row[3]) > 0 and row[4].strip() != "0" for row in rows)
+    assert len(rows) == 2 and all(float(row[3]) > 0 and row[5].strip() != "0" for row in rows)
+    assert "agent: a turn" in report and "history of 10,000 tokens" in report
     assert "pacer on" in report and "failed" not in report

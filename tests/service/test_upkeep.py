@@ -86,6 +86,10 @@ def test_data_of_format_1_opens_whole(stack, tmp_path, release, ending):
     server = stack.server(stack.engine(), **config, **expected.get("config", {}))
     if source.endswith("json"):
         server.cli("restore", tmp_path / source)
+        # Those releases' backups leave out a front end's people whom staff have not touched.
+        expected["users/list"] = [
+            one for one in expected["users/list"] if one["user"] != "webui/three"
+        ]
     for name in LISTINGS:
         found = server.admin(name, **({"days": 36500} if name == "usage" else {}))
         assert len(found) == len(expected[name])
@@ -101,6 +105,9 @@ def test_a_start_drops_the_tickets_of_another_queue_and_keeps_the_batches(stack,
     with tarfile.open(DATA / "format-1-d34e588-batches.tar") as files:
         files.extractall(tmp_path / "data", filter="data")
     expected = json.loads((DATA / "format-1-d34e588-expected.json").read_text())
+    expected["config"]["batches"] = {"keep_days": 3650}
+    for record in tmp_path.glob("data/batches/*/file-*.json"):  # else they expire after a year
+        record.write_text(record.read_text().replace('"expires_at":1', '"expires_at":4'))
     config = {"redis": redis.url, "redis_prefix": "llm:", "data_dir": str(tmp_path / "data")}
     server = stack.server(stack.engine(), **config, **expected["config"])
     assert server.leaks() == []

@@ -232,6 +232,7 @@ for kind in ('tickets owned:* line:* ready:* held:* light:* evicted:* job:*'):gm
 end
 for _, key in ipairs(redis.call('KEYS', ARGV[1] .. 'state:*')) do
   local state = cmsgpack.unpack(redis.call('GET', key))
+  state = state.queue and state or {lanes = {}} -- another queue's counts go when it is next read
   check(key, state, 'running waiting held idle_running idle_waiting idle_held')
   for _, lane in pairs(state.lanes) do check(key, lane, 'live waiting evicted') end
 end
@@ -239,7 +240,7 @@ for _, packed in ipairs(redis.call('HVALS', ARGV[1] .. 'pools')) do
   local pool = cmsgpack.unpack(packed)
   check(pool.name, pool, 'waiting idle_waiting running turns evicted')
   for id, engine in pairs(pool.engines) do
-    check(id, engine, 'used idle_used memory idle_memory turn_memory large growth')
+    check(id, engine, 'used idle_used memory idle_memory turn_memory script_memory large growth')
     check(id, engine, 'long_lanes short_lanes')
   end
 end

@@ -140,7 +140,7 @@ def test_chats_prompts_are_read_first_and_without_others():
 def test_a_long_chat_prompt_does_not_make_a_short_one_wait_for_a_long_step():
     plan = planned(demand(prompt(CHAT, 300), prompt(CHAT, 9000)))
     assert tokens(plan)[0] == 300 and COST.seconds(plan.work) <= 0.14
-    assert COST.seconds(planned(demand(prompt(CHAT, 9000))).work) > 0.2
+    assert COST.seconds(planned(demand(prompt(CHAT, 8000))).work) > 0.2
 
 
 @pytest.mark.parametrize(

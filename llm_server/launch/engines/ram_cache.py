@@ -32,8 +32,8 @@ class Claim(NamedTuple):
 
 def flags_for(size: float) -> list[str]:
     # By default, a request fails if its copy from RAM does.
-    policy = '{"kv_load_failure_policy": "recompute"}'
-    return ["--kv-offloading-size", f"{size / GIB:.5g}", "--kv-transfer-config", policy]
+    recompute = ["--kv-transfer-config.kv_load_failure_policy", "recompute"]
+    return ["--kv-offloading-size", f"{size / GIB:.5g}", *recompute]
 
 
 def why_unsuited(launch: Launch, model: ModelTraits, on_cpu: bool, has_pacer: bool) -> str:

@@ -10,8 +10,8 @@ from .step_cost import StepCost, chunk_work
 CHAT, HEAVY, IDLE = range(3)  # a request's `priority`
 
 SHORTEST_CHUNK = 16  # tokens
-# Prompts go quickest first. Of heavy work's turns, one in this many goes to its oldest prompt. So an
-# agent's short turn never waits for the end of a document, and the document still gets its share.
+# Prompts go quickest first. Of heavy work's turns, one in this many goes to its oldest prompt. So
+# an agent's short turn never waits for the end of a document, and that still gets its share.
 TURNS_FOR_OLDEST = 3
 # A prompt of chat's that is still unread after this long also gets those turns.
 LONGEST_CHAT_WAIT = 30

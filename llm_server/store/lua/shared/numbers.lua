@@ -13,6 +13,7 @@ return {
   -- What long prompts must leave free for short ones. It takes only a part of a small cache.
   RESERVE = 8192, RESERVE_PART = 1 / 8,
   RESERVE_QUESTIONS = 4, -- the reserve also has room for the fixed costs of this many (cache.lua)
+  MOST_PREEMPTED = 1 / 4, -- of the cache: what light tickets may take from scripts, beside a pacer
   FEW_OPEN = 3, -- with more requests open, a user is no newcomer, and leaves the reserve alone
   GROWTH = 256, -- what a reply may make between two heartbeats. It is counted and charged in advance
   -- Clients' output limits are far above real lengths. So we assume this length until a user has had

@@ -174,6 +174,7 @@
 --     layout             its CacheLayout (policy/engine_card.py), if not every token costs the same
 --     memory             cache tokens counted for running tickets; idle_memory: in the idle lane
 --     turn_memory        the part of that of tickets that return
+--     script_memory      and of heavy tickets that do not
 --     large              running tickets that are not short; growth: their memory beyond its estimate
 --     long_prompts       the operator's long_prompts_at_once
 --     paced              it has a pacer
@@ -230,8 +231,8 @@ function records.scope(id)
 end
 
 function records.new_engine()
-  return zeroed({}, 'slots reserved used idle_used memory idle_memory turn_memory large growth '
-    .. 'long_lanes short_lanes churn')
+  return zeroed({}, 'slots reserved used idle_used memory idle_memory turn_memory script_memory '
+    .. 'large growth long_lanes short_lanes churn')
 end
 
 local function new_pool(name)
@@ -317,7 +318,8 @@ end
 
 -- The user's standing in the ticket's lane and pool, and the user.
 function records.standing_of(ticket)
-  if standings[ticket] then return standings[ticket], scopes[ticket.user] end
+  local known = standings[ticket] -- a spent quota may have moved the ticket to the idle lane since
+  if known and known.kind == ticket.lane then return known, scopes[ticket.user] end
   local user, name = records.scope(ticket.user), ticket.lane .. ':' .. ticket.pool
   user.lanes[name] = user.lanes[name]
     or zeroed({name = name, kind = ticket.lane, pool = ticket.pool}, 'counter waiting waiting_price evicted live')
@@ -330,7 +332,7 @@ records.line_of = records.standing_of
 
 -- The habits of whoever sent the ticket: a front end's people each have their own.
 function records.habits_of(ticket)
-  if not ticket.person then return standings[ticket] or (records.standing_of(ticket)) end
+  if not ticket.person then return (records.standing_of(ticket)) end
   local by_name, name = records.scope(ticket.person).lanes, ticket.lane .. ':' .. ticket.pool
   by_name[name] = by_name[name] or {}
   return by_name[name]

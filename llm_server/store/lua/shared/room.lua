@@ -48,6 +48,8 @@ local function open_room(kind, ticket, engine, first)
   if engine.paced then -- the pacer takes the idle lane's room back, so that lane may have more slots, and no reserve
     local more = kind == 'slots' and engine.idle_slots and engine.idle_slots + reserve - size or 0
     open = open + (ticket.lane == 'main' and idle_used or more)
+    -- It also preempts a script's work for a light ticket. What that loses is read again, so it is bounded.
+    if kind == 'memory' and ticket.light then open = open + math.min(engine.script_memory, size * N.MOST_PREEMPTED) end
   elseif ticket.lane == 'idle' and not ticket.stoppable then -- its room cannot be taken back
     open = math.min(open, size / 2 - idle_used + reserve)
   end
@@ -88,6 +90,7 @@ function room.add(ticket, engine, slots, memory)
   engine.used, engine.memory = engine.used + slots, engine.memory + memory
   ticket.memory = ticket.memory and ticket.memory + memory
   if ticket.returns then engine.turn_memory = engine.turn_memory + memory end
+  if ticket.lane == 'main' and not (ticket.light or ticket.returns) then engine.script_memory = engine.script_memory + memory end
   if ticket.lane == 'idle' then engine.idle_used, engine.idle_memory = engine.idle_used + slots, engine.idle_memory + memory end
   local passed = engine.passed
   if not (passed and passed.since == ticket.passed) then return end
