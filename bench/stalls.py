@@ -169,7 +169,7 @@ async def worst_member(stack: Any) -> None:
 
 
 def _write_big_backup(path: Path, users: int, days: int, each_day: int) -> None:
-    from llm_server.store.accounts import hash_secret, user_id
+    from llm_server.store.accounts import hash_secret, name_key
 
     names = [f"member {number}" for number in range(users)]
     counts = {
@@ -180,13 +180,13 @@ def _write_big_backup(path: Path, users: int, days: int, each_day: int) -> None:
     backup = {
         "llm_server_backup": 1,
         "keys": [
-            {"hash": hash_secret(name), "user": user_id(name), "created": 1} for name in names
+            {"hash": hash_secret(name), "user": name_key(name), "created": 1} for name in names
         ],
         "users": [{"name": name, "tier": "default", "created": 1} for name in names],
         "invites": [],
         "invite_uses": {},
         "usage": {
-            f"{today - age}:{user_id(names[(age * each_day + at) % users])}": counts
+            f"{today - age}:{name_key(names[(age * each_day + at) % users])}": counts
             for age in range(days)
             for at in range(each_day)
         },

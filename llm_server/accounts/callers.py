@@ -1,14 +1,18 @@
 """Who a request is from, and the ticket that they get for it."""
 
 import math
+import secrets
 import time
 from dataclasses import dataclass, replace
+from typing import Protocol
 
-from llm_server.accounts.keys import Keys, is_usable
-from llm_server.accounts.people import find_person, person_scope
-from llm_server.accounts.standing import refuse_if_banned, refuse_if_lapsed, standing_of
+from llm_server.accounts.keys import Keys
+from llm_server.accounts.naming import Named
+from llm_server.accounts.people import find_person
+from llm_server.accounts.standing import is_usable, refuse_if_banned, refuse_if_lapsed, standing_of
 from llm_server.accounts.users import set_tier_of
 from llm_server.accounts.values import Clock
+from llm_server.accounts.who import Who
 from llm_server.config.settings import Config, Limits, Tier
 from llm_server.policy.plan import Plan
 from llm_server.protocol.errors import ApiError
@@ -19,6 +23,8 @@ from llm_server.store.queue import Scope, TicketSpec
 
 # An active person behind a front end is recorded as seen again after this long.
 SEEN_AGAIN_SECONDS = 3600
+# Requests from a front end that name nobody have the limits of one person of this name.
+UNNAMED = "(unnamed)"
 _BUDGETS = ("tokens_per_day", "tokens_per_week", "tokens_per_month")
 
 
@@ -26,14 +32,14 @@ _BUDGETS = ("tokens_per_day", "tokens_per_week", "tokens_per_month")
 class Caller:
     """Who sent a request, and the limits that apply to them."""
 
-    user: str  # the id
-    name: str
+    who: Who
+    name: str  # of the key's user
     key: Key | None  # None for an anonymous caller
     version: str | None
     tier_name: str
     tier: Tier
     key_limits: Limits | None
-    salt: str
+    own_salt: str | None  # None if it is not known who acts
     admin: bool
     # The version of the config from which the other fields were derived.
     config: Config
@@ -55,9 +61,9 @@ class Caller:
         return tuple(filter(None, (self.tier, self.key_limits, self.person_tier)))
 
     @property
-    def owner(self) -> str:
-        """The id of the account that owns this caller's files, batches and kept responses."""
-        return self.account.id if self.account else self.user
+    def salt(self) -> str:
+        """Keeps cached prompts apart. Requests that name nobody share nothing with one another."""
+        return self.own_salt or secrets.token_hex(16)
 
     @property
     def may_swap(self) -> bool:
@@ -65,7 +71,16 @@ class Caller:
 
     @property
     def meter(self) -> str:
-        return self.key.meter if self.key else self.user
+        return self.key.meter if self.key else self.who.payer
+
+
+class Maker(Protocol):
+    """Who has made a batch: the fields of Batch in batches/records.py."""
+
+    user: str
+    key: str | None
+    person: str | None
+    identity: str | None
 
 
 class Callers:
@@ -88,31 +103,41 @@ class Callers:
             return None
         return self._caller(*found, config)
 
-    def of_batch(self, user: str, key_id: str | None, person: str | None, config: Config) -> Caller:
-        """Raises ApiError if the key that made the batch would now be refused."""
-        account, version = self._accounts.user(user)
-        key = self._accounts.key(key_id) if key_id else Key("", user, 0, lineage=f"page-{user}")
+    def of_batch(self, maker: Maker, config: Config) -> Caller:
+        """Raises ApiError if whoever made the batch would now be refused."""
+        account, version = self._accounts.user(maker.user)
+        key = Key("", maker.user, 0, lineage=f"page-{maker.user}") if not maker.key else None
+        key_id = maker.key
+        while key_id and (key := self._accounts.key(key_id)):
+            key_id = key.replaced_by
         is_gone = key and key.declared and key.hash not in config.keys
         if not (account and key and is_usable(key, now=self._clock())) or is_gone:
             raise ApiError(401, "invalid_api_key", "Its API key is no longer valid.")
+        if maker.identity and maker.identity != (account.identity and account.identity.id):
+            raise ApiError(401, "invalid_api_key", "The sign-in that made it was unlinked.")
         caller = self._caller(key, account, version, config)
-        return self.as_person(caller, person, "") if person and key.people_tier else caller
+        return (
+            self.as_person(caller, Named(maker.person))
+            if maker.person and key.people_tier
+            else caller
+        )
 
-    def as_person(self, caller: Caller, name: str, label: str) -> Caller:
+    def as_person(self, caller: Caller, named: Named | None) -> Caller:
         """Returns the caller for one person behind a front end, such as a user of Open WebUI.
 
         The person's limits apply on top of the front end's. Raises ApiError if they are banned.
         """
         assert caller.key and caller.key.people_tier and caller.account
         config, now = caller.config, self._clock()
+        payer, name = caller.who.payer, named.name if named else UNNAMED
         person = find_person(
-            self._accounts, caller.account, name, label, caller.key.people_tier, now
+            self._accounts, caller.account, named or Named(name), caller.key.people_tier, now
         )
         member = self._accounts.user(person.joined_to)[0] if person.joined_to else None
         refuse_if_banned(account := member or person, now)
         refuse_if_lapsed(account, config, now)
-        standing = standing_of(account, config, now, set_tier_of(config, account.id))
-        own = person_scope(caller.user, name)
+        standing = standing_of(account, config, now, set_tier_of(config, account))
+        who = Who.behind(payer, name, account.id)
         numbers = standing.tier.numbers
         at_a_time: dict[str, int] = {
             limit: numbers[limit] for limit in ("concurrent", "queued") if limit in numbers
@@ -122,8 +147,9 @@ class Callers:
         scopes += [Scope(member.id, "member", shared)] if member else []
         return replace(
             caller,
-            scopes=(*scopes, Scope(own, "person", at_a_time if member else numbers)),
-            salt=self._store.disguise(f"person {caller.user} {name}"),
+            scopes=(*scopes, Scope(who.sender, "person", at_a_time if member else numbers)),
+            who=who if named else Who.behind(payer, None),
+            own_salt=self._salt_of(who) if named else None,
             good_until=min(caller.good_until, standing.until, now + SEEN_AGAIN_SECONDS),
             person=name,
             person_tier=standing.tier,
@@ -133,6 +159,14 @@ class Callers:
             ),
         )
 
+    def anonymous(self, address: str, tier: str, config: Config) -> Caller:
+        who = Who.member(f"anonymous-{self._store.disguise(address)[:12]}")
+        limits, salt = config.tiers[tier], self._salt_of(who)
+        return Caller(who, "anonymous", None, None, tier, limits, None, salt, False, config)
+
+    def _salt_of(self, who: Who) -> str | None:
+        return who.actor and self._store.disguise(f"salt {who.actor}")
+
     def _caller(self, key: Key, user: User, version: str, config: Config) -> Caller:
         declared, now = config.keys.get(key.hash), self._clock()
         admin = declared.admin if declared else key.admin
@@ -141,15 +175,16 @@ class Callers:
             if not admin:  # a provider's fault must not lock the operator out
                 refuse_if_lapsed(user, config, now)
         standing = standing_of(user, config, now, declared.tier if declared else None)
+        who = Who.behind(user.id, None) if key.people_tier else Who.member(user.id)
         return Caller(
-            user.id,
+            who,
             user.name,
             key,
             version,
             standing.tier_name,
             standing.tier,
             Limits(**key.limits) if key.limits else None,
-            self._store.disguise(f"salt {user.id}"),
+            self._salt_of(who),
             admin,
             config,
             standing.scopes,
@@ -177,7 +212,7 @@ def ticket_for(request_id: str, caller: Caller, plan: Plan, in_batch: bool = Fal
         )
     return TicketSpec(
         id=request_id,
-        user=caller.user,
+        user=caller.who.payer,
         key=caller.meter,
         version=caller.version,
         model=plan.model.id,
@@ -199,5 +234,6 @@ def ticket_for(request_id: str, caller: Caller, plan: Plan, in_batch: bool = Fal
         audio_seconds=job.audio_seconds or None,
         details=caller.details,
         person=person,
+        actor=caller.who.person,
         in_batch=in_batch or None,
     )

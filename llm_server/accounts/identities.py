@@ -8,9 +8,9 @@ from contextlib import suppress
 from dataclasses import replace
 from itertools import count
 
-from llm_server.accounts.keys import is_usable, new_key
+from llm_server.accounts.keys import new_key
 from llm_server.accounts.providers import Profile, Provider, ProviderError
-from llm_server.accounts.standing import refuse_if_banned
+from llm_server.accounts.standing import is_usable, refuse_if_banned
 from llm_server.accounts.users import change_account, declared_keys
 from llm_server.accounts.values import Clock, missing
 from llm_server.config.settings import Config, SignIn
@@ -23,11 +23,14 @@ from llm_server.store.accounts import (
     Identity,
     IdentityTakenError,
     Key,
+    NameTakenError,
     User,
     has_passed,
     hash_secret,
 )
+from llm_server.store.belongings import Belongings
 from llm_server.store.core import Store
+from llm_server.store.ledger import LONGEST_PERIOD_DAYS, Ledger
 from llm_server.store.sign_ins import SignInTokens
 
 SESSION_SECONDS = 12 * 3600
@@ -48,6 +51,14 @@ def tier_for(profile: Profile, settings: SignIn) -> str | None:
     return next(fitting, settings.tiers.get("*"))
 
 
+class UnconfirmedError(ApiError):
+    """A sign-in would do something that the person must agree to first."""
+
+    def __init__(self, question: str, verb: str) -> None:
+        super().__init__(409, "confirmation_needed", question)
+        self.verb = verb
+
+
 class Identities:
     """Signs people in, links accounts, and asks the providers again."""
 
@@ -61,6 +72,8 @@ class Identities:
         self._clock = clock
         self._accounts = Accounts(store)
         self._tokens = SignInTokens(store)
+        self._ledger = Ledger(store)
+        self._belongings = Belongings(store)
         self._config = config
         self._record = record
 
@@ -71,6 +84,7 @@ class Identities:
         token: Json,
         link_to: str | None,
         linked_by: str | None = None,
+        confirmed: bool = False,
     ) -> str:
         """Returns the secret of a new session. `link_to` is the id of an account that exists."""
         settings, tier = provider.settings, tier_for(profile, provider.settings)
@@ -81,12 +95,19 @@ class Identities:
             if link_to in (None, user.id):
                 user = self._apply(user.id, profile, settings)
             elif tier:
-                self._give_up_second_account(user, str(link_to), settings)
+                self._give_up_second_account(user, str(link_to), settings, confirmed)
                 user = None
         if tier is None:
             message = f"Your {settings.title} account is not in the group that this server is for."
             message += profile.hint
             raise ApiError(403, "access_ended", message)
+        if user is None and not (link_to or confirmed) and self._accounts.was_parted(identity_id):
+            question = (
+                f"Your {settings.title} account was unlinked when a key was replaced as leaked. "
+                "To get your account back, sign in with its new key, and link again. "
+                "Or start another account."
+            )
+            raise UnconfirmedError(question, "Start another account")
         if user is None:
             name = tidy_name(profile.name[:128]) or "member"
             identity = Identity(
@@ -143,12 +164,14 @@ class Identities:
                 self._tokens.forget(identifier)  # they were deleted while we asked
             self._tokens.recheck_in(identifier, settings.recheck_seconds)
 
-    def _give_up_second_account(self, second: User, link_to: str, settings: SignIn) -> None:
+    def _give_up_second_account(
+        self, second: User, link_to: str, settings: SignIn, confirmed: bool
+    ) -> None:
         """Frees an identity from an accidental second account, so that it can be linked.
 
         A member who has a key, and signs in before linking, gets a second account. This revokes
-        that account's keys and removes its identity. It refuses unless a sign-in created that
-        account.
+        that account's keys and removes its identity. Its files pass to the first account. It
+        refuses unless a sign-in created that account, and asks first if it has been used.
         """
         keys, target = (
             self._accounts.list_keys(second.id),
@@ -157,11 +180,21 @@ class Identities:
         was_made_by_sign_in = not second.invite and all(key.own or key.session for key in keys)
         if not was_made_by_sign_in or target.identity or target.is_banned(self._clock()):
             raise _taken(settings)
+        count = sum(is_usable(key, now=self._clock()) and not key.session for key in keys)
+        was_used = count or any(self._ledger.usage(LONGEST_PERIOD_DAYS, second.id))
+        if was_used and not confirmed:
+            question = (
+                f"This {settings.title} account has a second account here, {second.name}. "
+                f"Linking closes that one: its {count} keys end, with any batch that they made. "
+                "Its files come along."
+            )
+            raise UnconfirmedError(question, "Close it and link")
         ended = [replace(key, revoked=True) for key in keys]
         change_account(
             self._accounts, second.id, lambda user: (replace(_present(user), identity=None), ended)
         )
         self._accounts.note_closed(second.identity.id if second.identity else "", second)
+        self._belongings.hand_files_over(second.id, target.id)
         self._record("sign_in/move", {"user": target.name, "closed": second.name}, target.name)
 
     def _keep(self, user: str, token: Json, settings: SignIn) -> None:
@@ -218,8 +251,8 @@ class Identities:
         for number in count(1):
             own = name if number == 1 else f"{name[:120]} {number}"
             user = User(own, identity.tier, identity.checked, identity=identity)
-            with suppress(ConflictError):
-                if not declared_keys(self._config, user.id):
+            with suppress(NameTakenError):
+                if not declared_keys(self._config, own):
                     self._accounts.write(user, [], version="")
                     break
         return user
@@ -237,7 +270,10 @@ class Identities:
             is_first_tier = user.tier == (invite.tier if invite else self._config.default_tier)
             keeps_tier = user.tier_is_set or not is_first_tier or user.group or user.keys_expire
             return replace(
-                user, identity=identity, tier=user.tier if keeps_tier else identity.tier
+                user,
+                identity=identity,
+                parted_identity=None,
+                tier=user.tier if keeps_tier else identity.tier,
             ), []
 
         return change_account(self._accounts, identifier, change)

@@ -24,15 +24,15 @@ from llm_server.protocol.errors import ApiError, invalid
 from llm_server.protocol.events import Json
 from llm_server.store.accounts import (
     Accounts,
-    ConflictError,
     Invite,
     InviteSpentError,
     Key,
+    NameTakenError,
     User,
     has_passed,
     hash_secret,
     id_of_hash,
-    user_id,
+    new_account_id,
 )
 
 _OF_A_BATCH = ("batch", "label", "created", "tier", "group", "expires", "keys_expire")
@@ -155,28 +155,27 @@ class Invites:
         key.
         """
         name = clean_name(user)
-        secret, key = new_key(user_id(name), secret, now=self._clock())
+        secret, key = new_key(new_account_id(), secret, now=self._clock())
         if (made := self._accounts.key(key.id)) and (owner := self._accounts.user(made.user)[0]):
             return {
                 "key": secret,
                 **describe_key(made, owner.name, now=self._clock()),
                 "tier": owner.tier,
             }
+        if self._accounts.has_ended(key.id):  # else a retry would bring a deleted key back
+            raise ApiError(409, None, "This Idempotency-Key is spent. Send a new one.")
         found = self._usable(invite)
         if looks_like_address(name):
             raise invalid("user", "choose a name that is no e-mail address: we cannot check those")
         if "/" in name:  # else they could take the name of a front end's person
             raise invalid("user", "choose a name without a slash")
-        taken = ApiError(409, "name_taken", "This name is taken; choose another.", "user")
-        if declared_keys(self._config, user_id(name)):
-            raise taken
+        if declared_keys(self._config, name):
+            raise NameTakenError
         end = parse_time(found.keys_expire, "keys_expire", now=self._clock())
-        member = User(name, found.tier, key.created, invite=found.id)
+        member = User(name, found.tier, key.created, invite=found.id, id=key.user)
         member, key = replace(member, group=found.group, keys_expire=end), replace(key, expires=end)
         try:
             self._accounts.write(member, [key], version="", invite=found.id)
-        except ConflictError:
-            raise taken from None
         except InviteSpentError:
             raise _refusal("has been used up") from None
         return {"key": secret, **describe_key(key, name, now=self._clock()), "tier": member.tier}

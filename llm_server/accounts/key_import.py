@@ -2,11 +2,15 @@
 
 import re
 from dataclasses import replace
+from datetime import date, timedelta
+from typing import NamedTuple
 
 from llm_server.accounts.arguments import MAY_BE_ZERO
 from llm_server.accounts.keys import Keys, new_key
-from llm_server.accounts.user_csv import read_user_file
+from llm_server.accounts.user_csv import is_blank, read_user_file
+from llm_server.accounts.users import declared_keys
 from llm_server.accounts.values import (
+    Clock,
     Rows,
     clean_name,
     future_time,
@@ -19,10 +23,10 @@ from llm_server.config.reader import parse_number
 from llm_server.config.settings import NUMERIC_LIMITS, Config
 from llm_server.protocol.errors import ApiError, invalid, shorten
 from llm_server.protocol.events import Json
-from llm_server.store.accounts import Accounts, Key, hash_secret
+from llm_server.store.accounts import Accounts, Key, hash_secret, name_key
 
 MAX_NOTICES = 20
-_EMPTY = ("", "none", "null", "[]", "{}")  # as databases export it
+_EXCELS_FIRST_DAY = date(1899, 12, 30)
 _TRUTHS = {"true": True, "t": True, "yes": True, "1": True}
 _TRUTHS |= {"false": False, "f": False, "no": False, "0": False, "": False}
 # In new-api, 1 is enabled, 2 disabled, 3 expired and 4 exhausted.
@@ -33,45 +37,91 @@ _NOT_WORKING = (
 )
 
 
-def import_keys(
-    keys: Keys, accounts: Accounts, config: Config, text: str, tier: str | None, *, now: float
-) -> Rows:
-    rows, notices = read_user_file(text)
-    checked, lines = [], dict[str, int]()
-    for line, row in rows:  # all are checked before any is made
+class _Checked(NamedTuple):
+    """A row that is ready to be stored."""
+
+    line: int
+    name: str
+    tier: str | None
+    group: str | None
+    secret: str  # of a new key
+    key: Key
+
+
+class KeyImport:
+    """One run of `keys import`. All rows are checked before any is stored."""
+
+    def __init__(self, keys: Keys, accounts: Accounts, config: Config, clock: Clock) -> None:
+        self._keys = keys
+        self._accounts = accounts
+        self._config = config
+        self._now = clock()
+        self._notices: list[str] = []
+        self._lines_of_keys: dict[str, int] = {}
+        self._first_rows: dict[str, tuple[int, Json]] = {}  # by the key of their name
+
+    def run(
+        self, csv: str, tier: str | None = None, merge: bool = False, exactly: bool = False
+    ) -> Rows:
+        rows, self._notices = read_user_file(csv)
+        checked, made, notices = [], [], self._notices
+        for line, row in rows:
+            try:
+                checked.append(self._check(line, row, tier, merge, exactly))
+            except ApiError as error:
+                raise ApiError(400, None, f"line {line}: {error.message}", "csv") from None
+        for one in filter(None, checked):
+            owner = self._keys.add(one.name, one.tier, one.key, one.group)
+            expires = time_text(one.key.expires)
+            made.append(
+                {"user": owner.name, "tier": owner.tier, "expires": expires, "key": one.secret}
+            )
+            if notice := self._keys.described(one.key, owner).get("notice"):
+                notices.append(f"line {one.line}: {notice}")
+        if len(notices) > MAX_NOTICES:
+            notices[MAX_NOTICES:] = [f"And {len(notices) - MAX_NOTICES} more like these."]
+        return Rows(made, notices=notices)
+
+    def _check(
+        self, line: int, row: Json, tier: str | None, merge: bool, exactly: bool
+    ) -> _Checked | None:
+        """Returns None for a key that is here already."""
+        if not row["user"] and (row.get("sha256") or row.get("key")):
+            row["user"] = _name_for_key(row)
+            self._notices.append(f"line {line}: this key has no user, so it gets {row['user']}.")
+        name = clean_name(row["user"])
+        member, (secret, key) = self._accounts.named(name), _key_of(row, self._now)
+        if self._lines_of_keys.setdefault(key.id, line) != line:
+            raise invalid("key", f"this key is on line {self._lines_of_keys[key.id]} too")
+        stored = None if secret else self._accounts.key(key.id)
+        if (stored and stored.user != (member and member.id)) or key.hash in self._config.keys:
+            raise invalid("key", "this key belongs to another user, or to the config file")
+        own_tier = known_tier(row.get("tier") or tier, self._config)
+        if stored:
+            self._notices.append(f"line {line}: this key is here already, and stays as it is.")
+            return None
+        if not (secret or key.revoked or exactly) and self._accounts.has_ended(key.id):
+            raise invalid("key", "this key was ended here. Remove its row, or give --exactly")
+        if member and member.front_end:
+            raise invalid("user", f"'{name}' is a person behind a front end, who can have no key")
+        if not merge:
+            self._refuse_to_merge(line, row, name, is_member=member is not None)
         try:
-            if not row["user"] and (row.get("sha256") or row.get("key")):
-                row["user"] = _name_for_key(row)
-                notices.append(f"line {line}: this key has no user, so it gets {row['user']}.")
-            name = clean_name(row["user"])
-            secret, key = _key_of(row, accounts.id_of(name), now)
-            if lines.setdefault(key.id, line) != line:
-                raise invalid("key", f"this key is on line {lines[key.id]} too")
-            stored = None if secret else accounts.key(key.id)
-            if (stored and stored.user != key.user) or key.hash in config.keys:
-                raise invalid("key", "this key belongs to another user, or to the config file")
-            own_tier = known_tier(row.get("tier") or tier, config)
-        except ApiError as error:
-            raise ApiError(400, None, f"line {line}: {error.message}", "csv") from None
-        try:
-            group = known_group(row.get("group") or None, config)
+            group = known_group(row.get("group") or None, self._config)
         except ApiError as error:  # a spreadsheet may mean something else by that word
             group = None
-            notices.append(f"line {line}: they are put in no group: {error.message}")
-        if stored:
-            notices.append(f"line {line}: this key is here already, and stays as it is.")
-        else:
-            checked.append((line, name, own_tier, group, secret, key))
-    made = []
-    for line, name, own_tier, group, secret, key in checked:
-        owner = keys.add(name, own_tier, key, group)
-        expires = time_text(key.expires)
-        made.append({"user": owner.name, "tier": owner.tier, "expires": expires, "key": secret})
-        if notice := keys.described(key, owner).get("notice"):
-            notices.append(f"line {line}: {notice}")
-    if len(notices) > MAX_NOTICES:
-        notices[MAX_NOTICES:] = [f"And {len(notices) - MAX_NOTICES} more like these."]
-    return Rows(made, notices=notices)
+            self._notices.append(f"line {line}: they are put in no group: {error.message}")
+        return _Checked(line, name, own_tier, group, secret, key)
+
+    def _refuse_to_merge(self, line: int, row: Json, name: str, is_member: bool) -> None:
+        """One account has one set of files, so two people must never get the same by accident."""
+        advice = "If that is the same person, give --merge; else change the name"
+        if is_member or declared_keys(self._config, name):
+            raise invalid("user", f"there is a member '{name}' already. {advice}")
+        first_line, first = self._first_rows.setdefault(name_key(name), (line, row))
+        if (first["user"], first.get("user_id")) != (row["user"], row.get("user_id")):
+            cause = f"line {first_line} has this name too, with another spelling or user_id"
+            raise invalid("user", f"{cause}. {advice}")
 
 
 def _name_for_key(row: Json) -> str:
@@ -88,7 +138,24 @@ def _expiry(text: str) -> str:
         return "never"
     if found := re.fullmatch(r"([0-9]{9,10})([0-9]{3}|\.[0-9]+)?", text):
         return time_text(int(found[1])) or ""
+    if found := re.fullmatch(
+        r"([3-7][0-9]{4})([.,][0-9]+)?", text
+    ):  # a spreadsheet's count of days
+        return str(_EXCELS_FIRST_DAY + timedelta(days=int(found[1])))
+    if re.fullmatch(r"(?i)[0-9]+ ?(m|mo|months?)", text):
+        raise invalid(
+            "expires", f"'{text}' could be minutes or months; write hours or days, as in 180d"
+        )
     return text
+
+
+def _is_deleted(text: str) -> bool:
+    """The column holds a time, or else true or false. Go writes "no time" as the year 1."""
+    if text.lower() in _TRUTHS:
+        return _TRUTHS[text.lower()]
+    if not re.search("[0-9]", text):
+        raise invalid("deleted_at", f"'{shorten(text, 40)}' is neither a time nor true or false")
+    return not text.startswith(("0001-01-01", "0000-00-00")) and text != "0.0"
 
 
 def _is_switched_off(row: Json) -> bool:
@@ -100,13 +167,13 @@ def _is_switched_off(row: Json) -> bool:
     ):
         cause = f"'{shorten(status, 40)}' does not say whether the key works"
         raise invalid("status", f"{cause}; write active or disabled, or remove the column")
-    return blocked or status in _NOT_WORKING or row.get("deleted_at", "") not in ("", "0")
+    return blocked or status in _NOT_WORKING or _is_deleted(row.get("deleted_at", ""))
 
 
-def _key_of(row: Json, owner: str, now: float) -> tuple[str, Key]:
+def _key_of(row: Json, now: float) -> tuple[str, Key]:
     """The key's secret if it is a new one, and its record."""
-    label = "" if row.get("label", "") == "NULL" else row.get("label", "")
-    row = {name: "" if cell.lower() in _EMPTY else cell for name, cell in row.items()}
+    label = "" if row.get("label", "") in ("NULL", "\\N") else row.get("label", "")
+    row = {name: "" if is_blank(cell) else cell for name, cell in row.items()}
     row["expires"] = _expiry(row.get("expires", ""))
     digest, plain = row.get("sha256", "").lower(), row.get("key", "")
     if digest and not re.fullmatch(r"[0-9a-f]{64}", digest):
@@ -116,10 +183,10 @@ def _key_of(row: Json, owner: str, now: float) -> tuple[str, Key]:
     if digest or plain:
         # An existing key is imported. A past expiry date is allowed, and the key stays expired.
         secret, expires = "", parse_time(row.get("expires"), "expires", now=now)
-        key = Key(digest or hash_secret(plain), owner, int(now), hint=plain[-4:])
+        key = Key(digest or hash_secret(plain), "", int(now), hint=plain[-4:])
     else:
         (secret, key), expires = (
-            new_key(owner, now=now),
+            new_key("", now=now),
             future_time(row.get("expires"), "expires", now=now),
         )
     blocked = _is_switched_off(row)

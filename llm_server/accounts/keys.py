@@ -5,8 +5,8 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from llm_server.accounts.leaks import BY_OPERATOR, descendants
-from llm_server.accounts.standing import standing_of
+from llm_server.accounts.leaks import BY_OPERATOR, Leaks
+from llm_server.accounts.standing import is_usable, standing_of
 from llm_server.accounts.users import Users, change_account
 from llm_server.accounts.values import (
     Clock,
@@ -22,11 +22,12 @@ from llm_server.protocol.events import Json
 from llm_server.store.accounts import (
     Accounts,
     Key,
+    NameTakenError,
     User,
     has_passed,
     hash_secret,
     id_of_hash,
-    user_id,
+    new_account_id,
 )
 from llm_server.store.core import without_none
 from llm_server.store.ledger import Ledger
@@ -38,15 +39,6 @@ SHARING_DAYS = 7
 def new_key(owner: str, secret: str | None = None, *, now: float) -> tuple[str, Key]:
     secret = secret or KEY_PREFIX + secrets.token_hex(24)
     return secret, Key(hash_secret(secret), owner, int(now), hint=secret[-4:])
-
-
-def name_of(label: str, ends_with: str) -> str:
-    """Names a key in a way that its owner recognises: by its label and its last characters."""
-    return f"'{label}' (...{ends_with})" if label else f"...{ends_with}"
-
-
-def is_usable(key: Key, *, now: float) -> bool:
-    return not key.revoked and not has_passed(key.expires, now)
 
 
 def describe_key(key: Key, owner: str, *, now: float) -> Json:
@@ -78,6 +70,7 @@ class Keys:
         self._accounts = accounts
         self._ledger = ledger
         self._config = config
+        self._leaks = Leaks(accounts, config, clock)
 
     def listing(self, user: str | None = None) -> list[Json]:
         self._adopt_declared()
@@ -118,9 +111,9 @@ class Keys:
             raise invalid("role", f"a key cannot be both admin and {role}")
         if only == "existing_user":
             Users(self._accounts, self._config, self._clock).existing(name)
-        elif only == "new_user" and self._accounts.user(self._accounts.id_of(name))[0]:
+        elif only == "new_user" and self._accounts.named(name):
             raise ApiError(409, "name_taken", f"There is a user '{name}' already.", "user")
-        secret, key = new_key(self._accounts.id_of(name), now=self._clock())
+        secret, key = new_key("", now=self._clock())
         end = future_time(expires, "expires", now=self._clock())
         key = replace(key, label=label, expires=end, limits=without_none(limits or {}))
         key = replace(key, admin=True) if admin or role == "admin" else replace(key, role=role)
@@ -144,9 +137,11 @@ class Keys:
         """Gives a key from the config file a record, so that it can be banned and revoked."""
         name = declared.user
         stored = self._accounts.key(id_of_hash(declared.sha256))
-        if stored is None or (stored.declared and stored.user != user_id(name)):
+        owner = self._accounts.named(name) if stored and stored.declared else None
+        if stored is None or (stored.declared and stored.user != (owner and owner.id)):
             key = stored or Key(declared.sha256, "", int(self._clock()), label="in the config file")
-            self.add(name, declared.tier, replace(key, user=user_id(name), declared=True))
+            revoked = key.revoked or self._accounts.has_ended(key.id)
+            self.add(name, declared.tier, replace(key, declared=True, revoked=revoked))
 
     def update(
         self,
@@ -173,9 +168,23 @@ class Keys:
 
         return self._change(key, edit)
 
-    def revoke(self, key: str) -> Json:
-        result = self._change(key, lambda found: [replace(found, revoked=True)])
-        self._accounts.announce(self._accounts.id_of(result["user"]))
+    def revoke(self, key: str, leaked: bool = False) -> Json:
+        """With `leaked`, all that was made with it ends too. The key may be revoked already."""
+        found = self.find(key.strip())
+        result = self._change(
+            found.id,
+            lambda old: [
+                replace(old, revoked=True, replaced_by=None if leaked else old.replaced_by)
+            ],
+        )
+        self._accounts.announce(found.user)
+        if leaked:
+            return result | {"ended": self._leaks.end_all_from(found)}
+        if made := [f"{row['what']} of {row['user']}" for row in self.made_with(found.id)]:
+            command = f"`llm-server keys revoke {found.id} --leaked`"
+            result["notice"] = (
+                f"These came from it, and go on: {', '.join(made)}. {command} ends them."
+            )
         return result
 
     def rotate(
@@ -184,12 +193,13 @@ class Keys:
         secret: str | None = None,
         leaked: bool = False,
         latest_end: int | None = None,
+        keep_sign_in: bool = False,
     ) -> Json:
         """Revokes a key, and returns a new one with the same settings and usage counters.
 
         If the old key has expired, the new one gets the same lifetime again (at least a day), but
         ends no later than `latest_end`. With `leaked`, all keys and sign-in links that were made
-        with the old key are ended too.
+        with the old key are ended too, but for its own user's sign-in if `keep_sign_in` is set.
         """
         now = self._clock()
         secret, fresh = new_key("", secret, now=now)
@@ -211,81 +221,45 @@ class Keys:
             if old.expires and has_passed(old.expires, now):
                 end = fresh.created + max(old.expires - old.created, 86400)
                 new = replace(new, expires=min(end, latest_end or end))
-            return [new, replace(old, revoked=True)]
+            return [new, replace(old, revoked=True, replaced_by=None if leaked else new.id)]
 
         found = self.find(key.strip())
         result = {"key": secret, **self._change(found.id, edit)}
-        return result | {"ended": self._end_descendants(found)} if leaked else result
+        return (
+            result | {"ended": self._leaks.end_all_from(found, keep_sign_in)} if leaked else result
+        )
 
     def made_with(self, key: str) -> list[Json]:
         """What `rotate` would end if this key has leaked."""
-        found = self.find(key.strip())
-        keys, users = self._from(found)
-        made = self._described([one for one in keys if not one.session])
-        rows = [
-            {"user": one["user"], "what": f"the key {name_of(one['label'], one['ends_with'])}"}
-            for one in made
-        ]
-        return rows + [
-            {
-                "user": one.name,
-                "what": f"the sign-in as {one.identity.name} at {one.identity.provider}",
-            }
-            for one in users
-            if one.identity
-        ]
+        return self._leaks.described(self.find(key.strip()))
 
-    def _from(self, leaked: Key) -> tuple[list[Key], list[User]]:
-        """Finds what was made with a leaked key, directly or through other keys.
-
-        Returns the keys that still work, and the users whose sign-in identity such a key linked.
-        """
-        is_staff = self._as_declared(leaked).admin  # only an admin's key makes keys for others
-        keys = descendants(leaked, self._accounts.list_keys(None if is_staff else leaked.user))
-        makers = {key.meter for key in (leaked, *keys)}
-        owners = self._accounts.users_by_id(key.user for key in (leaked, *keys)).values()
-        linked = [one for one in owners if one.identity and one.identity.linked_by in makers]
-        return [key for key in keys if is_usable(key, now=self._clock())], linked
-
-    def _end_descendants(self, leaked: Key) -> list[str]:
-        """Revokes the keys and unlinks the identities that came from a leaked key, and lists them.
-
-        It repeats until nothing is left, since an attacker may be making more keys at this moment.
-        """
-        ended = [row["what"] for row in self.made_with(leaked.id)]
-        while any(found := self._from(leaked)):
-            keys, linked = found
-            for owner in {key.user for key in keys} | {user.id for user in linked}:
-
-                def change(
-                    user: User | None, keys: list[Key] = keys, linked: list[User] = linked
-                ) -> tuple[User, list[Key]]:
-                    if user is None:
-                        raise missing("such user")
-                    is_linked = any(one.id == user.id for one in linked)
-                    revoked = [replace(key, revoked=True) for key in keys if key.user == user.id]
-                    return self._unlinked(user) if is_linked else user, revoked
-
-                change_account(self._accounts, owner, change)
-                self._accounts.announce(owner)
-        return ended
-
-    def _unlinked(self, user: User) -> User:
-        """Also takes back a tier that the identity brought, since nothing will recheck it."""
-        if user.identity and user.tier == user.identity.tier and not user.tier_is_set:
-            invite = self._accounts.invite(user.invite) if user.invite else None
-            user = replace(user, tier=invite.tier if invite else self._config.default_tier)
-        return replace(user, identity=None)
+    def descendants(self, key: str) -> list[Key]:
+        return self._leaks.what_came_from(self.find(key.strip()))[0]
 
     def add(self, name: str, tier: str | None, key: Key, group: str | None = None) -> User:
         """Stores a key for the user `name`, and creates that user if they do not exist."""
 
         def change(before: User | None) -> tuple[User, Sequence[Key]]:
-            user = before or User(name, self._config.default_tier, int(self._clock()))
+            if known and not before:
+                raise missing(f"user '{name}'")
+            user = before or User(name, self._config.default_tier, int(self._clock()), id=owner)
+            if user.front_end:
+                raise invalid(
+                    "user", f"'{name}' is a person behind a front end, who can have no key"
+                )
             user = replace(user, tier=tier, passing_tier=None, tier_is_set=True) if tier else user
-            return replace(user, group=group or user.group), [replace(key, made_by=self.maker)]
+            return replace(user, group=group or user.group), [
+                replace(key, user=owner, made_by=self.maker)
+            ]
 
-        return change_account(self._accounts, key.user, change)
+        while True:
+            known = self._accounts.named(name)
+            owner = known.id if known else new_account_id()
+            try:
+                return change_account(self._accounts, owner, change)
+            except NameTakenError:  # unless somebody has just made that user
+                if known or not self._accounts.named(name):
+                    raise
 
     def _marked(self, key: Key, front_end: bool | None, people_tier: str | None) -> Key:
         if front_end is False:

@@ -13,8 +13,9 @@ from llm_server.accounts.arguments import (
     schema_of,
     text,
 )
-from llm_server.accounts.keys import Keys, describe_key, is_usable, new_key
+from llm_server.accounts.keys import Keys, describe_key, new_key
 from llm_server.accounts.leaks import maker_id
+from llm_server.accounts.standing import is_usable
 from llm_server.accounts.users import change_account
 from llm_server.accounts.values import Clock, future_time, missing
 from llm_server.config.settings import Config, Tier
@@ -34,7 +35,7 @@ _KEY_ID = Argument("key", text(16, 1), required=True)
 _ARGUMENTS = {
     "keys/create": [LABEL, EXPIRES, KEY_LIMITS],
     "keys/update": [_KEY_ID, LABEL, KEY_LIMITS],
-    "keys/rotate": [_KEY_ID, flag("leaked")],
+    "keys/rotate": [_KEY_ID, flag("leaked"), flag("keep_sign_in")],
     "keys/revoke": [_KEY_ID],
 }
 
@@ -142,11 +143,12 @@ class OwnKeys:
             self._check_count(found.user)
         if (self._end() or _NEVER) < (found.expires or _NEVER):
             raise _forbidden("That key lasts longer than the one that you signed in with.")
-        return self.rotate(found, secret, bool(arguments.get("leaked")))
+        return self.rotate(found, secret, arguments)
 
-    def rotate(self, key: Key, secret: str | None, leaked: bool) -> Json:
+    def rotate(self, key: Key, secret: str | None, wishes: Json) -> Json:
+        leaked, keep_sign_in = (wishes.get(name) is True for name in ("leaked", "keep_sign_in"))
         refuse_if_staff(key, self._config, "replaced")
-        return self._keys.rotate(key.id, secret, leaked, self._end())
+        return self._keys.rotate(key.id, secret, leaked, self._end(), keep_sign_in)
 
     def _all(self) -> list[Key]:
         """Returns the member's keys that the present key may see and manage.
@@ -215,9 +217,9 @@ class OwnKeys:
 
 def made_before(accounts: Accounts, secret: str | None, *, now: float) -> Json | None:
     key = accounts.key(id_of_hash(hash_secret(secret))) if secret else None
-    if key is None:
+    if key is None and not (secret and accounts.has_ended(id_of_hash(hash_secret(secret)))):
         return None
-    if not is_usable(key, now=now) or now - key.created > RETRY_SECONDS:
+    if key is None or not is_usable(key, now=now) or now - key.created > RETRY_SECONDS:
         raise ApiError(409, None, "This Idempotency-Key is spent. Send a new one.")
     return {"key": secret, **describe_key(key, accounts.names([key.user])[key.user], now=now)}
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Collection, Sequence
 
+from llm_server.config.settings import Config
 from llm_server.protocol.errors import ApiError
 from llm_server.store.accounts import Key
 
@@ -18,6 +19,12 @@ def forbidden(message: str) -> ApiError:
 def require_role(role: str, least: str) -> None:
     if ROLES.index(role) < ROLES.index(least):
         raise forbidden(f"A {role} may not do this.")
+
+
+def tiers_of_moderators(config: Config) -> list[str]:
+    """Those that a moderator may invite to. They could redeem such an invite themselves."""
+    tiers = config.tiers.items()
+    return [name for name, tier in tiers if tier.moderators_invite or name == config.default_tier]
 
 
 def keep_an_admin(

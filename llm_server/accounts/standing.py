@@ -1,13 +1,21 @@
 """What a member's account and the config add up to, at one moment. No I/O."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from llm_server.accounts.values import time_text
-from llm_server.config.settings import Config, SignIn, Tier
+from llm_server.config.settings import NUMERIC_LIMITS, Config, Limits, SignIn, Tier
 from llm_server.protocol.errors import ApiError
-from llm_server.store.accounts import Identity, User, has_passed
+from llm_server.store.accounts import Identity, Key, User, has_passed
 from llm_server.store.queue import Scope
+
+_DAYS = {
+    "tokens_per_minute": 1 / 1440,
+    "tokens_per_day": 1,
+    "tokens_per_week": 7,
+    "tokens_per_month": 30,
+}
 
 
 @dataclass(frozen=True)
@@ -24,7 +32,7 @@ class Standing:
 def standing_of(user: User, config: Config, now: float, set_tier: str | None = None) -> Standing:
     """`set_tier` is one that the config file gives."""
     name = set_tier or present_tier(user, now)
-    name = name if name in config.tiers else config.default_tier
+    name = name if name in config.tiers else tightest_of(config.tiers)
     tier = config.tiers[name]
     raised = {
         limit: value
@@ -34,12 +42,36 @@ def standing_of(user: User, config: Config, now: float, set_tier: str | None = N
     ends = [end for _, end in (*user.boosts.values(), *filter(None, [user.passing_tier]))]
     ends += [access_end(user.identity, config)] if user.identity else []
     group = config.groups.get(user.group or "")
+    if user.group and not group and config.groups:
+        group = config.groups[tightest_of(config.groups)]
     return Standing(
         name,
         replace(tier, **raised) if raised else tier,  # type: ignore[arg-type]
         (Scope(f"group:{user.group}", "group", group.numbers),) if group else (),
         min((end for end in ends if end > now), default=math.inf),
     )
+
+
+def tightest_of(choices: Mapping[str, Limits]) -> str:
+    """For a member whose tier or group is no longer in the config: a mistake must lift no limit."""
+
+    def size(name: str) -> tuple[float, ...]:
+        numbers = choices[name].numbers
+        a_day = (numbers.get(limit, math.inf) / days for limit, days in _DAYS.items())
+        return min(a_day), *(numbers.get(limit, math.inf) for limit in NUMERIC_LIMITS)
+
+    return min(choices, key=size)
+
+
+def with_ban_of(other: User, user: User, now: float) -> User:
+    """`user`, with the ban of `other` if that one lasts longer."""
+
+    def end(one: User) -> float:
+        return (one.banned_until or math.inf) if one.is_banned(now) else 0
+
+    if end(other) <= end(user):
+        return user
+    return replace(user, banned=True, banned_until=other.banned_until, ban_reason=other.ban_reason)
 
 
 def present_tier(user: User, now: float) -> str:
@@ -75,3 +107,7 @@ def refuse_if_lapsed(user: User, config: Config, now: float) -> None:
             message = "You are no longer in the group that this server is for. If you are back in "
             message += "it, sign in at /member."
         raise ApiError(403, "access_ended", message)
+
+
+def is_usable(key: Key, *, now: float) -> bool:
+    return not key.revoked and not has_passed(key.expires, now)

@@ -5,6 +5,7 @@ import io
 import re
 
 from llm_server.config.settings import NUMERIC_LIMITS
+from llm_server.config.text import tidy_name
 from llm_server.protocol.errors import ApiError, shorten
 from llm_server.protocol.events import Json
 
@@ -44,10 +45,19 @@ _MAY_DISABLE = re.compile(
     r"|archived|expir(e[ds]?|y|ation)|(in)?valid|state|status|notafter|ends?)"
     r"(at|on|until|to|time|date|reason|flag)?"
 )
-_EMPTY = ("", "NULL", "null", "None")
+# What databases and people write for "nothing".
+_BLANK = re.compile(r"(?i)|null|none|n/a|#n/a|\\N|[-\u2013\u2014?]+|\[\]|\{\}|\(blank\)|unknown")
+_FOOTER = re.compile(
+    r"(?i)((exported|generated|printed|downloaded|created|updated)( on| at| by| from|:)"
+    r"|page \d|\(?\d+ (rows?|records?|users?|entries)\b).*"
+)
 _TOTALS = re.compile(r"(?i)(grand |sub-?)?totals?( result)?:?|sum|summe|gesamt|totaal|合计|总计")
 
 _Table = list[tuple[int, list[str]]]  # each row's first line, and its cells
+
+
+def is_blank(cell: str) -> bool:
+    return bool(_BLANK.fullmatch(cell))
 
 
 def read_user_rows(text: str) -> list[tuple[int, Json]]:
@@ -84,7 +94,7 @@ def read_user_file(text: str) -> tuple[list[tuple[int, Json]], list[str]]:
             used |= {"name", "modellimits", "modellimitsenabled"}
             named = _from_new_api(named)
         row = {_OTHER_COLUMNS[name]: cell for name, cell in named.items() if name in _OTHER_COLUMNS}
-        filled = [one for one in _NAME_COLUMNS if named.get(one, "") not in _EMPTY]
+        filled = [one for one in _NAME_COLUMNS if not is_blank(named.get(one, ""))]
         source = filled[0] if filled else ""
         name = row["user"] = named[source] if source else ""
         used.add(source)
@@ -92,12 +102,18 @@ def read_user_file(text: str) -> tuple[list[tuple[int, Json]], list[str]]:
         if not has_key and _TOTALS.fullmatch(next(filter(None, cells))):
             notices.append(f"line {line}: this row is taken for a sum, and skipped.")
             continue
+        if not has_key and _is_footer(cells, is_last=line == body[-1][0], line=line):
+            notices.append(f"line {line}: this row is taken for a footer, and skipped.")
+            continue
+        if not is_blank(named.get("userid", "")):
+            row["user_id"] = named["userid"]
         if named.get("role") == "pending":  # Open WebUI has not let them in yet
             row["blocked"] = "true"
         # One user may bring several keys, but two people may have one display name.
         several = has_key and source != "name"
-        if not several and first_lines.setdefault(name.casefold(), line) != line:
-            raise _error(f"line {line}: this user is on line {first_lines[name.casefold()]} too")
+        same = (tidy_name(name) or name).casefold()
+        if name and not several and first_lines.setdefault(same, line) != line:
+            raise _error(f"line {line}: this user is on line {first_lines[same]} too")
         rows.append((line, row))
     if not 0 < len(rows) <= MAX_ROWS:
         raise _error(f"the file has {len(rows)} users; it must have 1 to {MAX_ROWS}")
@@ -105,10 +121,19 @@ def read_user_file(text: str) -> tuple[list[tuple[int, Json]], list[str]]:
     return rows, [f"These columns were not read: {', '.join(unread)}."] * bool(unread) + notices
 
 
+def _is_footer(cells: list[str], is_last: bool, line: int) -> bool:
+    first, *others = filter(None, cells)
+    if _FOOTER.fullmatch(first):
+        return True
+    if is_last and not others and first.count(" ") > 1 and re.search(r"[0-9]{2}", first):
+        raise _error(f"line {line}: '{shorten(first, 40)}' looks like a footer; remove it")
+    return False
+
+
 def _refuse_unknown_switches(line: int, header: list[str], body: _Table) -> None:
     for at, name in enumerate(header):
         is_switch = _column(name) not in _KNOWN and _MAY_DISABLE.fullmatch(_column(name))
-        if is_switch and any("".join(cells[at : at + 1]) not in _EMPTY for _, cells in body):
+        if is_switch and not all(is_blank("".join(cells[at : at + 1])) for _, cells in body):
             raise _error(
                 f"line {line}: the column '{shorten(name, 40)}' may switch keys off, and we do not "
                 "know how to read it. Make it `blocked` (true or false) or `expires`, or remove it"

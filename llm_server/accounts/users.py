@@ -5,7 +5,13 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from llm_server.accounts.standing import access_end, live_boosts, present_tier, standing_of
+from llm_server.accounts.standing import (
+    access_end,
+    live_boosts,
+    present_tier,
+    standing_of,
+    with_ban_of,
+)
 from llm_server.accounts.values import (
     Clock,
     Rows,
@@ -16,6 +22,7 @@ from llm_server.accounts.values import (
     missing,
     time_text,
 )
+from llm_server.accounts.who import Who
 from llm_server.config.settings import Config, DeclaredKey
 from llm_server.config.text import for_search
 from llm_server.protocol.errors import invalid
@@ -27,7 +34,7 @@ from llm_server.store.accounts import (
     Key,
     User,
     has_passed,
-    user_id,
+    name_key,
 )
 
 
@@ -48,13 +55,33 @@ def change_account(
         return user
 
 
-def declared_keys(config: Config, identifier: str) -> list[DeclaredKey]:
-    return [key for key in config.keys.values() if user_id(key.user) == identifier]
+def change_existing(
+    accounts: Accounts, identifier: str, edit: Callable[[User], User], keys: Sequence[Key] = ()
+) -> User:
+    """Likewise, for an account that must exist."""
+
+    def change(before: User | None) -> tuple[User, Sequence[Key]]:
+        if before is None:
+            raise missing("such user")
+        return edit(before), keys
+
+    return change_account(accounts, identifier, change)
 
 
-def set_tier_of(config: Config, identifier: str) -> str | None:
+def declared_keys(config: Config, name: str) -> list[DeclaredKey]:
+    return [key for key in config.keys.values() if name_key(key.user) == name_key(name)]
+
+
+def set_tier_of(config: Config, user: User) -> str | None:
     """The tier that the config file gives this user, if any."""
-    return next((key.tier for key in declared_keys(config, identifier)), None)
+    return next((key.tier for key in declared_keys(config, user.name)), None)
+
+
+def scope_of_person(user: User) -> str | None:
+    """The id under which a front end's person acts. None for any other account."""
+    if user.front_end and user.has_id_from_name:
+        return Who.behind(user.front_end, user.name.partition("/")[2]).actor
+    return user.front_end and f"person:{user.id}"
 
 
 def status_of(user: User, config: Config | None, now: float) -> str:
@@ -151,19 +178,20 @@ class Users:
         If the name is of a front end's person who was joined to a member, it returns that member,
         unless `as_joined` is false.
         """
-        user, _ = self._accounts.user(self._accounts.id_of(clean_name(name)))
+        user = self._accounts.named(clean_name(name))
         if user is None:
             raise missing(f"user '{name}'")
         return (as_joined and user.joined_to and self._accounts.user(user.joined_to)[0]) or user
 
     def rename(self, user: str, name: str) -> Json:
-        """Renames a user. Their original name stays reserved, because their id is made from it."""
+        """Renames a user. Their original name stays reserved for them."""
         new, found = clean_name(name), self.existing(user)
         if found.front_end or "/" in new:
             raise invalid("name", "a name with a slash is a front end's person's, and stays")
-        if declared_keys(self._config, found.id) or declared_keys(self._config, user_id(new)):
+        if declared_keys(self._config, found.name) or declared_keys(self._config, new):
             raise invalid("name", "the config file declares a key for this name; change it there")
-        first = None if user_id(new) == found.id else found.first_name or found.name
+        first: str | None = found.first_name or found.name
+        first = None if name_key(new) == name_key(first or "") else first
         return self._change(user, lambda before: replace(before, name=new, first_name=first))
 
     def set_tier(self, user: str, tier: str, until: str | None = None) -> Json:
@@ -172,7 +200,7 @@ class Users:
             known_tier(tier, self._config) or tier,
             future_time(until, "until", now=self._clock()),
         )
-        if any(key.tier for key in declared_keys(self._config, self.existing(user).id)):
+        if any(key.tier for key in declared_keys(self._config, self.existing(user).name)):
             raise invalid("user", "the config file sets this user's tier; change it there")
         if end:
             return self._change(user, lambda found: replace(found, passing_tier=(name, end)))
@@ -187,7 +215,7 @@ class Users:
         if raised and not end:
             raise invalid("until", "a boost must end; for good, move the user to another tier")
         found = self.existing(user)
-        set_tier = set_tier_of(self._config, found.id)
+        set_tier = set_tier_of(self._config, found)
         tier = self._config.tiers[standing_of(found, self._config, now, set_tier).tier_name]
         for name, value in raised.items():
             if value <= tier.numbers.get(name, value):
@@ -214,10 +242,12 @@ class Users:
         """Removes a user's link to their sign-in provider, and ends their sign-in sessions.
 
         Their API keys then work whatever the provider says about them. For a front end's person who
-        was joined to a member, this undoes the join instead.
+        was joined to a member, this undoes the join instead, and frees neither from a ban.
         """
         if (person := self.existing(user, as_joined=False)).joined_to:
-            parted = replace(person, joined_to=None)
+            parted = with_ban_of(
+                self.existing(user), replace(person, joined_to=None), self._clock()
+            )
             change_account(self._accounts, person.id, lambda _: (parted, []))
             return describe_user(parted, self._config, now=self._clock())
         sessions = self._accounts.list_keys(self.existing(user).id)
@@ -247,32 +277,13 @@ class Users:
         return invite if self._accounts.invite_uses(invite.id) < invite.uses else None
 
     def unban(self, user: str) -> Json:
-        return self._change(
-            user, lambda found: replace(found, banned=False, banned_until=None, ban_reason="")
-        )
+        def lift(found: User) -> User:
+            return replace(found, banned=False, banned_until=None, ban_reason="")
 
-    def delete(self, user: str) -> Json:
-        found = self.existing(user)
-        if declared_keys(self._config, found.id):
-            raise invalid(
-                "user", "the config file declares a key of this user; remove it there first"
-            )
-        # Ids are made from names, so a joined person would otherwise pass to a later namesake.
-        people = self._accounts.users() if found.front_ends else ()
-        for person in [one for one in people if one.joined_to == found.id]:
-            self._accounts.delete(person.id)
-        self._accounts.delete(found.id)
-        self._accounts.announce(found.id)
-        return {"user": found.name, "status": "deleted"}
+        if (named := self.existing(user, as_joined=False)).joined_to:
+            change_existing(self._accounts, named.id, lift)
+        return self._change(user, lift)
 
     def _change(self, name: str, edit: Callable[[User], User], keys: Sequence[Key] = ()) -> Json:
-        def change(before: User | None) -> tuple[User, Sequence[Key]]:
-            if before is None:
-                raise missing(f"user '{name}'")
-            return edit(before), keys
-
-        return describe_user(
-            change_account(self._accounts, self.existing(name).id, change),
-            self._config,
-            now=self._clock(),
-        )
+        changed = change_existing(self._accounts, self.existing(name).id, edit, keys)
+        return describe_user(changed, self._config, now=self._clock())

@@ -107,3 +107,8 @@ def time_text(seconds: float | None) -> str | None:
 
 def missing(what: str) -> ApiError:
     return ApiError(404, "not_found", f"There is no {what}.")
+
+
+def name_of(label: str, ends_with: str) -> str:
+    """Names a key in a way that its owner recognises: by its label and its last characters."""
+    return f"'{label}' (...{ends_with})" if label else f"...{ends_with}"

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator
+from dataclasses import dataclass
 from datetime import UTC, datetime
 from itertools import takewhile
 from pathlib import Path
@@ -10,11 +11,16 @@ from typing import Any
 import ijson
 import orjson
 
+from llm_server.accounts.keys import Keys
+from llm_server.accounts.restoring import Restoring
+from llm_server.config.settings import Config
 from llm_server.protocol.errors import ApiError
 from llm_server.protocol.events import Json
 from llm_server.store import archive
 from llm_server.store.accounts import Accounts
 from llm_server.store.core import Store, StoreFormatError
+from llm_server.store.ledger import Ledger
+from llm_server.store.queue import OTHER_QUEUE, Queue
 
 
 def write_backup(store: Store, target: Path, keep: int | None) -> Path:
@@ -37,24 +43,58 @@ def write_backup(store: Store, target: Path, keep: int | None) -> Path:
     return path
 
 
-def restore_backup(store: Store, path: Path, replace: bool) -> Json:
+@dataclass(frozen=True)
+class Restored:
+    """What a restore has done."""
+
+    users: int
+    keys: int
+    saved: Path | None  # the backup of what was there before
+    kept_ended: list[str]
+    kept_admins: list[str]
+    brought_back: list[str]  # the names of accounts that the store did not have
+    has_admin: bool
+
+
+def restore_backup(
+    store: Store, config: Config, path: Path, replace: bool, exactly: bool, *, now: float
+) -> Restored:
     def usage() -> archive.Usage:
-        return (
-            (name, counts)
-            for section, name, counts in _entries(path)
-            if section == "usage" and name
-        )
+        if backup.get("usage") != {}:
+            raise ValueError("it has no usage")
+        for section, name, counts in _entries(path):
+            if section == "usage" and name:
+                yield name, counts
 
     try:
         backup = _all_but_usage(path)
     except (ijson.JSONError, ValueError, RecursionError):
         raise StoreFormatError(f"{path} is not a whole llm-server backup.") from None
-    if not replace and Accounts(store).has_keys():
-        raise ApiError(
-            409, None, "The store has users. Give --replace to put the backup in their place."
-        )
-    archive.restore(store, backup, usage if backup.get("usage") == {} else None)
-    return {"users": len(backup["users"]), "keys": len(backup["keys"])}
+    archive.check(backup, usage())
+    if not Queue(store).take_over():  # that release could not read what we are about to write
+        raise StoreFormatError(OTHER_QUEUE)
+    accounts, saved = Accounts(store), None
+    if accounts.has_keys():
+        if not replace:
+            message = "The store has users. Give --replace to put the backup in their place."
+            raise ApiError(409, None, message)
+        (folder := Path(config.data_dir)).mkdir(mode=0o700, parents=True, exist_ok=True)
+        name = f"before-restore-{datetime.now(UTC):%Y%m%d-%H%M%S-%f}.json"
+        saved = write_backup(store, folder / name, None)
+    restoring = Restoring(backup, archive.export_accounts(store), now)
+    written = restoring.exactly() if exactly else restoring.with_endings_kept()
+    archive.restore(store, written, usage())
+    admins = Keys(accounts, Ledger(store), config, lambda: now).of_admins()
+    owners = accounts.users_by_id(key.user for key in admins).values()
+    return Restored(
+        len(backup["users"]),
+        len(backup["keys"]),
+        saved,
+        restoring.kept_ended,
+        restoring.kept_admins,
+        restoring.brought_back if saved else [],
+        any(not owner.is_banned(now) for owner in owners),
+    )
 
 
 def _all_but_usage(path: Path) -> Json:

@@ -1,8 +1,7 @@
 """What a row of the table of operations holds."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import KW_ONLY, dataclass
-from enum import Enum, auto
 from functools import cached_property
 from typing import Any
 
@@ -13,6 +12,8 @@ from llm_server.accounts.people import People
 from llm_server.accounts.users import Users
 from llm_server.accounts.values import Clock
 from llm_server.admin.engines import Engines
+from llm_server.batches.folder import BatchFolder
+from llm_server.batches.handovers import Handovers
 from llm_server.batches.library import AllBatches
 from llm_server.config.settings import Config
 from llm_server.policy.validation import Schema, pick
@@ -21,7 +22,8 @@ from llm_server.reports.audit import AuditTrail
 from llm_server.reports.profiles import Profiles
 from llm_server.reports.queue import QueueReport
 from llm_server.reports.usage import UsageReport
-from llm_server.store.accounts import Accounts
+from llm_server.store.accounts import Accounts, Key
+from llm_server.store.belongings import Belongings
 from llm_server.store.core import Store
 from llm_server.store.ledger import Ledger
 from llm_server.store.queue import Queue
@@ -37,7 +39,9 @@ class Parts:
         self.accounts, self.ledger = Accounts(store), Ledger(store)
         self.users = Users(self.accounts, config, clock)
         self.keys = Keys(self.accounts, self.ledger, config, clock)
-        self.people = People(self.accounts, config, clock)
+        self.belongings = Belongings(store)
+        self.handovers = Handovers(BatchFolder(config.data_dir), self.belongings)
+        self.people = People(self.accounts, self.belongings, config, clock)
         # Derived from the request's Idempotency-Key, so that a retry makes the same invite codes.
         self.seed: str | None = None
         self.invites = Invites(self.accounts, config, clock)
@@ -48,15 +52,18 @@ class Parts:
         self.engines = Engines(queue, config)
 
 
-class Affects(Enum):
-    """Whose access an operation changes. admin/guard.py protects admins by this."""
+@dataclass(frozen=True)
+class Impact:
+    """Whom one use of an operation affects. admin/guard.py judges it by this alone."""
 
-    USER = auto()  # it changes the account of `user`, but ends none of their keys
-    USERS_ACCESS = auto()  # it ends all keys of `user`
-    MEMBERS_ACCESS = auto()  # with `with_members`, those of all who joined with `invite`
-    KEY = auto()  # it ends `key`
-    KEYS_EXPIRY = auto()  # with `expires`, it sets when `key` ends
-    NEWCOMERS = auto()  # it lets new members in
+    accounts: Collection[str] = ()  # the ids of those whose account, keys or work it changes
+    ends: Callable[[Key], bool] = lambda key: False  # whether it ends this key
+    at: int | None = None  # when it does so, if not at once
+    newcomers: int = 0  # how many it lets in
+    newcomers_tier: str | None = None
+
+
+Affects = Callable[[Parts, Json], Impact]  # from an operation's arguments
 
 
 def _usual_details(result: Any) -> Json:
@@ -75,11 +82,16 @@ class Operation:
     audit: str | None  # its sentence in the audit trail; None if it only reads
     function: Callable[[Parts], Callable[..., Any]]
     arguments: Sequence[Argument] = ()
-    affects: Affects | None = None
+    affects: Affects | None = None  # every operation that does not only read must say
+    moves_files: bool = False  # it ends when this host has deleted or moved them
     details: Callable[[Any], Json] = _usual_details  # of its result, for the audit trail
     # The name of its CLI command. An empty string means `name`, and None that it has no command.
     command: str | None = ""
     streams: bool = False  # its rows can be very many, so they come one by one
+
+    def __post_init__(self) -> None:
+        if bool(self.audit) != bool(self.affects):
+            raise ValueError(f"{self.name} must say whom it affects, unless it only reads")
 
     @cached_property
     def schema(self) -> Json:

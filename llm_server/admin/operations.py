@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import nullcontext
 from typing import Any
 
+from llm_server.accounts.roles import require_role
 from llm_server.accounts.values import Clock
 from llm_server.admin.guard import RoleGuard
 from llm_server.admin.operation import Parts
@@ -31,7 +32,7 @@ class Admin:
     ) -> None:
         audit = AuditTrail(Ledger(store), SENTENCES, clock)
         parts = self._parts = Parts(store, queue or Queue(store), config, audit, clock)
-        self._guard = RoleGuard(store, config, parts.keys, parts.invites, clock)
+        self._guard = RoleGuard(store, parts)
 
     def asked_by(self, key: Key, seed: str | None = None) -> "Admin":
         """The keys that it makes from now on are recorded as made with this one."""
@@ -47,15 +48,17 @@ class Admin:
         """As `perform`, but an operation that streams gives its rows as an iterator."""
         operation = OPERATIONS[name]
         if role:
-            self._guard.check_operation(name, role)
+            require_role(role, operation.role)
         operation.validator.check(arguments := without_none(arguments))
         # JSON Schema takes 1.0 for an integer.
         arguments = {key: int(one) if type(one) is float else one for key, one in arguments.items()}
-        with self._guard.guarding(name, arguments, role, actor) if role else nullcontext():
+        with self._guard.guarding(operation, arguments, role, actor) if role else nullcontext():
             result = operation.function(self._parts)(**arguments)
         if operation.audit:
             shown = pick(arguments, *(one.name for one in operation.arguments if not one.secret))
             self.record(name, shown | operation.details(result), actor)
+        if operation.moves_files:
+            self._parts.handovers.catch_up()
         return result
 
     def usage_rows(self, arguments: Json) -> Iterator[Json]:

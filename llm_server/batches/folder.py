@@ -5,10 +5,13 @@
         OWNER/batch_ID.json    a batch's record
         OWNER/batch_ID.KIND    while it runs: its input, output, errors and journal; and `cancel`
         queue/batch_ID.OWNER   an empty file for each batch that the runner is not done with
+        handovers              the moment of the last one that was done here (handovers.py)
 
 A record is replaced whole, so it can be read at any time without a lock.
 """
 
+import fcntl
+import math
 import os
 import re
 import secrets
@@ -160,6 +163,27 @@ class BatchFolder:
         if _OWNER.fullmatch(owner):
             shutil.rmtree(self.root / owner, ignore_errors=True)
 
+    def hand_over(self, owner: str, heir: str) -> None:
+        """Makes one owner's files and batches another's. After a crash, it can be repeated."""
+        for batch in self.records(Batch, owner, self.ids(owner, "batch_")):
+            batch.owner = heir
+            batch.user = heir if batch.user == owner and not batch.key else batch.user
+            self.write(owner, batch)
+        for name in self._names(self.root / owner):
+            (self.root / owner / name).rename(self.make(heir) / name)
+        for identifier, _ in (pair for pair in self.queued() if pair[1] == owner):
+            (self._queue / f"{identifier}.{owner}").rename(self._queue / f"{identifier}.{heir}")
+
+    def take_lock(self) -> BinaryIO | None:
+        """Whoever holds it runs the batches, and tidies up. None if another process does."""
+        lock = open_private(self.make().with_name("runner.lock"), "ab")
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            lock.close()
+            return None
+        return lock
+
     def sizes(self) -> dict[str, int]:
         """Returns the disk space that each owner uses, in bytes.
 
@@ -190,6 +214,15 @@ class BatchFolder:
                     is_leftover = not has_record and age > _LEFTOVER_SECONDS
                     if (is_old or is_leftover) and identifier not in queued:
                         (folder / name).unlink()
+
+    def delete_stranded(self, now: float) -> None:
+        """While batches are switched off, each file and batch still goes at its own time."""
+        for owner in self.owners():
+            for batch in self.records(Batch, owner, self.ids(owner, "batch_")):
+                if now >= batch.expires_at + batch.keep_seconds:
+                    self.dequeue(batch.id, owner)
+                    (self.root / owner / f"{batch.id}.json").unlink()
+        self.delete_old(math.inf, now)
 
     def _as_asked(self, batch: Batch) -> Batch:
         """Sets the batch's status to `cancelling` if its `cancel` marker file exists.

@@ -4,12 +4,13 @@ import os
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from itertools import islice
 from typing import BinaryIO
 
 from llm_server.accounts.arguments import Argument, number, one_of, schema_of, text
 from llm_server.accounts.callers import Caller
+from llm_server.accounts.users import change_existing
 from llm_server.accounts.values import Clock, missing, time_text
 from llm_server.batches.folder import BatchFolder, Record, off_loop, open_private
 from llm_server.batches.records import ENDPOINTS, FINAL, MAX_FILE_BYTES, Batch, File, new_name
@@ -82,40 +83,64 @@ class Library:
     """One owner's files and batches. Behind a front end, the owner is the person."""
 
     def __init__(
-        self, folder: BatchFolder, settings: BatchSettings, caller: Caller, clock: Clock = time.time
+        self,
+        folder: BatchFolder,
+        settings: BatchSettings,
+        caller: Caller,
+        accounts: Accounts,
+        clock: Clock = time.time,
     ) -> None:
         self._folder = folder
         self._settings = settings
         self._caller = caller
-        self._owner = caller.owner
+        self._accounts = accounts
         self._clock = clock
 
-    def upload(self, read_form: Callable[[Upload], tuple[Json, str | None]], declared: int) -> Json:
+    @property
+    def _owner(self) -> str:
+        return self._caller.who.needs_owner()
+
+    def upload(
+        self,
+        read_form: Callable[[Upload], tuple[Json, str | None]],
+        declared: int,
+        library_for: Callable[[Json], "Library"],
+    ) -> Json:
         """Stores an uploaded file, and returns its description.
 
         `read_form` must write the file's content to the `Upload` that it is given, and return the
         form's fields and the file's name. `declared` is the request's Content-Length, or 0.
+        A front end may name the owner only in those fields; `library_for` gives that one's library.
         """
-        if len(off_loop(self._folder.ids, self._owner, "file-")) >= MOST_FILES:
-            raise ApiError(400, "storage_full", f"You have {MOST_FILES:,} files. Delete some.")
-        self._check_room(declared)
-        identifier = f"file-{new_name(self._clock())}"
-        path = self._folder.make(self._owner) / identifier
+        first_owner = self._caller.who.owner or self._caller.who.payer
+        check_room = partial(self._check_room, owner=first_owner)
+        check_room(declared)
+        path = self._folder.make(first_owner) / f"file-{new_name(self._clock())}"
         try:
             with open_private(path, "wb") as content:
-                fields, name = read_form(upload := Upload(content, self._check_room))
+                fields, name = read_form(upload := Upload(content, check_room))
                 if name is None:
                     raise invalid("file", "the form has no file")
                 if fields.get("purpose") != "batch":
                     raise invalid("purpose", "only files for the purpose `batch` are kept here")
-                self._check_room(0)
                 off_loop(os.fsync, content.fileno())
-            now, keep = int(self._clock()), self._keep_seconds(fields.get("expires_after[seconds]"))
-            file = File(identifier, shorten(name, 250), "batch", upload.size, now, now + keep)
-            off_loop(self._folder.write, self._owner, file)
+            library = library_for(fields)
+            path = path.rename(self._folder.make(library._owner) / path.name)
+            return library._list_upload(path.name, name, upload.size, fields)
         except BaseException:
             path.unlink(missing_ok=True)
             raise
+
+    def _list_upload(self, identifier: str, name: str, size: int, fields: Json) -> Json:
+        if len(off_loop(self._folder.ids, self._owner, "file-")) >= MOST_FILES:
+            raise ApiError(400, "storage_full", f"You have {MOST_FILES:,} files. Delete some.")
+        self._check_room(0)
+        # A person who has files is not forgotten, so that deleting their front end finds them.
+        if self._accounts.is_passing(self._owner):
+            change_existing(self._accounts, self._owner, lambda person: person)
+        now, keep = int(self._clock()), self._keep_seconds(fields.get("expires_after[seconds]"))
+        file = File(identifier, shorten(name, 250), "batch", size, now, now + keep)
+        off_loop(self._folder.write, self._owner, file)
         return file.for_openai()
 
     def file(self, identifier: str) -> File:
@@ -168,11 +193,14 @@ class Library:
             raise ApiError(429, "queue_full", message, retry_after=30)
         self._check_room(0)
         caller, now = self._caller, self._clock()
+        is_session = bool(caller.key and caller.key.session)
+        identity = caller.account.identity if is_session and caller.account else None
         batch = Batch(
             id=f"batch_{new_name(now)}",
             owner=self._owner,
-            user=caller.user,
-            key=caller.key.id if caller.key and not caller.key.session else None,
+            user=caller.who.payer,
+            key=caller.key.id if caller.key and not is_session else None,
+            identity=identity.id if identity else None,
             person=caller.person,
             endpoint=fields["endpoint"],
             input_file_id=fields["input_file_id"],
@@ -200,8 +228,9 @@ class Library:
             raise invalid("expires_after", "its seconds must be a whole number")
         return min(int(str(asked or most)), most)
 
-    def _check_room(self, more: int) -> None:
-        if cause := lack_of_room(off_loop(self._folder.sizes), self._owner, self._settings, more):
+    def _check_room(self, more: int, owner: str | None = None) -> None:
+        sizes = off_loop(self._folder.sizes)
+        if cause := lack_of_room(sizes, owner or self._owner, self._settings, more):
             raise ApiError(400, "storage_full", cause)
 
 
@@ -231,9 +260,12 @@ class AllBatches:
         return self._described(off_loop(read))
 
     def cancel(self, batch: str) -> Json:
+        return self._described([self._folder.ask_to_cancel(self.find(batch))])[0]
+
+    def find(self, batch: str) -> Batch:
         for owner in self._folder.owners():
             for found in self._folder.records(Batch, owner, [batch]):
-                return self._described([self._folder.ask_to_cancel(found)])[0]
+                return found
         raise missing("such batch on this host")
 
     def totals(self) -> dict[str, int]:

@@ -58,6 +58,7 @@ class Batch(msgspec.Struct):
     keep_seconds: int  # of its results
     metadata: Json | None = None
     network: str | None = None  # where it was made, disguised; for `networks_per_day`
+    identity: str | None = None  # the id of the sign-in that made it. It ends if that is unlinked
     status: str = "validating"
     moments: dict[str, int] = {}  # by status
     errors: list[Json] = []  # what is wrong with its file

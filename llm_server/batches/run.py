@@ -207,7 +207,7 @@ class BatchRun:
                 caller,
                 self.batch,
                 line,
-                tagged(new_id(), caller.user, secret, caller.created),
+                tagged(new_id(), caller.who.payer, secret, caller.created),
             )
         except StaleCallerError:
             self._caller = None
@@ -224,7 +224,9 @@ class BatchRun:
             if admitted.plan.grammar_ms > QUICK_READING_MS:
                 # A slow schema stalls the engine's other streams, so pause as a live sender would
                 # have to.
-                self._schema_pauses[caller.user] = time.monotonic() + admitted.plan.grammar_ms / 30
+                self._schema_pauses[caller.who.payer] = (
+                    time.monotonic() + admitted.plan.grammar_ms / 30
+                )
 
     def _run_line(self, admitted: AdmittedLine) -> None:
         line, request = admitted.line, admitted.request
@@ -268,9 +270,10 @@ class BatchRun:
     def _find_caller(self) -> Caller:
         batch = self.batch
         try:
-            return self._callers.of_batch(batch.user, batch.key, batch.person, self._process.config)
+            return self._callers.of_batch(batch, self._process.config)
         except ApiError as error:
             if error.status < 500:
+                batch.errors = [{"code": error.code, "message": error.message}]
                 self._end("cancelled", f"The batch was stopped. {error.message}")
             raise
 

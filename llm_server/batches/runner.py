@@ -3,7 +3,6 @@
 Each owner's batches take their turns in order. Between owners, the queue's fair order decides.
 """
 
-import fcntl
 import logging
 import socket
 import time
@@ -13,13 +12,15 @@ from typing import BinaryIO
 
 import gevent
 
-from llm_server.batches.folder import BatchFolder, off_loop, open_private
+from llm_server.batches.folder import BatchFolder, off_loop
+from llm_server.batches.handovers import Handovers
 from llm_server.batches.records import FINAL, Batch
 from llm_server.batches.run import BatchRun
 from llm_server.config.settings import BatchSettings, Config
 from llm_server.protocol.errors import ApiError
 from llm_server.runtime.process import Process
 from llm_server.store.batches import BatchBooks
+from llm_server.store.belongings import Belongings
 from llm_server.store.connection import StoreUnavailableError
 from llm_server.telemetry.log import surviving
 
@@ -55,6 +56,8 @@ class BatchRunner:
         self._process = process
         self._folder = BatchFolder(process.config.data_dir)
         self._books = BatchBooks(process.store)
+        self._handovers = Handovers(self._folder, Belongings(process.store))
+        self._is_handing_over = False
         self._lock: BinaryIO | None = None
         self._runs: dict[str, BatchRun] = {}
         self._sizes: dict[str, int] = {}
@@ -64,11 +67,18 @@ class BatchRunner:
 
     def look(self) -> None:
         config = self._process.config
-        is_ours = bool(config.batches) and not self._stopped
-        if not (is_ours and self._books.claim_host(host_name(config)) == host_name(config)):
+        name = host_name(config)
+        is_ours = (
+            bool(config.batches) and not self._stopped and self._books.claim_host(name) == name
+        )
+        if not is_ours:
             self._leave()
-        elif self._take_lock():
-            self._tidy(config.batches or BatchSettings())
+        if self._stopped or not (is_ours or self._folder.root.exists()):
+            return
+        self._lock = self._lock or self._folder.take_lock()
+        if self._lock:
+            self._tidy(config.batches)
+        if self._lock and is_ours and not self._is_handing_over:
             self._start_runs()
 
     def stop(self) -> None:
@@ -83,28 +93,24 @@ class BatchRunner:
             self._lock.close()
             self._lock = None
 
-    def _take_lock(self) -> bool:
-        if not self._lock:
-            lock = open_private(self._folder.make().with_name("runner.lock"), "ab")
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                self._lock = lock
-            except BlockingIOError:
-                lock.close()
-        return bool(self._lock)
+    def _stop_runs_of(self, owner: str) -> bool:
+        """Returns whether any has yet to stop."""
+        for run in (runs := [one for one in self._runs.values() if one.batch.owner == owner]):
+            run.leave()
+        self._is_handing_over = bool(runs)
+        return self._is_handing_over
 
-    def _tidy(self, settings: BatchSettings) -> None:
+    def _tidy(self, settings: BatchSettings | None) -> None:
         folder, now = self._folder, time.monotonic()
-        for user in self._books.deleted_users():
-            for run in (runs := [one for one in self._runs.values() if one.batch.owner == user]):
-                run.leave()
-            if not runs:
-                off_loop(folder.delete_owner, user)
-                self._books.files_are_deleted(user)
-        keep_seconds = settings.keep_days * 86400
+        self._is_handing_over = False
+        self._handovers.carry_out(self._stop_runs_of)
+        keep_seconds = settings.keep_days * 86400 if settings else SWEEP_SECONDS
         if now - self._swept_at > min(SWEEP_SECONDS, keep_seconds):
             self._swept_at = now
-            off_loop(folder.delete_old, keep_seconds, time.time())
+            if settings:
+                off_loop(folder.delete_old, keep_seconds, time.time())
+            else:
+                off_loop(folder.delete_stranded, time.time())
         if self._runs and now - self._measured_at > MEASURE_SECONDS:
             self._measured_at, self._sizes = now, off_loop(folder.sizes)
 

@@ -1,5 +1,6 @@
 """The `llm-server` command."""
 
+import os
 import sys
 
 import click
@@ -30,6 +31,7 @@ def commands() -> None:
 
 
 def main() -> None:
+    os.umask(0o077)  # Redis and the engines inherit it. Their files hold members' data
     try:
         try:
             commands(prog_name="llm-server")

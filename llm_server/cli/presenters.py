@@ -1,6 +1,7 @@
 """The commands that do more than to print their operation's result as a table."""
 
 import re
+import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -79,6 +80,14 @@ def _new_key(call: Call) -> None:
     _as_text(call, text_of)
 
 
+@presents("keys/revoke")
+def _revoke_key(call: Call) -> None:
+    result = call.perform()
+    for what in () if call.layout else result.pop("ended", ()):
+        click.echo(f"Ended {what}.", err=True)
+    show(result, call.layout)
+
+
 @presents(
     "keys/import",
     click.Argument(["file"], type=click.File("rb")),
@@ -139,7 +148,20 @@ def _boost(call: Call) -> None:
 @presents("users/delete", _flag("--yes", "Do not ask."))
 def _delete_user(call: Call, yes: bool) -> None:
     if not yes:
-        click.confirm("Delete this user with their keys and usage?", abort=True)
+        people = perform(call.path, "users/show", **call.arguments)["people"]
+        question = "Delete this user with their keys, files, batches, kept responses and usage"
+        more = f", and the {people} people behind them with all of theirs" * bool(people)
+        click.confirm(f"{question}{more}?", abort=True)
+    as_a_table(call)
+
+
+@presents("users/join", _flag("--yes", "Do not ask."))
+def _join(call: Call, yes: bool) -> None:
+    person, user = call.arguments["person"], call.arguments["user"]
+    if not yes and sys.stdin.isatty():
+        status = perform(call.path, "users/show", user=person)["status"]
+        ban = f" {person} is {status}, so {user} will be too." * (status in ("banned", "suspended"))
+        click.confirm(f"The files and usage of {person} become {user}'s.{ban} Go on?", abort=True)
     as_a_table(call)
 
 

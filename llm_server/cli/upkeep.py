@@ -1,10 +1,13 @@
 """init, config check, doctor, backup, restore and alerts."""
 
 import sys
+import time
+from contextlib import suppress
 from pathlib import Path
 
 import click
 
+from llm_server.accounts.orphans import orphans
 from llm_server.admin import backups
 from llm_server.admin.operations import Admin
 from llm_server.cli.common import DEFAULT_FILE, actor, config_option, load, perform
@@ -15,8 +18,11 @@ from llm_server.config.starter import starter_config
 from llm_server.diagnostics.checkup import findings
 from llm_server.diagnostics.doctor import check_open_doors
 from llm_server.diagnostics.load_report import members_are_active, run_load
+from llm_server.launch.children import LaunchError
 from llm_server.launch.redis.private import open_store
 from llm_server.runtime.webhooks import Alert, host_of, kind_of, post
+from llm_server.store.accounts import Accounts
+from llm_server.store.connection import StoreUnavailableError
 
 
 @click.command()
@@ -56,10 +62,23 @@ def check(path: Path | None) -> None:
     loaded = load(path)
     if not loaded.engines and not loaded.redis:
         raise ConfigError(f"{path}:1: engines: name at least one engine")
+    if problems := _orphans_in_store(loaded):
+        raise ConfigError("\n".join(f"{path}: {text}." for text in problems))
     engines, tiers = ", ".join(loaded.engines) or "none", ", ".join(loaded.tiers)
     click.echo(f"{path} is valid. Engines: {engines}. Tiers: {tiers}.")
     for finding in check_open_doors(loaded):
         click.echo(f"Warning: {finding.text}. To mend: {finding.remedy}.")
+
+
+def _orphans_in_store(settings: Config) -> list[str]:
+    if settings.redis or (Path(settings.data_dir) / "redis.lock").exists():
+        with (
+            suppress(StoreUnavailableError, LaunchError),
+            open_store(settings, shared=True) as store,
+        ):
+            return list(orphans(Accounts(store), settings, time.time()).values())
+        click.echo("The store cannot be read, so its members' tiers were not checked.", err=True)
+    return []
 
 
 @click.command("doctor")
@@ -114,14 +133,29 @@ def backup(path: Path | None, target: Path, keep: int | None) -> None:
 @config_option
 @click.argument("file", type=click.Path(exists=True, dir_okay=False, path_type=Path))
 @click.option("--replace", is_flag=True, help="Go ahead although the store has users.")
-def restore(path: Path | None, file: Path, replace: bool) -> None:
+@click.option("--exactly", is_flag=True, help="Also undo later bans and revocations.")
+def restore(path: Path | None, file: Path, replace: bool, exactly: bool) -> None:
     """Make users, keys, invites and usage what they were in a backup."""
     settings = load(path)
     with open_store(settings) as store:
-        counts = backups.restore_backup(store, file, replace)
-        Admin(store, settings).record("restore", counts, actor())
-    click.echo(f"Restored {counts['users']} users and {counts['keys']} keys.")
-    click.echo("Revocations and bans since the backup are undone; repeat them.")
+        done = backups.restore_backup(store, settings, file, replace, exactly, now=time.time())
+        details = {"users": done.users, "keys": done.keys, "exactly": exactly}
+        Admin(store, settings).record("restore", details, actor())
+    click.echo(f"Restored {done.users} users and {done.keys} keys.")
+    if done.saved:
+        click.echo(f"What was there before is saved in {done.saved}.")
+    if exactly:
+        click.echo("Revocations and bans since the backup are undone.")
+    lists = {
+        "These were ended since the backup, and stay so:": done.kept_ended,
+        "No admin key of the backup works, so these are kept:": done.kept_admins,
+        "These accounts are back:": done.brought_back,
+    }
+    for title, lines in lists.items():
+        if lines:
+            click.echo("\n  ".join([title, *lines]))
+    if not done.has_admin:
+        click.echo("No admin key works. Make one: llm-server keys create --user NAME --admin")
 
 
 @click.group()

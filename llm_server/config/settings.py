@@ -184,6 +184,7 @@ class Tier(Limits):
     over_quota: str = "reject"
     may_swap: bool = True
     hidden: bool = False
+    moderators_invite: bool = False
     max_keys: int = 5  # up to which a member can make their own
     grammar_factor: float = 1  # raises the bound on how slow a schema may be to enforce
 
@@ -324,6 +325,7 @@ class Config:
     processes: int = 2
     redis: str | None = field(default=None, repr=False)
     redis_prefix: str = "llm:"
+    redis_may_lose_data: bool = False
     trusted_proxies: Sequence[str] = ()
     public_url: str | None = None
     site: Site = Site()

@@ -8,6 +8,7 @@ from contextlib import suppress
 
 import requests
 
+from llm_server.accounts.orphans import orphans
 from llm_server.accounts.providers import ProviderError, provider_for
 from llm_server.batches.runner import host_name
 from llm_server.config.settings import MIB, Config
@@ -19,7 +20,7 @@ from llm_server.store.accounts import Accounts
 from llm_server.store.batches import BatchBooks
 from llm_server.store.connection import is_full
 from llm_server.store.core import Store
-from llm_server.store.health import check_writable, server_facts
+from llm_server.store.health import check_writable, server_facts, ways_to_lose_data
 from llm_server.store.queue import Queue
 from llm_server.store.registry import Registry
 
@@ -49,29 +50,13 @@ def check_store(store: Store, config: Config) -> Iterator[Finding]:
         f"Redis {facts['redis_version']} is too old",
         "install Redis 6 or later, or Valkey",
     )
-    yield judge(
-        facts.get("aof_enabled") == "1",
-        "Redis keeps an append-only file",
-        "FAIL",
-        "Redis persistence is off: a restart can lose keys and usage",
-        "set `appendonly yes` in redis.conf",
-    )
-    yield judge(
-        facts.get("maxmemory_policy") == "noeviction",
-        "Redis evicts nothing",
-        "FAIL",
-        f"Redis's eviction policy is {facts.get('maxmemory_policy')}: it may drop keys and tickets",
-        "set `maxmemory-policy noeviction` in redis.conf",
-    )
-    if gone := {user.tier for user in Accounts(store).users()} - config.tiers.keys():
-        text = f"users of the unknown tiers {sorted(gone)} get the tier '{config.default_tier}'"
-        yield Finding("warn", text, "move them with `llm-server users tier`")
-    if (
-        lost := {user.group for user in Accounts(store).users() if user.group}
-        - config.groups.keys()
-    ):
-        text = f"users of the unknown groups {sorted(lost)} have no shared budget"
-        yield Finding("warn", text, "move them with `llm-server users group`")
+    level = "warn" if config.redis_may_lose_data else "FAIL"
+    for way, line in (ways := ways_to_lose_data(store)).items():
+        yield Finding(level, way, f"set `{line}` in redis.conf")
+    if not ways:
+        yield Finding("ok", "Redis keeps an append-only file, and evicts nothing")
+    for text in orphans(Accounts(store), config, time.time()).values():
+        yield Finding("warn", text, "until then, they get the tightest one")
     if config.batches:
         host = BatchBooks(store).host() or host_name(config)
         remedy = "keep `batches:` on one host only, and send /v1/files and /v1/batches there"

@@ -12,6 +12,8 @@ from pathlib import Path
 
 import gevent
 
+from llm_server.batches.folder import BatchFolder
+from llm_server.batches.handovers import Handovers
 from llm_server.config.problems import ConfigError
 from llm_server.config.settings import Config
 from llm_server.config.source import FIXED_SETTINGS, ConfigSource
@@ -22,14 +24,16 @@ from llm_server.launch.redis.private import PrivateRedis, make_data_dir, open_lo
 from llm_server.launch.reload.control import ControlSocket
 from llm_server.launch.reload.generations import Generations, GenerationsState, try_generation
 from llm_server.launch.reload.handover import SIGNALS, Handover, hand_over, received
+from llm_server.launch.store_checks import check_store, refuse_new_orphans
 from llm_server.policy.catalog import Catalog
 from llm_server.policy.engine_card import EngineCard
 from llm_server.runtime.alerts import AlertWatch
 from llm_server.runtime.reloading import reloaded
+from llm_server.store.belongings import Belongings
 from llm_server.store.connection import StoreUnavailableError
 from llm_server.store.core import Store
 from llm_server.store.ledger import Ledger
-from llm_server.store.queue import LEASE_SECONDS, OTHER_QUEUE, Queue
+from llm_server.store.queue import Queue
 from llm_server.store.registry import Registry
 from llm_server.telemetry.log import surviving, write_text
 
@@ -75,6 +79,7 @@ class Supervisor:
         self._stop_requests = 0
         self._hung_up = False
         self._names_checked = False
+        self._store_checked = False
 
     def run(self) -> None:
         before = self._before
@@ -163,21 +168,13 @@ class Supervisor:
         self._alerts = AlertWatch(self._store, self._source)
         self._alerts.told_alone.update(self._before.told_alone if self._before else ())
         try:
-            self._store.check_format()
-            self._take_over_queue()
+            self._check_store()
         except StoreUnavailableError as error:
             write_text(f"Redis does not answer yet: {error.cause}")
 
-    def _take_over_queue(self) -> None:
-        """Another version of the queue cannot share Redis with ours, so its processes must end."""
-        queue = Queue(self._store)
-        deadline = time.monotonic() + LEASE_SECONDS + 1  # one that has just ended keeps its lease
-        while not queue.take_over():
-            if self._before:
-                raise LaunchError("The queue has changed in this release. Restart llm-server.")
-            if time.monotonic() > deadline:
-                raise LaunchError(OTHER_QUEUE)
-            gevent.sleep(TEND_SECONDS)
+    def _check_store(self) -> None:
+        check_store(self._store, self._config, is_reload=bool(self._before))
+        self._store_checked = True
 
     def _start_generation(self) -> None:
         try:
@@ -216,6 +213,9 @@ class Supervisor:
         started = reported = time.monotonic()
         while not self._stop_requests:
             cards: list[EngineCard] = []
+            if not (self._store_checked or self._ready):  # Redis was away at the start
+                with suppress(StoreUnavailableError):
+                    self._check_store()
             with surviving("the supervisor"):  # a fault of its own must not end the service
                 cards = self._tend()
             if not self._ready and self._is_ready(cards):
@@ -251,6 +251,9 @@ class Supervisor:
         self._engines.tend(cards)
         if not self._names_checked:
             self._check_names(cards)
+        if self._role == "worker":  # it has no web process to do this, and may have had one once
+            with suppress(StoreUnavailableError):
+                Handovers(BatchFolder(self._config.data_dir), Belongings(self._store)).catch_up(0)
         if self._generations.current:
             self._alerts.look(self._config)
         return cards
@@ -305,9 +308,13 @@ class Supervisor:
                 Ledger(self._store).add_counts({sample: 1})
 
         self._hung_up = False
-        config = reloaded(self._source, self._config, count, self._configure_engines)
+        config = reloaded(self._source, self._config, count, self._apply_config)
         if config is not self._config:
             self._config, self._names_checked = config, False
+
+    def _apply_config(self, config: Config) -> None:
+        refuse_new_orphans(self._store, self._config, config)
+        self._configure_engines(config)
 
     def _check_names(self, cards: list[EngineCard]) -> None:
         """Warns of model names in the config that no engine serves, once all have reported."""

@@ -10,9 +10,14 @@ from statistics import median
 import orjson
 
 from llm_server.accounts.keys import Keys
-from llm_server.accounts.people import person_scope
-from llm_server.accounts.standing import Standing, access_end, standing_of
-from llm_server.accounts.users import Users, describe_boosts, describe_user, set_tier_of
+from llm_server.accounts.standing import access_end, standing_of
+from llm_server.accounts.users import (
+    Users,
+    describe_boosts,
+    describe_user,
+    scope_of_person,
+    set_tier_of,
+)
 from llm_server.accounts.values import Clock, missing, time_text
 from llm_server.config.settings import Config
 from llm_server.policy.validation import pick
@@ -165,11 +170,14 @@ class Profiles:
     def member(self, user: str) -> Json:
         users, config = Users(self._accounts, self._config, self._clock), self._config
         found = users.existing(user)
-        set_tier = set_tier_of(config, found.id)
+        set_tier = set_tier_of(config, found)
         standing, identity = standing_of(found, config, self._clock(), set_tier), found.identity
         usage = self.usage(found.id, "", standing.tier.numbers, None, standing.scopes)
-        if found.front_end:
-            usage |= self._through_front_end(found, found.front_end, standing)
+        if scope := scope_of_person(found):
+            usage |= self.usage(scope, "", standing.tier.numbers, None, standing.scopes, found)
+        keys = Keys(self._accounts, self._ledger, config, self._clock).listing(user)
+        has_people = found.front_ends or any(key["people_tier"] for key in keys)
+        others = self._accounts.users() if has_people else []
         invite = self._accounts.invite(found.invite) if found.invite else None
         return {
             **describe_user(found, config, now=self._clock()),
@@ -182,7 +190,8 @@ class Profiles:
             "access_until": identity and (time_text(access_end(identity, config)) or "ended"),
             "invite_label": invite and invite.label,
             "invite_is_open": bool(users.open_invite(found)),
-            "keys": Keys(self._accounts, self._ledger, config, self._clock).listing(user),
+            "keys": keys,
+            "people": sum(found.id in (one.front_end, one.joined_to) for one in others),
             "summary": explain_recent(usage["recent"]),
             **usage,
         }
@@ -198,13 +207,6 @@ class Profiles:
             spent[row.key].update(today=tokens * (row.day == today), last_30_days=tokens)
         blank = {"today": 0, "last_30_days": 0}
         return {key.id: blank | spent[key.meter] for key in self._accounts.list_keys(user)}
-
-    def _through_front_end(self, person: User, front_end: str, standing: Standing) -> Json:
-        name = person.name.partition("/")[2]
-        own = Scope(person_scope(front_end, name), "person", standing.tier.numbers)
-        usage = self.usage(own.id, "", own.limits, None, standing.scopes, person)
-        receipts = self._ledger.receipts(front_end)
-        return usage | {"recent": [one for one in receipts if one.get("person") == name]}
 
     def groups(self) -> list[Json]:
         members = Counter(user.group for user in self._accounts.users())

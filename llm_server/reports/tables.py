@@ -1,9 +1,11 @@
 """Rows as a table for the terminal, or as CSV. People's text stays text in both."""
 
 import csv
-import io
+import re
 from collections.abc import Iterable, Iterator
-from itertools import islice
+from functools import partial
+from itertools import chain, islice
+from tempfile import SpooledTemporaryFile
 from typing import Any
 
 import orjson
@@ -11,6 +13,9 @@ import orjson
 from llm_server.protocol.events import Json
 
 _BATCH = 500
+_PIECE = 256 * 1024
+# Where a spreadsheet may see a formula begin. In many countries, it splits cells at semicolons.
+_FORMULA = re.compile(r'(?:^|(?<=[;\t\r\n]))(?=[ "]*[=+@-])')
 
 
 def _text(value: Any) -> str:
@@ -44,11 +49,20 @@ def as_csv(rows: list[Json]) -> str:
 
 
 def csv_pieces(rows: Iterable[Json]) -> Iterator[str]:
-    for number, batch in enumerate(_batches(rows)):
-        writer = csv.writer(out := io.StringIO())
-        writer.writerows([] if number else [list(batch[0])])
-        writer.writerows([_no_formula(_text(value)) for value in row.values()] for row in batch)
-        yield out.getvalue()
+    """Excel needs a byte order mark before any text but ASCII, and other readers are best without.
+
+    So all rows are written to a temporary file first. Empty pieces come meanwhile.
+    """
+    with SpooledTemporaryFile(_PIECE, "w+", encoding="utf-8", newline="") as file:
+        writer, is_ascii = csv.writer(file), True
+        for number, batch in enumerate(_batches(rows)):
+            cells = [[_no_formula(_text(value)) for value in row.values()] for row in batch]
+            writer.writerows(cells if number else [list(batch[0]), *cells])
+            is_ascii = is_ascii and all(map(str.isascii, chain.from_iterable(cells)))
+            yield ""
+        file.seek(0)
+        yield "" if is_ascii else "\ufeff"
+        yield from iter(partial(file.read, _PIECE), "")
 
 
 def json_pieces(rows: Iterable[Json], option: int = 0) -> Iterator[bytes]:
@@ -76,4 +90,4 @@ def _printable(text: str) -> str:
 
 
 def _no_formula(text: str) -> str:
-    return f"'{text}" if text.startswith(("=", "+", "-", "@", "\t", "\r")) else text
+    return _FORMULA.sub("'", f"'{text}" if text.startswith(("\t", "\r")) else text)

@@ -23,12 +23,13 @@ def id_of_hash(digest: str) -> str:
     return digest[:16]
 
 
-def user_id(name: str) -> str:
-    """The id for a user name: a short hash of it, ignoring letter case.
-
-    Names are arbitrary text, so Redis keys contain the id instead.
-    """
+def name_key(name: str) -> str:
+    """What stands for a name in Redis: a short hash of it, ignoring letter case."""
     return id_of_hash(hash_secret(name.casefold()))
+
+
+def new_account_id() -> str:
+    return secrets.token_hex(8)
 
 
 def has_passed(end: int | None, now: float) -> bool:
@@ -64,13 +65,15 @@ class User:
     ban_reason: str = ""
     invite: str | None = None
     _: KW_ONLY
+    id: str = field(default_factory=new_account_id)
     identity: Identity | None = None
+    parted_identity: str | None = None  # the id of one that was unlinked because a key had leaked
     group: str | None = None
     boosts: dict[str, tuple[int, int]] = field(default_factory=dict)  # limit -> value, and its end
     passing_tier: tuple[str, int] | None = None  # in place of `tier`, until that time
     keys_expire: int | None = None  # from their invite; it also holds for keys that they make
     tier_is_set: bool = False  # by the operator, and not by an invite, a provider or a front end
-    first_name: str | None = None  # if they were renamed. Their id stays that of this name
+    first_name: str | None = None  # if they were renamed. It stays reserved for them
     # Of a person behind a front end:
     front_end: str | None = None  # the id of its user
     label: str = ""  # the name and address that it sends
@@ -78,8 +81,13 @@ class User:
     front_ends: tuple[str, ...] = ()  # of that member: the ids of those that they come through
 
     @property
-    def id(self) -> str:
-        return user_id(self.first_name or self.name)
+    def name_keys(self) -> list[str]:
+        return sorted({name_key(self.name), name_key(self.first_name or self.name)})
+
+    @property
+    def has_id_from_name(self) -> bool:
+        """Whether the account was made in store format 1."""
+        return self.id == name_key(self.first_name or self.name)
 
     def is_banned(self, now: float) -> bool:
         return self.banned and not has_passed(self.banned_until, now)
@@ -106,6 +114,7 @@ class Key:
     own: bool = False  # the member made it, so its limits are theirs to lift
     session: bool = False  # it stands for a sign-in on the member's page
     made_by: str | None = None  # the `meter` of the key that it was made or replaced with
+    replaced_by: str | None = None  # the id of the key that took its place, unless it had leaked
 
     @property
     def id(self) -> str:
@@ -152,14 +161,16 @@ def encode_record(record: User | Key | Invite) -> bytes:
     """Encodes a record as JSON for Redis. Empty keyword-only fields are left out."""
     newer = {one.name for one in fields(record) if one.kw_only}
     stored = {name: one for name, one in vars(record).items() if one or name not in newer}
-    if "first_name" in stored:  # the stored `name` is always the one that the id was made from
-        stored["name"], stored["new_name"] = stored.pop("first_name"), stored["name"]
+    if isinstance(record, User):
+        stored["name_keys"] = record.name_keys  # for the scripts, which cannot compute them
     return orjson.dumps(stored)
 
 
 def as_user(stored: Json) -> User:
-    if "new_name" in stored:
-        stored = stored | {"name": stored["new_name"], "first_name": stored["name"]}
+    if "id" not in stored:  # format 1, where `name` is the first name, from which the id was made
+        stored = stored | {"id": name_key(stored["name"])}
+        if "new_name" in stored:
+            stored |= {"name": stored["new_name"], "first_name": stored["name"]}
     return msgspec.convert(stored, User)
 
 
@@ -177,6 +188,13 @@ class IdentityTakenError(Exception):
 
 class ConflictError(Exception):
     """The user was changed since they were read."""
+
+
+class NameTakenError(ApiError):
+    """Another account has that name."""
+
+    def __init__(self) -> None:
+        super().__init__(409, "name_taken", "This name is taken; choose another.", "user")
 
 
 class InviteSpentError(Exception):
@@ -213,15 +231,25 @@ class Accounts:
         records = self._store.scan_hash("people") | self._store.scan_hash("users")
         return list(map(_decode_user, records.values()))
 
-    def id_of(self, name: str) -> str:
-        """The id of the user who has this name, or would have it."""
-        renamed = self._store.call("HGET", f"{self._prefix}new_names", user_id(name))
-        return str(renamed.decode()) if renamed else user_id(name)
+    def named(self, name: str) -> User | None:
+        """The user who has this name, or had it first."""
+        key = name_key(name)
+        holder = self._store.call("HGET", f"{self._prefix}new_names", key)
+        user = self.user(holder.decode() if holder else key)[0]
+        return user if user and key in user.name_keys else None
 
-    def see_person(self, person: User) -> User:
-        """Records that a front end has named this person, and returns their stored account."""
+    def see_person(self, person: User) -> User | None:
+        """Records that a front end has named this person, and returns their stored account.
+
+        Returns None if they are new, and another account has their name.
+        """
         arguments = {"user": person.id, "record": encode_record(person).decode()}
-        return _decode_user(self._store.run("see_person", arguments)["record"])
+        record = self._store.run("see_person", arguments).get("record")
+        return _decode_user(record) if record else None
+
+    def is_passing(self, identifier: str) -> bool:
+        """Whether this is a person who will be forgotten if no front end names them again."""
+        return bool(self._store.call("HEXISTS", f"{self._prefix}people", identifier))
 
     def user_ids(self) -> list[str]:
         return list(self._store.scan_hash("versions"))
@@ -252,6 +280,10 @@ class Accounts:
         records = self._store.call_all(("HGET", f"{self._prefix}keys", one) for one in identifiers)
         return [_decode(Key, record) for record in records if record]
 
+    def has_ended(self, key_id: str) -> bool:
+        """Whether this key was ever revoked or deleted here, though its record may be gone."""
+        return bool(self._store.call("SISMEMBER", f"{self._prefix}ended_keys", key_id))
+
     def has_keys(self) -> bool:
         return bool(self._store.call("HLEN", f"{self._prefix}keys"))
 
@@ -271,13 +303,12 @@ class Accounts:
             "expected": version,
             "version": secrets.token_hex(8),
             "invite": invite,
-            "new_name": user_id(user.name) if user.first_name else None,
         }
         result = self._store.run("write_account", without_none(arguments))
         if "conflict" in result:
             raise ConflictError
         if "name_taken" in result:
-            raise ApiError(409, "name_taken", "This name is taken; choose another.", "user")
+            raise NameTakenError
         if "no_invite" in result:
             raise InviteSpentError
         if "identity_taken" in result:
@@ -288,9 +319,17 @@ class Accounts:
         self._store.call("PUBLISH", f"{self._prefix}all", f"account {identifier}")
 
     def with_identity(self, identity_id: str) -> User | None:
-        holder = self._store.call("HGET", f"{self._prefix}identities", identity_id)
-        user = self.user(holder.decode())[0] if holder else None
+        user = self._last_with_identity(identity_id)
         return user if user and user.identity and user.identity.id == identity_id else None
+
+    def was_parted(self, identity_id: str) -> bool:
+        """Whether the identity was unlinked from an account that still exists, after a leak."""
+        user = self._last_with_identity(identity_id)
+        return bool(user and user.parted_identity == identity_id)
+
+    def _last_with_identity(self, identity_id: str) -> User | None:
+        holder = self._store.call("HGET", f"{self._prefix}identities", identity_id)
+        return self.user(holder.decode())[0] if holder else None
 
     def note_closed(self, identity_id: str, user: User) -> None:
         """Remembers the account that an identity had, before it was linked to another one."""
@@ -309,9 +348,6 @@ class Accounts:
 
     def invite_uses(self, identifier: str) -> int:
         return int(self._store.call("HGET", f"{self._prefix}invite_uses", identifier) or 0)
-
-    def delete(self, identifier: str) -> None:
-        self._store.run("delete_user", {"user": identifier})
 
     def invite(self, identifier: str) -> Invite | None:
         record = self._store.call("HGET", f"{self._prefix}invites", identifier)

@@ -1,32 +1,27 @@
 """Everything that must outlive the host, as one JSON document. Usage is never held whole."""
 
 import secrets
+import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice, product, tee
 
 import msgspec
 import orjson
 
 from llm_server.protocol.events import Json
-from llm_server.store.accounts import Invite, Key, as_user, encode_record, id_of_hash, user_id
+from llm_server.store.accounts import Invite, Key, as_user, encode_record, id_of_hash
 from llm_server.store.connection import Command
-from llm_server.store.core import FORMAT_VERSION, Store, StoreFormatError, as_dict
+from llm_server.store.core import FORMAT_VERSION, READABLE_FORMATS, Store, StoreFormatError, as_dict
 from llm_server.store.ledger import Ledger
 
 Usage = Iterable[tuple[str, Mapping[str, int]]]  # "DAY:USER", and its counts
 
-SECTIONS = ("users", "keys", "invites", "invite_uses", "spending", "audit")
+# The Redis keys that a restore changes at one moment.
 _REPLACED = (
-    *SECTIONS,
-    "versions",
-    "identities",
-    "new_names",
-)  # the Redis keys that change at one moment
-
-
-def export(store: Store) -> Json:
-    return export_accounts(store) | {"usage": dict(export_usage(store))}
+    *("users", "people", "people_seen", "new_names", "versions", "identities"),
+    *("keys", "ended_keys", "invites", "invite_uses", "spending", "audit"),
+)
 
 
 def export_accounts(store: Store) -> Json:
@@ -40,6 +35,10 @@ def export_accounts(store: Store) -> Json:
         # Before users, so that each key's user is in the backup.
         "keys": [key for key in records("keys") if not key.get("session")],
         "users": records("users"),
+        "people": records("people"),
+        "ended_keys": sorted(
+            map(bytes.decode, store.call("SMEMBERS", f"{store.prefix}ended_keys"))
+        ),
         "invites": records("invites"),
         "invite_uses": {name: int(used) for name, used in store.scan_hash("invite_uses").items()},
         "spending": {name: int(tokens) for name, tokens in store.scan_hash("spending").items()},
@@ -53,24 +52,27 @@ def export_usage(store: Store) -> Usage:
         yield name, {field: int(count) for field, count in as_dict(flat).items()}
 
 
-def restore(store: Store, backup: Json, usage: Callable[[], Usage] | None = None) -> None:
-    """Checks all of it, and then replaces the accounts at one moment, and usage bit by bit.
-
-    `usage` reads the backup's usage from its start, where that is not in `backup` itself.
-    """
-    if backup.get("llm_server_backup") != FORMAT_VERSION:
-        raise StoreFormatError(f"This is not an llm-server backup of format {FORMAT_VERSION}.")
-    usage = usage or (lambda: backup["usage"].items())
-    prefix, draft = store.prefix, f"{store.prefix}restoring:"
+def check(backup: Json, usage: Usage) -> None:
+    """Raises unless all of a backup can be restored. `usage` is that part of it."""
+    if backup.get("llm_server_backup") not in READABLE_FORMATS:
+        raise StoreFormatError(
+            f"This is not an llm-server backup of format {FORMAT_VERSION} or less."
+        )
     try:
-        sum(1 for _ in _account_writes(draft, backup))
-        sum(1 for _ in _usage_writes(prefix, draft, usage()))
+        len(backup["users"])
+        sum(1 for _ in _account_writes("", backup))
+        sum(1 for _ in _usage_writes("", "", usage))
     except (KeyError, TypeError, ValueError, AttributeError) as error:
         raise StoreFormatError(f"The backup is damaged: {error!r}") from None
+
+
+def restore(store: Store, backup: Json, usage: Usage) -> None:
+    """Replaces the accounts at one moment, and usage bit by bit. The backup must be checked."""
+    prefix, draft = store.prefix, f"{store.prefix}restoring:"
     store.call("UNLINK", *(draft + name for name in (*_REPLACED, "usage_index")))
     _send(store, _account_writes(draft, backup))
     _replace_accounts(store, draft, backup["keys"])
-    _send(store, _usage_writes(prefix, draft, usage()))
+    _send(store, _usage_writes(prefix, draft, usage))
     _drop_other_usage(store, f"{draft}usage_index")
 
 
@@ -86,7 +88,8 @@ def _replace_accounts(store: Store, draft: str, keys: list[Json]) -> None:
     prefix = store.prefix
     filled = [name for name in _REPLACED if store.call("EXISTS", draft + name)]
     renames = (("RENAME", draft + name, prefix + name) for name in filled)
-    store.transact([("UNLINK", *(prefix + name for name in _REPLACED)), *renames])
+    emptying = ("UNLINK", *(prefix + name for name in _REPLACED))
+    store.transact([emptying, *renames, ("SET", f"{prefix}format", FORMAT_VERSION)])
 
     def key_lists() -> Iterator[Command]:
         for user, identifiers in owned.items():
@@ -112,13 +115,22 @@ def _drop_other_usage(store: Store, restored: str) -> None:
 
 
 def _account_writes(prefix: str, backup: Json) -> Iterator[Command]:
-    for user in map(as_user, backup["users"]):
-        if user.first_name:
-            yield "HSET", f"{prefix}new_names", user_id(user.name), user.id
+    users, people = (list(map(as_user, backup.get(name, ()))) for name in ("users", "people"))
+    for user in (*people, *users):
+        for name_key in user.name_keys:
+            yield "HSET", f"{prefix}new_names", name_key, user.id
+    for person in people:
+        yield "HSET", f"{prefix}people", person.id, encode_record(person)
+        yield "ZADD", f"{prefix}people_seen", int(time.time() * 1000), person.id
+    for user in users:
+        if user.parted_identity:
+            yield "HSETNX", f"{prefix}identities", user.parted_identity, user.id
         if user.identity:
             yield "HSET", f"{prefix}identities", user.identity.id, user.id
         yield "HSET", f"{prefix}users", user.id, encode_record(user)
         yield "HSET", f"{prefix}versions", user.id, secrets.token_hex(8)
+    for identifier in backup.get("ended_keys", ()):
+        yield "SADD", f"{prefix}ended_keys", str(identifier)
     for key in msgspec.convert(backup["keys"], list[Key]):
         yield "HSET", f"{prefix}keys", key.id, encode_record(key)
     for invite in msgspec.convert(backup["invites"], list[Invite]):

@@ -30,10 +30,3 @@ class BatchBooks:
 
     def host(self) -> str | None:
         return (self._store.call("GET", self._host_key) or b"").decode() or None
-
-    def deleted_users(self) -> list[str]:
-        found = self._store.call("SMEMBERS", f"{self._store.prefix}batches:deleted")
-        return [user.decode() for user in found]
-
-    def files_are_deleted(self, user: str) -> None:
-        self._store.call("SREM", f"{self._store.prefix}batches:deleted", user)

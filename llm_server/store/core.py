@@ -21,7 +21,10 @@ from llm_server.store.connection import (
 )
 from llm_server.store.scripts import read_scripts
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+# In format 1, an account's id is a hash of its name. Such records are read as they are, and the
+# store's format is raised when the first account with an id of its own is written.
+READABLE_FORMATS = (1, FORMAT_VERSION)
 DAY_SECONDS = 86400
 
 _BATCH = 500
@@ -65,7 +68,7 @@ class Store:
 
     def check_format(self) -> None:
         found, secret = self.call("MGET", f"{self.prefix}format", f"{self.prefix}secret")
-        if int(found) != FORMAT_VERSION:
+        if int(found) not in READABLE_FORMATS:
             raise StoreFormatError(
                 f"The store has format {int(found)}, and this release reads format "
                 f"{FORMAT_VERSION}. Upgrade llm-server."

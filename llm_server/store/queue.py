@@ -60,6 +60,7 @@ class TicketSpec:
     least_output: int | None = None
     scopes: Sequence[Scope] | None = None
     person: str | None = None  # the id of its person scope, if a front end named a person
+    actor: str | None = None  # likewise, even where that scope does not limit this request
     stoppable: bool | None = None  # its client gets nothing before the end, so it can start anew
     in_batch: bool | None = None  # a line of a batch. It counts as no request against any limit
     audio_seconds: int | None = None  # as estimated
@@ -236,7 +237,7 @@ class Queue:
     ) -> Allowance | None:
         """Like `refuse`, but returns what is left of the limits, or None if `version` is stale.
 
-        `limits` holds the script's further arguments: key, limits, key_limits and scopes.
+        `limits` holds the script's further arguments: actor, key, limits, key_limits and scopes.
         """
         arguments = without_none({"user": user, "version": version, "count": 1, **limits})
         answer = self.run("refuse", arguments, receipt)

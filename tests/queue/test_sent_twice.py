@@ -9,6 +9,7 @@ from llm_server.config.settings import ResponsesSettings
 from llm_server.policy.launch_status import LaunchStatus, Phase
 from llm_server.store.accounts import Accounts, Invite, Key, User
 from llm_server.store.adapters import LoadedAdapters
+from llm_server.store.belongings import Belongings
 from llm_server.store.core import Store, read_scripts
 from llm_server.store.jobs import offer_job
 from llm_server.store.ledger import Ledger
@@ -88,7 +89,8 @@ def test_every_script_changes_nothing_the_second_time(make_queue, monkeypatch):
     kept.keep(key, b"output", b"input", ResponsesSettings(60))
     kept.renew(user.id, [(key, "output")], 60)
     queue.queue.run("remember_quirk", {"engines": ["one"], "entry": "no_images m"})
-    accounts.delete(user.id)
+    Belongings(store).hand_files_over(user.id, "heir")
+    Belongings(store).delete(user)
     Ledger(store).add_counts({"requests": 1})
     with LoadedAdapters(store, "one").locked():
         pass

@@ -6,7 +6,8 @@ from urllib.parse import parse_qs, urlsplit
 import pytest
 import requests
 
-from tests.support.client import Client, error_of
+from tests.support import batches
+from tests.support.client import Client, chat_body, error_of, script
 from tests.support.processes import wait_for
 from tests.support.providers import CLIENT, OpenIdProvider, StandIn, sign_in
 
@@ -22,7 +23,9 @@ def new_key(session):
 @pytest.fixture(scope="module")
 def uni(module_stack, need, tmp_path_factory):
     need("node")
-    server = module_stack.server(module_stack.engine(), tiers=TIERS, options={"start": False})
+    server = module_stack.server(
+        module_stack.engine(), tiers=TIERS, batches={}, options={"start": False}
+    )
     callback = f"{server.url}/member/callback/uni"
     provider = module_stack.enter_context(OpenIdProvider(tmp_path_factory.mktemp("oidc"), callback))
     mapping = {"tiers": {"staff": "agent", "students": "chat"}, "recheck_seconds": 1}
@@ -75,7 +78,7 @@ def test_an_invited_member_links_and_recovers_a_lost_key(uni, tmp_path):
         key.get("session") for key in json.loads((tmp_path / "backup.json").read_text())["keys"]
     )
     server.admin("users/delete", user="bob")
-    server.cli("restore", tmp_path / "backup.json", "--replace")
+    server.cli("restore", tmp_path / "backup.json", "--replace", "--exactly")
     session = sign_in(server, "uni")
     found = Client(
         server.url, session.post("/member/api/keys/rotate", {"key": lost["id"]}).json()["key"]
@@ -112,9 +115,31 @@ def test_a_link_keeps_a_set_tier_and_ends_with_the_leaked_key_that_made_it(uni):
     session = sign_in(server, "uni", link_key=key)
     made = new_key(session)
     assert made.usage()["tier"] == "special"
-    server.admin("keys/rotate", key=key, leaked=True)
+    batch = batches.start(session, batches.lines(99, chat_body(script(first=1))))
+    owner = Client(server.url, server.admin("keys/rotate", key=key, leaked=True)["key"])
     assert [one.chat().status_code for one in (session, made)] == [401, 401]
-    assert sign_in(server, "uni").usage()["user"] != "set"
+    assert batches.ended(owner, batch)["status"] == "cancelled"
+    assert "Or start another account" in sign_in(server, "uni")
+    assert sign_in(server, "uni", confirmed=True).usage()["user"] != "set"
+
+
+def test_a_member_whose_key_leaked_can_keep_their_own_sign_in(uni, member):
+    server, provider = uni
+    provider.be("10", groups=["staff"])
+    sign_in(server, "uni", link_key=(client := member(server, "kim")).key)
+    assert client.post("/member/api/rotate", {"leaked": True, "keep_sign_in": True}).ok
+    assert sign_in(server, "uni").usage()["user"] == "kim"
+
+
+def test_linking_asks_before_it_closes_a_used_account_and_brings_its_files(uni, member):
+    server, provider = uni
+    provider.be("11", groups=["staff"], preferred_username="by accident")
+    own, second = member(server), new_key(sign_in(server, "uni"))
+    file = batches.upload(second, "{}").json()["id"]
+    assert "its 1 keys end" in sign_in(server, "uni", link_key=own.key) and second.chat().ok
+    sign_in(server, "uni", link_key=own.key, confirmed=True)
+    wait_for(lambda: own.get(f"/v1/files/{file}").ok)
+    assert second.chat().status_code == 401
 
 
 def test_a_member_who_signed_in_before_linking_can_still_link(uni):
@@ -208,8 +233,8 @@ def test_linking_and_unlinking_makes_no_new_quota_and_leaves_no_tier(uni):
     key, names = server.key("loop"), set()
     provider.be("9", groups=["staff"], preferred_username="spare")
     for _ in range(2):
-        assert sign_in(server, "uni", link_key=key).usage()["tier"] == "agent"
+        assert sign_in(server, "uni", key, confirmed=True).usage()["tier"] == "agent"
         key = server.admin("keys/rotate", key=key, leaked=True)["key"]
         assert Client(server.url, key).usage()["tier"] == "chat"
-        names.add(sign_in(server, "uni").usage()["user"])
+        names.add(sign_in(server, "uni", confirmed=True).usage()["user"])
     assert names == {"spare"}

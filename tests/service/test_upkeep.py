@@ -83,6 +83,7 @@ def test_data_of_format_1_opens_whole(stack, tmp_path, release, ending):
     )
     expected = json.loads((DATA / f"{release}-expected.json").read_text())
     config = {"redis": redis.url, "redis_prefix": "llm:", "usage_retention_days": 36500}
+    config["redis_may_lose_data"] = True  # it must read the snapshot
     server = stack.server(stack.engine(), **config, **expected.get("config", {}))
     if source.endswith("json"):
         server.cli("restore", tmp_path / source)
@@ -105,7 +106,7 @@ def test_a_start_drops_the_tickets_of_another_queue_and_keeps_the_batches(stack,
     with tarfile.open(DATA / "format-1-d34e588-batches.tar") as files:
         files.extractall(tmp_path / "data", filter="data")
     expected = json.loads((DATA / "format-1-d34e588-expected.json").read_text())
-    expected["config"]["batches"] = {"keep_days": 3650}
+    expected["config"] |= {"batches": {"keep_days": 3650}, "redis_may_lose_data": True}
     for record in tmp_path.glob("data/batches/*/file-*.json"):  # else they expire after a year
         record.write_text(record.read_text().replace('"expires_at":1', '"expires_at":4'))
     config = {"redis": redis.url, "redis_prefix": "llm:", "data_dir": str(tmp_path / "data")}
@@ -119,8 +120,8 @@ def test_a_start_drops_the_tickets_of_another_queue_and_keeps_the_batches(stack,
 
 def test_a_newer_format_is_left_alone(stack):
     server = stack.server(options={"start": False})
-    stack.redis.client.set(f"{stack.prefix}format", 2)
-    assert "has format 2" in server.cli("keys", "list", check=False).stderr
+    stack.redis.client.set(f"{stack.prefix}format", 3)
+    assert "has format 3" in server.cli("keys", "list", check=False).stderr
 
 
 def test_usage_past_its_retention_is_deleted(stack, tmp_path):

@@ -121,17 +121,18 @@ class StandIn:
         }
 
 
-def sign_in(server, provider, link_key=None):
-    """As a browser does it. Returns a client of the session, or the words of the refusal."""
+def sign_in(server, provider, link_key=None, confirmed=False):
+    """As a browser does it. Returns a client of the session, or the refusal or question."""
     with requests.Session() as browser:
-        url = f"{server.url}/member/sign-in/{provider}"
+        way = provider + "?confirmed" * confirmed
+        url = f"{server.url}/member/sign-in/{way}"
         if link_key:
             key = {"Authorization": f"Bearer {link_key}"}
-            url = browser.post(f"{server.url}/member/api/link/{provider}", headers=key).json()[
-                "url"
-            ]
+            url = browser.post(f"{server.url}/member/api/link/{way}", headers=key).json()["url"]
         landed = browser.get(url)
         assert landed.url == f"{server.url}/member", landed.text
         outcome = browser.post(f"{server.url}/member/api/session").json()
         assert browser.post(f"{server.url}/member/api/session").json() == {}
-    return Client(server.url, outcome["key"]) if "key" in outcome else outcome["problem"]
+    if "key" in outcome:
+        return Client(server.url, outcome["key"])
+    return outcome.get("question") or outcome["problem"]

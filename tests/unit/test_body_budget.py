@@ -4,6 +4,7 @@ from threading import get_native_id as _thread_id
 import gevent
 import pytest
 
+from llm_server.accounts.who import Who
 from llm_server.config.settings import HttpSettings
 from llm_server.protocol.errors import ApiError
 from llm_server.web.server.bodies import BodyBudget
@@ -13,12 +14,12 @@ def test_the_process_has_a_budget_for_all_users_together():
     budget = BodyBudget()
     settings = HttpSettings(max_body_bytes=10, user_body_bytes=10, process_body_bytes=25)
     for user in ("ann", "bob"):
-        budget.take(user, 10, settings)
+        budget.take(Who.member(user), 10, settings)
     with pytest.raises(ApiError) as caught:
-        budget.take("cai", 10, settings)
+        budget.take(Who.member("cai"), 10, settings)
     assert caught.value.status == 503
-    budget.give_back("ann", 10)
-    budget.take("cai", 10, settings)
+    budget.give_back(Who.member("ann"), 10)
+    budget.take(Who.member("cai"), 10, settings)
 
 
 def test_a_user_whose_body_was_slow_to_parse_rests_and_others_do_not(monkeypatch):
@@ -28,7 +29,7 @@ def test_a_user_whose_body_was_slow_to_parse_rests_and_others_do_not(monkeypatch
     monkeypatch.setattr(gevent, "sleep", lambda rest: clock.update(wall=clock["wall"] + rest))
     budget, started = BodyBudget(), []
     for user, seconds in (("ann", 0.5), ("bob", 0), ("ann", 0)):
-        with budget.paced(user):
+        with budget.paced(Who.member(user)):
             started.append(clock["wall"])
             clock["processor"] += seconds
     assert started == [0, 0, 2]

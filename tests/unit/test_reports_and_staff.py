@@ -10,7 +10,6 @@ from llm_server.admin.guard import CHANGES_PER_HOUR, INVITED_PER_DAY
 from llm_server.protocol.errors import ApiError
 from llm_server.reports.profiles import explain_recent
 from llm_server.scheduling.refusals import explain
-from llm_server.store.accounts import user_id
 from llm_server.store.ledger import AUDIT_DAYS, Ledger
 from llm_server.store.queue import Refusal
 from llm_server.web.server import brakes
@@ -22,7 +21,7 @@ def test_earlier_days_go_by_the_present_group_and_the_report_says_so(office, sha
     office.do("keys/create", user="ann")
     office.do("users/group", user="ann", group="class")
     office.now = datetime(2030, 1, 9, tzinfo=UTC).timestamp()
-    prefix, ann = office.store.prefix, user_id("ann")
+    prefix, ann = office.store.prefix, office.parts.accounts.named("ann").id
     for moment in ((2029, 10, 31), (2029, 11, 1), (2029, 11, 30), (2029, 12, 1)):
         day = int(datetime(*moment, tzinfo=UTC).timestamp()) // 86400
         shared_redis.client.hset(f"{prefix}usage:{day}:{ann}", "requests key tiny", 5)

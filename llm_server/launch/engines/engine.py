@@ -26,7 +26,7 @@ from llm_server.launch.engines.families import ModelTraits
 from llm_server.launch.engines.guesses import most_sequences, to_give_up
 from llm_server.launch.engines.installation import find_vllm
 from llm_server.launch.engines.lifecycle import SERVES, Event, after, first_phase
-from llm_server.launch.engines.pacing import METRICS_VARIABLE, pacer_environment
+from llm_server.launch.engines.pacing import METRICS_VARIABLE, python_path
 from llm_server.launch.engines.petals_command import petals_command
 from llm_server.launch.engines.ram_cache import Claim
 from llm_server.launch.engines.ram_check import Verdict
@@ -223,10 +223,10 @@ class LaunchedEngine:
         state.ram.unsuited = start.ram_unsuited
         state.child.command = [*start.command, *self.launch.args]
         state.child.env |= start.env | dict(self.launch.env)
+        state.child.env["PYTHONPATH"] = python_path(self.launch)
         if SCHEDULER in state.child.command:
-            state.child.env |= pacer_environment(
-                self.launch, _metrics_folder(self._config, state.name)
-            )
+            metrics = _metrics_folder(self._config, state.name)
+            state.child.env.setdefault(METRICS_VARIABLE, str(metrics))
         for name, flags in start.guesses.items():
             write_text(f"{self.child.name}: for {name}, it gets {shlex.join(flags)}")
         return True

@@ -1,7 +1,6 @@
 """The flags that say how a launched vLLM fills its steps: by the pacer, or by a fixed chunk."""
 
 import os
-from pathlib import Path
 
 from llm_server import standalone
 from llm_server.config.settings import EngineSettings, Launch
@@ -25,13 +24,10 @@ def pacer_flags(launch: Launch) -> list[str]:
     return _not_given(launch, PACER_FLAGS)
 
 
-def pacer_environment(launch: Launch, metrics: Path) -> dict[str, str]:
+def python_path(launch: Launch) -> str:
     # Only this folder: the packages of our own environment would hide those of vLLM's.
     paths = [launch.env.get("PYTHONPATH", os.environ.get("PYTHONPATH")), *standalone.__path__]
-    return {
-        "PYTHONPATH": os.pathsep.join(filter(None, paths)),
-        METRICS_VARIABLE: launch.env.get(METRICS_VARIABLE, str(metrics)),
-    }
+    return os.pathsep.join(filter(None, paths))
 
 
 def fixed_chunk_flags(launch: Launch, model: ModelTraits | None) -> list[str]:

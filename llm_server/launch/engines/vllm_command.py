@@ -81,6 +81,7 @@ def plan_start(
         command += ["--dtype", "bfloat16"] if vllm.on_cpu else []  # its LoRA kernels lack float32
         if launch.values_of("--data-parallel-size") or launch.values_of("-dp"):
             command += ["--api-server-count", "1"]  # several would refuse to load adapters
+    command += ["--middleware", "key_guard.KeyGuard"]
     ram_unsuited = ""
     if settings.ram_cache:
         ram_unsuited = why_unsuited(launch, model, vllm.on_cpu, PACER in guesses)

@@ -14,6 +14,7 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from importlib import resources
+from itertools import chain
 from pathlib import Path
 from typing import BinaryIO, Literal
 from urllib.parse import quote
@@ -29,6 +30,7 @@ from llm_server.store.core import Store
 START_SECONDS = 120.0
 SILENCE_SECONDS = 3.0  # a command waits no longer for a Redis that is not loading its data
 _MAX_SOCKET_PATH = 100
+_PRIVATE_FILES = ("appendonly*", "appendonlydir/*", "dump.rdb", "redis.log", "engine-*")
 
 
 def make_data_dir(config: Config) -> Path:
@@ -37,6 +39,10 @@ def make_data_dir(config: Config) -> Path:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     except OSError as error:
         raise LaunchError(f"cannot make data_dir: {error}") from None
+    # The folder may be shared with other programs, so only what is ours is made private.
+    for path in chain.from_iterable(map(folder.glob, _PRIVATE_FILES)):
+        with suppress(OSError):
+            path.chmod(path.stat().st_mode & 0o700)
     return folder
 
 

@@ -1,35 +1,39 @@
--- Deletes a user with their identity, keys, usage, receipts, networks and kept responses.
--- In:  user (id)
--- Their limit counters stay while a request of theirs is live, and then expire.
+-- Deletes an account with its names, identity, keys, receipts, networks, kept responses and counters,
+-- and has every host delete its files. rebook_usage.lua then takes its usage.
+-- In:  user (id); and scope, if it is a front end's person
+-- Its limit counters stay while a request of its own is live, and then expire.
 
-local call, records, responses = require('call'), require('records'), require('responses')
+local call, names, records, responses = require('call'), require('names'), require('records'), require('responses')
 local prefix, args, today = call.prefix, call.args, call.today
 
+local record = names.record_of(args.user)
+if not record then return '{}' end
+
+local function delete_scope(id)
+  local scope = records.scope(id)
+  for lane in pairs(scope.lanes) do redis.call('DEL', prefix .. 'conversations:' .. lane:match(':(.*)') .. ':' .. id) end
+  if scope.running + scope.waiting == 0 then redis.call('DEL', prefix .. 'state:' .. id) end
+  redis.call('DEL', prefix .. 'receipts:' .. id)
+  for day = today - 31, today do redis.call('HDEL', prefix .. 'spending', day .. ' ' .. id) end
+end
+
 for _, id in ipairs(redis.call('SMEMBERS', prefix .. 'user_keys:' .. args.user)) do
+  local key = cjson.decode(redis.call('HGET', prefix .. 'keys', id) or '{}')
+  if not (key.session or key.declared) then redis.call('SADD', prefix .. 'ended_keys', id) end
   redis.call('HDEL', prefix .. 'keys', id)
   for day = today - 8, today do redis.call('DEL', prefix .. 'networks:' .. day .. ':' .. id) end
+  delete_scope('key:' .. id)
 end
-local first = tonumber(redis.call('ZRANGE', prefix .. 'usage_index', 0, 0, 'WITHSCORES')[2]) or today
-for day = first, today do
-  redis.call('DEL', prefix .. 'usage:' .. day .. ':' .. args.user, prefix .. 'usage_details:' .. day .. ':' .. args.user)
-  redis.call('ZREM', prefix .. 'usage_index', day .. ':' .. args.user)
-end
+for day = today - 8, today do redis.call('DEL', prefix .. 'networks:' .. day .. ':page-' .. args.user) end
 for _, entry in ipairs(redis.call('ZRANGE', prefix .. 'responses:' .. args.user, 0, -1)) do responses.forget(entry) end
-local record = cjson.decode(redis.call('HGET', prefix .. 'users', args.user) or '{}')
+names.free(args.user)
 require('people').account_changed(args.user, record)
-require('people').forget_new_name(args.user)
-local identity = record.identity
-if identity then redis.call('HDEL', prefix .. 'identities', identity.id) end
-redis.call('HDEL', prefix .. 'sign_in_tokens', args.user)
-redis.call('ZREM', prefix .. 'rechecks', args.user)
-redis.call('HDEL', prefix .. 'users', args.user)
-redis.call('HDEL', prefix .. 'versions', args.user)
-redis.call('DEL', prefix .. 'user_keys:' .. args.user, prefix .. 'receipts:' .. args.user)
-redis.call('SADD', prefix .. 'batches:deleted', args.user)
-redis.call('PEXPIRE', prefix .. 'batches:deleted', 90 * call.DAY)
-local user = records.scope(args.user)
-for _, lane in pairs(user.lanes) do
-  redis.call('DEL', prefix .. 'conversations:' .. lane.pool .. ':' .. args.user)
+for _, identity in pairs({record.identity and record.identity.id, record.parted_identity}) do
+  if redis.call('HGET', prefix .. 'identities', identity) == args.user then redis.call('HDEL', prefix .. 'identities', identity) end
 end
-if user.running + user.waiting == 0 then redis.call('DEL', prefix .. 'state:' .. args.user) end
+for _, hash in ipairs({'sign_in_tokens', 'users', 'versions'}) do redis.call('HDEL', prefix .. hash, args.user) end
+redis.call('ZREM', prefix .. 'rechecks', args.user)
+redis.call('DEL', prefix .. 'user_keys:' .. args.user)
+for _, id in ipairs({args.user, args.scope, args.scope and args.scope .. ':search'}) do delete_scope(id) end
+require('handovers').add(args.user, '')
 return '{}'

@@ -1,18 +1,18 @@
 -- Writes a user and some of their keys, if nobody else has since the caller read them.
 -- In:  user (id), record, keys {id: record}, expected (version; '' for a new user), version,
---      remove (key ids), new_name (its hash, if they were renamed), and invite (id), to take one of its uses
+--      remove (key ids), and invite (id), to take one of its uses
 -- Out: conflict | name_taken | no_invite | identity_taken | nothing
 -- The new version makes every process read this user's keys again. Sent twice, it writes once.
 
-local call, people = require('call'), require('people')
+local call, names, people = require('call'), require('names'), require('people')
 local prefix, args = call.prefix, call.args
 
+require('records') -- which refuses while an earlier release runs: that would misread the record
 local version = redis.call('HGET', prefix .. 'versions', args.user) or ''
 if version == args.version then return '{}' end
 if version ~= args.expected then return cjson.encode({conflict = true}) end
-local record, name = cjson.decode(args.record), args.new_name or args.user
-local name_holder = redis.call('HGET', prefix .. 'new_names', name) or redis.call('HEXISTS', prefix .. 'users', name) == 1 and name
-if name_holder and name_holder ~= args.user then return cjson.encode({[version == '' and 'conflict' or 'name_taken'] = true}) end
+local record = cjson.decode(args.record)
+if names.are_taken(record) then return cjson.encode({name_taken = true}) end
 local identity = record.identity
 local holder = identity and redis.call('HGET', prefix .. 'identities', identity.id)
 if holder and holder ~= args.user then
@@ -28,8 +28,8 @@ if args.invite then
   end
   redis.call('HINCRBY', prefix .. 'invite_uses', args.invite, 1)
 end
-if (redis.call('HGET', prefix .. 'users', args.user) or ''):find('"new_name":', 1, true) then people.forget_new_name(args.user) end
-if args.new_name then redis.call('HSET', prefix .. 'new_names', args.new_name, args.user) end
+names.free(args.user)
+names.take(record)
 people.account_changed(args.user, record)
 redis.call('HSET', prefix .. 'users', args.user, args.record)
 redis.call('HSET', prefix .. 'versions', args.user, args.version)
@@ -41,5 +41,7 @@ end
 for id, key in pairs(args.keys) do
   redis.call('HSET', prefix .. 'keys', id, key)
   redis.call('SADD', prefix .. 'user_keys:' .. args.user, id)
+  local fields = cjson.decode(key)
+  if not fields.session then redis.call(fields.revoked and 'SADD' or 'SREM', prefix .. 'ended_keys', id) end
 end
 return '{}'

@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from wsgiref.types import WSGIEnvironment
 
 from llm_server.accounts.callers import Caller, ticket_for
-from llm_server.accounts.keys import name_of
+from llm_server.accounts.values import name_of
+from llm_server.accounts.who import Who
 from llm_server.config.settings import ModelSettings
 from llm_server.engines.control import Cancellation
 from llm_server.policy.changes import Changes
@@ -27,6 +28,7 @@ from llm_server.web.server.bodies import Body
 from llm_server.web.server.forms import MAX_FORM_BYTES, read_speech_form
 from llm_server.web.server.kept_responses import ResponseMemory
 from llm_server.web.server.middleware import context_of
+from llm_server.web.server.processor_budget import SMALL_BODY_BYTES
 from llm_server.web.server.service import Service
 
 _BY_THE_CATALOG = ("engine_unavailable", "model_not_found", "model_not_loaded")
@@ -66,7 +68,8 @@ class Admitter:
         The caller is then read again, and the request is judged anew. So it is if the catalog was
         out of date, as it is for a moment when one engine takes over from another.
         """
-        self.body = Body(self._environ, caller.config.http, self._service.budget, caller.user)
+        who = self._service.authenticator.who_by_headers(caller, self._environ)
+        self.body = Body(self._environ, caller.config.http, self._service.budget, who)
         raw: bytes | ApiError
         try:
             raw = self.body.read(MAX_AUDIO_BYTES + MAX_FORM_BYTES if self._takes_audio else None)
@@ -94,7 +97,9 @@ class Admitter:
         """Raises if their key, or the person that it names, has lost its access."""
         authenticator = self._service.authenticator
         caller = authenticator.identify(self._environ)
-        authenticator.as_person(caller, self._environ, {"user": self._caller.person})
+        authenticator.as_person(
+            caller, self._environ, {"user": self._caller.who.actor and self._caller.person}
+        )
 
     @property
     def caller(self) -> Caller | None:
@@ -144,7 +149,7 @@ class Admitter:
         self.changes, self._caller, self._raw = Changes(strict, self._dialect.names), caller, raw
         self._may_move = False
         try:
-            with self._service.budget.paced(caller.user):
+            with self._turn_to_parse(caller, raw):
                 fields = self._parsed(raw)
                 self._note_wishes(fields)
                 plan = self._plan(fields, self.changes)
@@ -162,6 +167,14 @@ class Admitter:
         if not has_elsewhere or self.request.idle_lane:
             self._may_move, self._raw = False, b""
 
+    def _turn_to_parse(self, caller: Caller, raw: bytes) -> AbstractContextManager[None]:
+        who = self._service.authenticator.who_by_headers(caller, self._environ)
+        # Where only the body names the person, a small one must not wait for others' large ones.
+        is_small = len(raw) < SMALL_BODY_BYTES and "HTTP_CONTENT_ENCODING" not in self._environ
+        if who.actor is None and is_small:
+            who = Who.member(f"{who.payer} small")
+        return self._service.budget.paced(who)
+
     def _parsed(self, raw: bytes) -> Json:
         assert self.body
         if self._takes_audio:
@@ -169,11 +182,15 @@ class Admitter:
             return self._service.budget.compute(len(raw), read_speech_form, raw, kind)
         raw = self.body.decoded(raw)
         self._size = len(raw)
-        return self._service.budget.compute(len(raw), parse_object, raw, user=self._caller.user)
+        return self._service.budget.compute(
+            len(raw), parse_object, raw, user=self._caller.who.payer
+        )
 
     def _note_wishes(self, fields: Json) -> None:
         caller = self._service.authenticator.as_person(self._caller, self._environ, fields)
         self._caller, self._context.person = caller, caller.person
+        if self.body:
+            self.body.belongs_to(caller.who)
         name = self._asked_for = str(fields.get("model") or "")
         self._settings = settings_of(name, caller.config, caller.limits)
         is_pinned = self.changes.strict or fields.get("service_tier") == "flex"
@@ -189,7 +206,7 @@ class Admitter:
             size += memory.bytes_read
         catalog, config = self._service.catalog, caller.config
         request = self._dialect, fields, caller.limits, caller.salt, catalog, config, changes
-        plan = budget.compute(size, plan_request, *request, user=caller.user)
+        plan = budget.compute(size, plan_request, *request, user=caller.who.payer)
         # Do this only for the first plan. After a move to a fallback, the reply keeps its ids.
         if memory and plan.job.operation.generates and not hasattr(self, "plan"):
             budget.compute(size, memory.prepare, self._context.id, fields, plan.reply, changes)
@@ -200,7 +217,7 @@ class Admitter:
     def _enter(self, plan: Plan, ticket_id: str, over_quota: str) -> None:
         caller = self._caller
         if plan.grammar_ms > QUICK_READING_MS:
-            self._service.slow_schemas.take_turn(caller.owner, caller.user, plan.grammar_ms / 1000)
+            self._service.slow_schemas.take_turn(caller.who, plan.grammar_ms / 1000)
         if self.body and plan.bulk_bytes > BULKY_BYTES and not plan.job.stream:
             self.body.await_reply_room(plan.bulk_bytes, caller.config.queue.max_plain_wait_seconds)
         address = client_address(self._environ, caller.config.trusted_networks)

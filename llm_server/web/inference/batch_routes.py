@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator
+from contextlib import ExitStack
 from weakref import WeakValueDictionary
 
 import gevent
@@ -9,7 +10,7 @@ from flask import Blueprint, Response, request
 from gevent.lock import Semaphore
 
 from llm_server.batches.folder import off_loop
-from llm_server.batches.library import Upload
+from llm_server.batches.library import Library, Upload
 from llm_server.batches.records import MAX_FILE_BYTES, Batch, File
 from llm_server.protocol.errors import ApiError, invalid
 from llm_server.protocol.events import Json
@@ -51,7 +52,7 @@ class _BoundedInput:
 
 def batch_routes(service: Service) -> Blueprint:
     routes = Blueprint("batches", __name__, url_prefix="/v1")
-    uploads = WeakValueDictionary[str | None, Semaphore]()
+    uploads = WeakValueDictionary[str, Semaphore]()
 
     def answer(payload: Json) -> Response:
         return json_response(payload, headers=PRIVATE)
@@ -64,7 +65,8 @@ def batch_routes(service: Service) -> Blueprint:
 
     @routes.post("/files")
     def upload() -> Response:
-        library, declared = service.library(request.environ), request.content_length or 0
+        caller, declared = service.batch_caller(request.environ), request.content_length or 0
+        who = service.authenticator.who_by_headers(caller, request.environ)
         if declared > MAX_FILE_BYTES + MAX_FORM_BYTES:
             raise _too_large()
 
@@ -73,9 +75,14 @@ def batch_routes(service: Service) -> Blueprint:
             with gevent.Timeout(UPLOAD_SECONDS, _too_slow()):
                 return read_form(body, request.content_type or "", lambda: file)
 
+        def library_for(fields: Json) -> Library:
+            return service.library_of(caller, request.environ, fields)
+
         # Room is looked at only now and then, so many uploads at once could overshoot it by far.
-        with uploads.setdefault(context_of(request.environ).user, Semaphore(UPLOADS_AT_ONCE)):
-            return answer(library.upload(read, declared))
+        with ExitStack() as turns:
+            for one, shares in who.bounds.items():
+                turns.enter_context(uploads.setdefault(one, Semaphore(shares * UPLOADS_AT_ONCE)))
+            return answer(library_for({}).upload(read, declared, library_for))
 
     @routes.get("/files")
     def list_files() -> Response:
@@ -117,8 +124,11 @@ def batch_routes(service: Service) -> Blueprint:
 
     @routes.post("/batches")
     def create() -> Response:
-        library = service.library(request.environ)
-        fields = service.small_body(request.environ, service.address_of(request.environ), 65536)
+        caller = service.batch_caller(request.environ)
+        who = service.authenticator.who_by_headers(caller, request.environ)
+        fields = service.small_body(request.environ, who, 65536)
+        library = service.library_of(caller, request.environ, fields)
+        fields.pop("user", None)
         address = client_address(request.environ, service.config.trusted_networks)
         return answer(library.create_batch(fields, service.network_of(address)))
 

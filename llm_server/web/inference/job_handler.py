@@ -134,8 +134,8 @@ class JobHandler:
 
         This comes before the body is read, so that sending many requests in parallel gains nothing.
         """
-        person = self._service.authenticator.person_in_headers(caller, self._environ)
-        sender = self._sender = f"{caller.user} {person}" if person else caller.user
+        sender = self._service.authenticator.who_by_headers(caller, self._environ).sender
+        self._sender = sender
         try:
             self._context.braked = sender if self._service.refusals.wait(sender) else None
         except BrakedError as error:
@@ -261,19 +261,20 @@ class JobHandler:
             sender = self._admitter.caller or caller  # it may know the person by now
             key_limits = sender.key_limits and sender.key_limits.numbers
             limits: Json = {
+                "actor": sender.who.person,
                 "key": sender.meter,
                 "limits": sender.tier.numbers,
                 "key_limits": key_limits,
             }
             left = queue.refuse_with_limits(
-                caller.user, caller.version, receipt, limits | {"scopes": sender.scopes}
+                caller.who.payer, caller.version, receipt, limits | {"scopes": sender.scopes}
             )
             self._admitter.left = self._admitter.left or left or {}
             return left is not None
 
         def write(count: int) -> None:
             with suppress(ApiError):
-                if not queue.refuse(caller.user, caller.version, receipt, count):
+                if not queue.refuse(caller.who.payer, caller.version, receipt, count):
                     authenticator.forget(caller)
 
         authenticator = self._service.authenticator

@@ -17,7 +17,6 @@ from llm_server.protocol.errors import engine_unavailable
 from llm_server.protocol.events import Json
 from llm_server.protocol.sse import data_event
 from llm_server.web.inference.job_handler import JobHandler
-from llm_server.web.server.authentication import UNNAMED
 from llm_server.web.server.middleware import context_of
 from llm_server.web.server.responses import json_response
 from llm_server.web.server.service import Service
@@ -69,7 +68,7 @@ def api_routes(service: Service) -> Blueprint:
     @routes.route("/v1/responses/<identifier>", methods=["GET", "DELETE"])
     def kept_response(identifier: str) -> Response:
         caller, environ = service.caller(request.environ), request.environ
-        person = service.authenticator.as_person(caller, environ, request.args.to_dict())
+        person = service.authenticator.as_person(caller, environ, {})
         memory = service.response_memory(person)
         if request.method != "DELETE":
             return json_response(memory.get(identifier), headers=[("Cache-Control", "no-store")])
@@ -79,8 +78,8 @@ def api_routes(service: Service) -> Blueprint:
     @routes.get("/v1/usage")
     def usage() -> Response:
         caller, environ = service.caller(request.environ), request.environ
-        person = service.authenticator.as_person(caller, environ, request.args.to_dict())
-        caller = caller if person.person == UNNAMED else person
+        person = service.authenticator.as_person(caller, environ, {})
+        caller = person if person.who.actor else caller
         return json_response(service.usage(caller), headers=[("Cache-Control", "no-store")])
 
     @routes.get("/healthz")

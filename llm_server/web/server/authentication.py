@@ -2,25 +2,21 @@
 
 import math
 import time
-from urllib.parse import unquote
+from contextlib import suppress
 from wsgiref.types import WSGIEnvironment
 
 from llm_server.accounts.callers import Caller, Callers
-from llm_server.accounts.keys import KEY_PREFIX, is_usable
-from llm_server.config.settings import Config
-from llm_server.config.text import tidy_name
-from llm_server.protocol.errors import ApiError, invalid
+from llm_server.accounts.keys import KEY_PREFIX
+from llm_server.accounts.naming import person_named
+from llm_server.accounts.standing import is_usable
+from llm_server.accounts.who import Who
+from llm_server.protocol.errors import ApiError
 from llm_server.protocol.events import Json
 from llm_server.runtime.process import Process
 from llm_server.store.accounts import Accounts, has_passed, hash_secret
 from llm_server.web.server.addresses import client_address, subscriber
 
 MAX_CACHED = 20_000
-MAX_PERSON_CHARACTERS = 256
-# Requests from a front end that name no person all count as one person of this name.
-UNNAMED = "(unnamed)"
-
-_PERSON_HEADERS = ("HTTP_X_END_USER", "HTTP_X_OPENWEBUI_USER_ID", "HTTP_X_OPENWEBUI_USER_EMAIL")
 
 
 class Authenticator:
@@ -63,7 +59,7 @@ class Authenticator:
             self._cache.pop(digest, None)
         address = subscriber(client_address(environ, config.trusted_networks))
         if config.anonymous_tier and not cause:
-            return self._anonymous(address, config.anonymous_tier, config)
+            return self._callers.anonymous(address, config.anonymous_tier, config)
         self.limit_attempts("failed sign-ins", address, config.http.failed_sign_ins_per_minute, 60)
         message = f"This API key {cause or 'is not valid'}."
         if not offered:
@@ -74,21 +70,27 @@ class Authenticator:
         if caller.key:
             self._cache.pop(caller.key.hash, None)
 
-    def person_in_headers(self, caller: Caller, environ: WSGIEnvironment) -> str | None:
-        return _person_named(environ, {}) if caller.key and caller.key.people_tier else None
+    def who_by_headers(self, caller: Caller, environ: WSGIEnvironment) -> Who:
+        """As far as is known before the body is read, and without the store. It owns nothing."""
+        if caller.who.actor:
+            return caller.who
+        with suppress(ApiError):  # `as_person` will say what is wrong
+            if named := person_named(environ, {}):
+                return Who.behind(caller.who.payer, named.name)
+        return caller.who
 
     def as_person(self, caller: Caller, environ: WSGIEnvironment, body: Json) -> Caller:
         """The caller, narrowed to the person that it names if its key is a front end."""
         if not caller.key or not caller.key.people_tier:
             return caller
-        name, label = _person_named(environ, body), _label_of(environ)
-        index = f"{caller.key.hash} {name}"
+        named = person_named(environ, body)
+        index = f"{caller.key.hash} {named.name if named else ''}"
         version, found = self._people.get(index, (None, None))
         is_old = not found or found.config is not caller.config or found.good_until <= time.time()
         if not found or is_old or version != caller.version:
             if len(self._people) >= MAX_CACHED:
                 self._people.clear()
-            found = self._callers.as_person(caller, name, label)
+            found = self._callers.as_person(caller, named)
             self._people[index] = caller.version, found
         return found
 
@@ -96,13 +98,6 @@ class Authenticator:
         if wait := self._accounts.count_attempt(kind, address, limit, seconds):
             message = f"Too many {kind} from you. Try again in {math.ceil(wait)} s."
             raise ApiError(429, "rate_limit_exceeded", message, retry_after=wait)
-
-    def _anonymous(self, address: str, tier: str, config: Config) -> Caller:
-        user = f"anonymous-{self._process.store.disguise(address)[:12]}"
-        salt = self._process.store.disguise(f"salt {user}")
-        return Caller(
-            user, "anonymous", None, None, tier, config.tiers[tier], None, salt, False, config
-        )
 
 
 def offered_keys(environ: WSGIEnvironment) -> list[str]:
@@ -115,25 +110,3 @@ def offered_keys(environ: WSGIEnvironment) -> list[str]:
         for key in dict.fromkeys(keys)
         if key
     ]
-
-
-def _person_named(environ: WSGIEnvironment, body: Json) -> str:
-    """A header comes first: the front end sets it, while a body may be the person's own."""
-    metadata = body.get("metadata")
-    names = [
-        environ.get(header, "").encode("latin-1").decode(errors="replace")
-        for header in _PERSON_HEADERS
-    ]
-    names += [body.get("user"), body.get("safety_identifier")]
-    names += [metadata.get("user_id")] if isinstance(metadata, dict) else []
-    name = next((one.strip() for one in names if isinstance(one, str) and one.strip()), UNNAMED)
-    if len(name) > MAX_PERSON_CHARACTERS:
-        raise invalid("user", f"a person's name has {MAX_PERSON_CHARACTERS} characters at most")
-    return name
-
-
-def _label_of(environ: WSGIEnvironment) -> str:
-    """The name and address that Open WebUI sends beside a person's id."""
-    texts = (environ.get(f"HTTP_X_OPENWEBUI_USER_{what}", "") for what in ("NAME", "EMAIL"))
-    words = (unquote(text.encode("latin-1").decode(errors="replace"))[:60] for text in texts)
-    return tidy_name(", ".join(filter(None, words))) or ""

@@ -4,6 +4,7 @@ from wsgiref.types import WSGIEnvironment
 
 import gevent
 
+from llm_server.accounts.who import Who
 from llm_server.config.settings import HttpSettings
 from llm_server.engines.control import ClientGoneError
 from llm_server.protocol.errors import ApiError, shorten
@@ -26,12 +27,12 @@ class Body:
     """One request's body. It counts against the budget until `release`."""
 
     def __init__(
-        self, environ: WSGIEnvironment, settings: HttpSettings, budget: BodyBudget, user: str
+        self, environ: WSGIEnvironment, settings: HttpSettings, budget: BodyBudget, who: Who
     ) -> None:
         self._environ = environ
         self._settings = settings
         self._budget = budget
-        self._user = user
+        self._who = who
         self._taken = self._reply_room = 0
 
     def read(self, limit: int | None = None) -> bytes:
@@ -39,7 +40,7 @@ class Body:
         declared = int(self._environ.get("CONTENT_LENGTH") or 0)
         if declared > limit:
             raise _too_large(limit)
-        self._budget.await_room(self._user, declared or _PIECE, self._settings)
+        self._budget.await_room(self._who, declared or _PIECE, self._settings)
         self._take(declared or _PIECE)
         seconds = self._settings.read_timeout_seconds
         late = ApiError(
@@ -77,25 +78,33 @@ class Body:
         self._take(len(plain))
         return plain
 
+    def belongs_to(self, who: Who) -> None:
+        """Counts it for the person whom it has turned out to name."""
+        if who.bounds != self._who.bounds:
+            taken = self._taken
+            self.release()
+            self._who = who
+            self._take(taken)
+
     def add(self, size: int) -> None:
         """Charges the budget for bytes loaded from elsewhere, such as kept responses."""
         self._take(self._taken + size)
 
     def await_reply_room(self, size: int, seconds: float) -> None:
         if not self._reply_room:
-            self._budget.await_reply_room(self._user, size, seconds)
+            self._budget.await_reply_room(self._who, size, seconds)
             self._reply_room = size
 
     def release(self) -> None:
         if self._reply_room:
-            self._budget.free_reply_room(self._user, self._reply_room)
+            self._budget.free_reply_room(self._who, self._reply_room)
             self._reply_room = 0
-        self._budget.give_back(self._user, self._taken)
+        self._budget.give_back(self._who, self._taken)
         self._taken = 0
 
     def _take(self, size: int) -> None:
         if size > self._taken:
-            self._budget.take(self._user, size - self._taken, self._settings)
+            self._budget.take(self._who, size - self._taken, self._settings)
             self._taken = size
 
     def _read_piece(self) -> bytes:

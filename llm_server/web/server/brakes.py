@@ -5,13 +5,13 @@ from collections.abc import Callable
 
 import gevent
 
+from llm_server.accounts.who import Who
 from llm_server.protocol.errors import ApiError
 
 LONGEST_DELAY_SECONDS = 5.0
 REPORT_SECONDS = 1.0
 # The share of an engine's API server time that one user's slow schemas may take.
 ENGINE_LOOP_SHARE = 0.03
-FRONT_END_SHARES = 4
 _FORGET_ABOVE = 10_000
 
 
@@ -80,13 +80,9 @@ class SchemaPauses:
     def __init__(self) -> None:
         self._free_at: dict[str, float] = {}
 
-    def take_turn(self, owner: str, user: str, seconds: float) -> None:
-        """Waits until the sender may send another slow schema, which takes `seconds` to read.
-
-        Behind a front end, `owner` is the person and `user` the front end. The front end has a
-        larger share, but is limited too, since it could otherwise invent people to get more turns.
-        """
-        shares = {user: FRONT_END_SHARES * ENGINE_LOOP_SHARE, owner: ENGINE_LOOP_SHARE}
+    def take_turn(self, who: Who, seconds: float) -> None:
+        """Waits until the sender may send another slow schema, which takes `seconds` to read."""
+        shares = {one: count * ENGINE_LOOP_SHARE for one, count in who.bounds.items()}
         while (wait := max(self._free_at.get(one, 0) for one in shares) - time.monotonic()) > 0:
             gevent.sleep(wait)
         now = time.monotonic()

@@ -6,6 +6,7 @@ from typing import Any
 
 import orjson
 
+from llm_server.accounts.who import Who
 from llm_server.config.settings import Config
 from llm_server.policy.changes import Changes
 from llm_server.policy.dialects.responses import NOTHING_KEPT, input_items, is_reference
@@ -23,9 +24,9 @@ _log = logging.getLogger(__name__)
 class ResponseMemory:
     """One user's kept responses, for the length of one request."""
 
-    def __init__(self, kept: KeptResponses, user: str, config: Config) -> None:
+    def __init__(self, kept: KeptResponses, who: Who, config: Config) -> None:
         self._kept = kept
-        self._user = user
+        self._who = who
         self._settings = config.responses
         self._most_bytes = config.http.max_body_bytes
         self.bytes_read = 0
@@ -34,6 +35,10 @@ class ResponseMemory:
         self._to_keep: tuple[ResponseKey, bytes] | None = None
         self._previous: object = None
         self._store: object = None
+
+    @property
+    def _user(self) -> str:
+        return self._who.needs_owner()
 
     def get(self, identifier: str) -> Json:
         response = self._output(identifier) if self._settings.keep_seconds else None
@@ -77,6 +82,9 @@ class ResponseMemory:
         if self._previous:
             reply.echo["previous_response_id"] = self._previous
         if not settings.keep_seconds or self._store is False:
+            return
+        if not self._who.owner:
+            changes.note("store", "set to false: the front end has named no person")
             return
         key = ResponseKey.new(self._user, request_id)
         sealed = key.seal("input", orjson.dumps(input_items(body["input"])))

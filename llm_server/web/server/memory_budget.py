@@ -5,6 +5,7 @@ from collections import Counter
 
 import gevent
 
+from llm_server.accounts.who import Who
 from llm_server.config.settings import HttpSettings
 from llm_server.protocol.errors import ApiError
 
@@ -20,46 +21,55 @@ class MemoryBudget:
         self._by_user: Counter[str] = Counter()
         self._replies: Counter[str] = Counter()
 
-    def take(self, user: str, size: int, settings: HttpSettings) -> None:
-        if self._by_user[user] + size > max(settings.user_body_bytes, settings.max_body_bytes):
+    def take(self, who: Who, size: int, settings: HttpSettings) -> None:
+        if not self._has_room(who, size, settings):
             message = "Your open requests together are too large. Wait for one to finish."
             raise ApiError(429, "queue_full", message, retry_after=2)
         if self._total + size > max(settings.process_body_bytes, settings.max_body_bytes):
             raise ApiError(503, "overloaded", "The server holds too many large requests.", None, 5)
         self._total += size
-        self._by_user[user] += size
+        _add(self._by_user, who, size)
 
-    def await_room(self, user: str, size: int, settings: HttpSettings) -> None:
-        """Waits a few seconds at most for the user's open requests to leave room for `size` bytes.
+    def await_room(self, who: Who, size: int, settings: HttpSettings) -> None:
+        """Waits a few seconds at most for the sender's open requests to leave `size` bytes free.
 
         Room usually comes free in that time, so the request need not be refused.
         """
-        most = max(settings.user_body_bytes, settings.max_body_bytes)
         deadline = time.monotonic() + _ROOM_SECONDS
-        while self._by_user[user] + size > most and time.monotonic() < deadline:
+        while not self._has_room(who, size, settings) and time.monotonic() < deadline:
             gevent.sleep(0.1)
 
-    def give_back(self, user: str, size: int) -> None:
+    def give_back(self, who: Who, size: int) -> None:
         self._total -= size
-        self._by_user[user] -= size
-        if not self._by_user[user]:
-            del self._by_user[user]
+        _add(self._by_user, who, -size)
 
-    def await_reply_room(self, user: str, size: int, seconds: float) -> None:
+    def await_reply_room(self, who: Who, size: int, seconds: float) -> None:
         """Waits for room for a large reply that is not streamed, and reserves it.
 
-        Such a reply is held in memory whole, so one user's large replies take turns. A user who has
-        no other is always let through.
+        Such a reply is held in memory whole, so one sender's large replies take turns. A sender who
+        has no other is always let through.
         """
         deadline = time.monotonic() + seconds
-        while self._replies[user] and self._replies[user] + size > USER_REPLY_BYTES:
+        while any(
+            self._replies[one] and self._replies[one] + size > shares * USER_REPLY_BYTES
+            for one, shares in who.bounds.items()
+        ):
             if time.monotonic() > deadline:
                 message = "The replies of your open requests are too large. Wait for one to finish."
                 raise ApiError(429, "queue_full", message, retry_after=2)
             gevent.sleep(0.1)
-        self._replies[user] += size
+        _add(self._replies, who, size)
 
-    def free_reply_room(self, user: str, size: int) -> None:
-        self._replies[user] -= size
-        if not self._replies[user]:
-            del self._replies[user]
+    def free_reply_room(self, who: Who, size: int) -> None:
+        _add(self._replies, who, -size)
+
+    def _has_room(self, who: Who, size: int, settings: HttpSettings) -> bool:
+        most = max(settings.user_body_bytes, settings.max_body_bytes)
+        return all(self._by_user[one] + size <= shares * most for one, shares in who.bounds.items())
+
+
+def _add(counts: Counter[str], who: Who, size: int) -> None:
+    for one in who.bounds:
+        counts[one] += size
+        if not counts[one]:
+            del counts[one]

@@ -10,10 +10,12 @@ import gevent
 from gevent.event import Event
 from gevent.threadpool import ThreadPool
 
+from llm_server.accounts.who import Who
+
 # A sleep that is long enough for the event loop to poll its sockets, which sleep(0) may not do.
 TURN_SECONDS = 0.0005
 _PROCESSOR_SHARE = 0.2  # of one process, for the large bodies of one user
-_THREAD_BYTES = 32 * 1024
+SMALL_BODY_BYTES = 32 * 1024
 _USUAL_SECONDS = 0.015  # an agent's turn takes less, and its next one need not wait
 _TRUSTED_BYTES, _DISTRUST_SECONDS = 1_000_000, 3600
 _THREADS = 3
@@ -32,24 +34,29 @@ class ProcessorBudget:
         self._threads = ThreadPool(_THREADS)
 
     @contextmanager
-    def paced(self, user: str) -> Iterator[None]:
+    def paced(self, who: Who) -> Iterator[None]:
         """Parsing takes time from every stream of the process, and a refusal costs no quota.
 
-        So a user's bodies are parsed one at a time, and after a slow one they wait.
+        So a sender has one body parsed at a time, and rests after one that took long.
         """
-        while user in self._parsing or self._rested_at.get(user, 0) > time.monotonic():
-            if user in self._parsing:
-                done = self._parsing[user] = self._parsing[user] or Event()
+        sender = who.sender
+        while sender in self._parsing or self._rest_left(who) > 0:
+            if sender in self._parsing:
+                done = self._parsing[sender] = self._parsing[sender] or Event()
                 done.wait()
             else:
-                gevent.sleep(self._rested_at[user] - time.monotonic())
-        self._parsing[user], started = None, time.process_time()
+                gevent.sleep(self._rest_left(who))
+        self._parsing[sender], started = None, time.process_time()
         try:
             yield
         finally:
-            self.rest(user, time.process_time() - started)
-            if awaited := self._parsing.pop(user):
+            for one, shares in who.bounds.items():
+                self.rest(one, time.process_time() - started, shares * _PROCESSOR_SHARE)
+            if awaited := self._parsing.pop(sender):
                 awaited.set()
+
+    def _rest_left(self, who: Who) -> float:
+        return max(self._rested_at.get(one, 0) for one in who.bounds) - time.monotonic()
 
     def rest(self, user: str, seconds_taken: float, share: float = _PROCESSOR_SHARE) -> None:
         """Makes the user's next body wait, until what this one took is only `share` of the time."""
@@ -64,7 +71,7 @@ class ProcessorBudget:
         A thread adds half to the cost of an agent's turn. So it is left out for a `user` whose
         bodies have proved quick, and one that is slow ends that for an hour.
         """
-        if size < _THREAD_BYTES:
+        if size < SMALL_BODY_BYTES:
             return work(*arguments)
 
         def attempt() -> T | Exception:

@@ -2,7 +2,6 @@
 
 import time
 from functools import cached_property, lru_cache
-from urllib.parse import parse_qsl
 from wsgiref.types import WSGIEnvironment
 
 from llm_server.accounts.callers import Caller
@@ -11,11 +10,12 @@ from llm_server.accounts.keys import describe_key
 from llm_server.accounts.own_keys import OwnKeys
 from llm_server.accounts.providers import Provider, provider_for
 from llm_server.accounts.values import missing
+from llm_server.accounts.who import FRONT_END_SHARES, Who
 from llm_server.admin.operations import Admin
 from llm_server.batches.folder import BatchFolder
 from llm_server.batches.library import Library
 from llm_server.batches.runner import LOOK_SECONDS, BatchRunner, host_name
-from llm_server.config.settings import Config
+from llm_server.config.settings import BatchSettings, Config
 from llm_server.engines.control import Cancellation
 from llm_server.policy.catalog import Catalog
 from llm_server.policy.plan import Plan
@@ -63,6 +63,10 @@ class Service:
         self.budget = BodyBudget()
         self.refusals = Brake("requests that are refused", REFUSALS_PER_SECOND, REFUSALS_PER_SECOND)
         self.reads = Brake("requests for information", READS_PER_SECOND, 4 * READS_PER_SECOND)
+        for_front_ends = FRONT_END_SHARES * READS_PER_SECOND
+        self._front_end_reads = Brake(
+            "requests for information", for_front_ends, 4 * for_front_ends
+        )
         self.refusal_receipts = RepeatCounter()
         self.network_of = lru_cache(maxsize=4096)(self._network_of)
 
@@ -91,21 +95,29 @@ class Service:
         return QueuedRequest(self._process, plan, spec, cancellation)
 
     def response_memory(self, caller: Caller) -> ResponseMemory:
-        return ResponseMemory(KeptResponses(self._store), caller.owner, caller.config)
+        return ResponseMemory(KeptResponses(self._store), caller.who, caller.config)
 
     def library(self, environ: WSGIEnvironment) -> Library:
-        """The caller's files and batches."""
-        if not (settings := self.config.batches):
+        """The files and batches of whomever the headers or the query name."""
+        return self.library_of(self.batch_caller(environ), environ, {})
+
+    def batch_caller(self, environ: WSGIEnvironment) -> Caller:
+        """The caller of a route for files or batches, before any person is named."""
+        if not self.config.batches:
             advice = 'For work that can wait, send `service_tier: "flex"`.'
             raise ApiError(404, "not_found", f"Files and batches are not offered here. {advice}")
-        query = dict(parse_qsl(environ.get("QUERY_STRING", "")))
-        caller = self.authenticator.as_person(self.caller(environ), environ, query)
-        if not caller.key:
+        if not (caller := self.caller(environ)).key:
             raise ApiError(401, "invalid_api_key", "Files and batches need an API key.")
         if BatchBooks(self._store).claim_host(own := host_name(self.config)) != own:
             message = "Another host keeps the files. The operator must send these routes there."
             raise ApiError(503, "overloaded", message, retry_after=5)
-        return Library(BatchFolder(self.config.data_dir), settings, caller)
+        return caller
+
+    def library_of(self, caller: Caller, environ: WSGIEnvironment, fields: Json) -> Library:
+        """`fields` are those of the request's form or body, which may name the person."""
+        caller = self.authenticator.as_person(caller, environ, fields)
+        folder, settings = BatchFolder(self.config.data_dir), self.config.batches or BatchSettings()
+        return Library(folder, settings, caller, self.accounts)
 
     def metrics(self) -> bytes:
         return render_metrics(self._process)
@@ -120,14 +132,18 @@ class Service:
         try:
             caller = self.authenticator.identify(environ, cached=True)
             if not cached:
-                self._pace(self.reads, caller.user, environ)
+                who = self.authenticator.who_by_headers(caller, environ)
+                for sender, shares in who.bounds.items():
+                    self._pace(
+                        self.reads if shares == 1 else self._front_end_reads, sender, environ
+                    )
                 caller = self.authenticator.identify(environ)
         except ApiError as error:
             if not isinstance(error, StoreUnavailableError | BrakedError):
                 self._pace(self.refusals, self.address_of(environ), environ)
             raise
         context.user, context.key_id = caller.name, caller.key.id if caller.key else None
-        context.id = tagged(context.id, caller.user, self._id_secret, caller.created)
+        context.id = tagged(context.id, caller.who.payer, self._id_secret, caller.created)
         return caller
 
     def pace_stranger(self, environ: WSGIEnvironment) -> None:
@@ -145,17 +161,15 @@ class Service:
     def usage(self, caller: Caller) -> Json:
         key_limits = caller.key_limits.numbers if caller.key_limits else None
         report = self.profiles().usage(
-            caller.user,
+            caller.who.payer,
             caller.meter,
             caller.tier.numbers,
             key_limits,
             caller.scopes,
             caller.account if caller.person else None,
         )
-        if caller.person:
-            report["recent"] = [
-                one for one in report["recent"] if one.get("person") == caller.person
-            ]
+        if caller.who.person:
+            report["recent"] = self.ledger.receipts(caller.who.person)
         key = caller.key and describe_key(caller.key, caller.name, now=time.time())
         return {
             "object": "usage",
@@ -204,8 +218,8 @@ class Service:
     def admin(self) -> Admin:
         return Admin(self._store, self.config, self.queue)
 
-    def small_body(self, environ: WSGIEnvironment, owner: str, limit: int) -> Json:
-        body = Body(environ, self.config.http, self.budget, owner)
+    def small_body(self, environ: WSGIEnvironment, who: Who, limit: int) -> Json:
+        body = Body(environ, self.config.http, self.budget, who)
         try:
             return parse_object(body.decoded(body.read(limit), limit) or b"{}")
         finally:

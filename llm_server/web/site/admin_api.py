@@ -8,6 +8,7 @@ from flask import Blueprint, Response, request
 from werkzeug.exceptions import MethodNotAllowed, NotFound
 
 from llm_server.accounts.callers import Caller
+from llm_server.accounts.roles import tiers_of_moderators
 from llm_server.accounts.values import Rows
 from llm_server.admin.table import OPERATIONS
 from llm_server.config.settings import MIB
@@ -39,7 +40,7 @@ def account_routes(service: Service) -> Blueprint:
         if request.method != "POST" and row.audit:
             raise MethodNotAllowed(["POST"])
         most = 8 * MIB if role == "admin" else 65536
-        arguments = service.small_body(request.environ, caller.user, most)
+        arguments = service.small_body(request.environ, caller.who, most)
         actor = f"{caller.name} ({caller.key.id})"
         seed = retry_seed(service, caller.key.id, arguments)
         result = service.admin().asked_by(caller.key, seed).start(operation, arguments, actor, role)
@@ -74,7 +75,7 @@ def _session(caller: Caller, role: str) -> Json:
         "key": caller.key and caller.key.id,
         "role": role,
         "tiers": {name: tier.numbers for name, tier in config.tiers.items()},
-        "hidden_tiers": [name for name, tier in config.tiers.items() if tier.hidden],
+        "invite_tiers": tiers_of_moderators(config),
         "default_tier": config.default_tier,
         "batches": bool(config.batches),
         "groups": list(config.groups),

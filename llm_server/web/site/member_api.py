@@ -7,6 +7,7 @@ from werkzeug.exceptions import NotFound
 
 from llm_server.accounts.keys import KEY_PREFIX
 from llm_server.accounts.own_keys import made_before, may_manage, member_schemas
+from llm_server.accounts.who import Who
 from llm_server.policy.validation import pick
 from llm_server.protocol.errors import ApiError, invalid
 from llm_server.web.server.authentication import offered_keys
@@ -44,9 +45,9 @@ def member_routes(service: Service) -> Blueprint:
     def account() -> Response:
         caller = service.caller(request.environ)
         keys = service.own_keys(caller).listing(caller.name)
-        user = service.accounts.user(caller.user)[0]
+        user = service.accounts.user(caller.who.payer)[0]
         identity = user.identity if user else None
-        spent = service.profiles().spent_by_key(caller.user)
+        spent = service.profiles().spent_by_key(caller.who.payer)
         report = service.usage(caller) | {
             "keys": [key | {"spent": spent.get(key["id"])} for key in keys],
             "batches": bool(caller.config.batches),
@@ -66,7 +67,7 @@ def member_routes(service: Service) -> Blueprint:
         service.authenticator.limit_attempts(
             "invite attempts", address, config.http.invite_tries_per_hour, 3600
         )
-        arguments = service.small_body(request.environ, address, 4096)
+        arguments = service.small_body(request.environ, Who.member(address), 4096)
         secret = repeatable_secret(str(arguments.get("invite")).strip().lower())
         return json_response(service.admin().redeem(arguments, secret), headers=PRIVATE)
 
@@ -80,9 +81,11 @@ def member_routes(service: Service) -> Blueprint:
         caller = service.caller(request.environ)
         if not caller.key:
             raise ApiError(401, "invalid_api_key", "Send the key that you want to replace.")
-        service.authenticator.limit_attempts("rotations", caller.user, ROTATIONS_PER_HOUR, 3600)
-        leaked = service.small_body(request.environ, caller.user, 4096).get("leaked") is True
-        result = service.own_keys(caller).rotate(caller.key, secret, leaked)
+        service.authenticator.limit_attempts(
+            "rotations", caller.who.payer, ROTATIONS_PER_HOUR, 3600
+        )
+        wishes = service.small_body(request.environ, caller.who, 4096)
+        result = service.own_keys(caller).rotate(caller.key, secret, wishes)
         service.admin().record("keys/rotate", pick(result, "id", "user", "ended"), caller.name)
         return json_response(result, headers=PRIVATE)
 
@@ -97,13 +100,15 @@ def member_routes(service: Service) -> Blueprint:
             raise NotFound
         caller = service.caller(request.environ)
         own = service.own_keys(caller)
-        arguments = service.small_body(request.environ, caller.user, MAX_BODY_BYTES)
+        arguments = service.small_body(request.environ, caller.who, MAX_BODY_BYTES)
         # The asking key's id goes into the secret. Otherwise a capped key could repeat an uncapped
         # key's request, and be given the key which that request made.
         secret = repeatable_secret(caller.key and caller.key.id, arguments)
         if made := made_before(service.accounts, secret, now=time.time()):
             return json_response(made, headers=PRIVATE)
-        service.authenticator.limit_attempts("key changes", caller.user, KEY_CHANGES_PER_HOUR, 3600)
+        service.authenticator.limit_attempts(
+            "key changes", caller.who.payer, KEY_CHANGES_PER_HOUR, 3600
+        )
         result = own.perform(name, arguments, secret)
         details = pick(arguments, "label", "limits") | pick(result, "id", "user", "ended")
         service.admin().record(name, details, caller.name)

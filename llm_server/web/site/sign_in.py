@@ -11,10 +11,11 @@ import time
 from flask import Blueprint, Response, request
 from itsdangerous import BadData, URLSafeTimedSerializer
 
-from llm_server.accounts.keys import is_usable
+from llm_server.accounts.identities import UnconfirmedError
 from llm_server.accounts.leaks import maker_id
 from llm_server.accounts.own_keys import check_may_link
 from llm_server.accounts.providers import Provider, ProviderError
+from llm_server.accounts.standing import is_usable
 from llm_server.protocol.errors import ApiError, shorten
 from llm_server.protocol.events import Json
 from llm_server.web.server.responses import PRIVATE, json_response
@@ -57,13 +58,16 @@ def sign_in_routes(service: Service) -> Blueprint:
         service.authenticator.limit_attempts("sign-ins", address, ATTEMPTS_PER_MINUTE, 60)
         return service.provider(name), f"{site_url(service)}/member/callback/{name}"
 
-    def begin(name: str, key_id: str | None, offline: bool = True) -> tuple[str, Json]:
+    def begin(
+        name: str, key_id: str | None, confirmed: bool, offline: bool = True
+    ) -> tuple[str, Json]:
         provider, callback = provider_named(name)
         try:
             begun = provider.begin(callback, offline)
         except ProviderError as error:
             raise _failed(provider, error) from None
-        return begun.pop("url"), begun | {"provider": name, "link": key_id, "offline": offline}
+        wishes = {"link": key_id, "offline": offline, "confirmed": confirmed}
+        return begun.pop("url"), begun | {"provider": name, **wishes}
 
     def to_provider(url: str, begun: Json) -> Response:
         return with_cookie(
@@ -77,7 +81,7 @@ def sign_in_routes(service: Service) -> Blueprint:
     @routes.get("/sign-in/<name>")
     def start(name: str) -> Response:
         try:
-            url, begun = begin(name, None)
+            url, begun = begin(name, None, "confirmed" in request.args)
         except ApiError as error:
             return to_page({"problem": error.message})
         return to_provider(url, begun)
@@ -88,7 +92,7 @@ def sign_in_routes(service: Service) -> Blueprint:
         if not (key := caller.key):
             raise ApiError(401, "invalid_api_key", "Send the key that you want to link.")
         check_may_link(key, caller.account, caller.config)
-        url, begun = begin(name, key.id)
+        url, begun = begin(name, key.id, "confirmed" in request.args)
         return with_cookie(json_response({"url": url}, headers=PRIVATE), _BEGUN, begun)
 
     @routes.get("/callback/<name>")
@@ -99,8 +103,11 @@ def sign_in_routes(service: Service) -> Blueprint:
             if request.args.get("error") == "invalid_scope" and begun.get("offline"):
                 # Authelia advertises `offline_access`, but refuses it to most clients. Try again
                 # without it.
-                return to_provider(*begin(name, begun["link"], offline=False))
+                return to_provider(*begin(name, begun["link"], begun["confirmed"], offline=False))
             return to_page({"key": finish(name, begun)})
+        except UnconfirmedError as question:
+            again = {"provider": name, "is_link": bool(begun["link"])}
+            return to_page({"question": question.message, "verb": question.verb, **again})
         except ApiError as error:
             return to_page({"problem": error.message})
 
@@ -125,7 +132,8 @@ def sign_in_routes(service: Service) -> Blueprint:
         except ProviderError as error:
             raise _failed(provider, error) from None
         link_to, linked_by = (key.user, maker_id(key)) if key else (None, None)
-        return service.identities().sign_in(provider, profile, token, link_to, linked_by)
+        wishes = link_to, linked_by, bool(begun.get("confirmed"))
+        return service.identities().sign_in(provider, profile, token, *wishes)
 
     @routes.post("/api/session")
     def collect() -> Response:

@@ -21,12 +21,4 @@ function people.account_changed(user_id, record)
   redis.call('ZREM', prefix .. 'people_seen', user_id)
 end
 
--- Frees the name that the user was renamed to.
-function people.forget_new_name(user_id)
-  local flat = redis.call('HGETALL', prefix .. 'new_names')
-  for i = 1, #flat, 2 do
-    if flat[i + 1] == user_id then redis.call('HDEL', prefix .. 'new_names', flat[i]) end
-  end
-end
-
 return people

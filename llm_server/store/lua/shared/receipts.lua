@@ -4,12 +4,15 @@ local call = require('call')
 local prefix = call.prefix
 local receipts = {}
 
-function receipts.add(user_id, receipt)
+-- Behind a front end, it also goes to the list of the `actor`, which others' requests cannot push it out of.
+function receipts.add(user_id, receipt, actor)
   if receipt == '' then return end -- the request goes on, under another ticket
-  local key = prefix .. 'receipts:' .. user_id
-  redis.call('LPUSH', key, receipt)
-  redis.call('LTRIM', key, '0', '49')
-  call.renew(key, '604800')
+  for _, id in ipairs({user_id, actor}) do
+    local key = prefix .. 'receipts:' .. id
+    redis.call('LPUSH', key, receipt)
+    redis.call('LTRIM', key, '0', '49')
+    call.renew(key, '604800')
+  end
 end
 
 local versions = {} -- by user; the requests of one call often have the same

@@ -7,7 +7,8 @@
 --   users, keys, invites      hash    id -> JSON
 --   people                    hash    the same, of those whom a front end has named and staff have not touched
 --   people_seen               zset    those, by when they were last named
---   new_names                 hash    the hash of a name -> the user who was renamed to it
+--   new_names                 hash    the hash of a name -> the account that has it (names.lua)
+--   ended_keys                set     the ids of all keys that were ever revoked or deleted
 --   allowed:NAME              string  what a moderator has used of an allowance
 --   versions                  hash    user -> a token that changes with each write to the account
 --   user_keys:USER            set     the user's key ids
@@ -15,7 +16,7 @@
 --   usage:DAY:USER            hash    "MEASURE KEY MODEL" -> count; DAY is days since 1970
 --   usage_details:DAY:USER    hash    the same, by tier, group and person too (store/ledger.py)
 --   usage_index               zset    "DAY:USER", by day
---   receipts:USER             list    JSON (protocol/receipt.py), newest first
+--   receipts:SCOPE            list    JSON (protocol/receipt.py), newest first; of a user or a person
 --   networks:DAY:KEY          set     the disguised networks that the key was used from
 --   attempt_ids:KIND:WHO      set     ids of attempts, such as failed sign-ins, in this window
 --   spending                  hash    "DAY SCOPE" -> tokens, for weeks and months (periods.lua)
@@ -57,7 +58,7 @@
 -- BATCHES (their files and journals are on disk; see batches/folder.py)
 --   batch_paid:BATCH          bitmap  the lines that have been charged
 --   batches:host              string  the folder and host that serve them, while that host runs
---   batches:deleted           set     users whose files are yet to be deleted
+--   handovers                 zset    "OWNER HEIR", by time: whose files go where (store/belongings.py)
 -- THE QUEUE (LANE is main or idle)
 --   queue_version             string  of the processes, the engines and the queue (version.lua)
 --   tickets                   hash    id -> ticket
@@ -75,7 +76,7 @@
 --
 -- TICKET: one request. TicketSpec in store/queue.py describes what its process gives:
 --     id user key version model pool prompt output sequences width limits key_limits weight lane
---     only attempt size exact_size prefix_hashes parts counts_as_one least_output scopes person
+--     only attempt size exact_size prefix_hashes parts counts_as_one least_output scopes person actor
 --     stoppable in_batch audio_seconds details
 --   and the scripts add:
 --   process         the process that owns it

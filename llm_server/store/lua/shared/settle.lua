@@ -78,7 +78,7 @@ return function(args, receipt)
   -- A request that the engine refused still counts against the request limit. Otherwise such prompts could be
   -- sent without end.
   meter.settle(ticket, args.charged, args.idle_tokens, counts or reached and args['end'] == 'refused', args.audio_seconds)
-  if user_exists then receipts.add(ticket.user, receipt) end
+  if user_exists then receipts.add(ticket.user, receipt, ticket.actor) end
   tickets.depart(ticket)
   if #records.touched_pools() > 1 or pool.waiting > 0 then require('dispatch').run() end
   return {left = args.unawaited and {} or meter.allowance(ticket)}

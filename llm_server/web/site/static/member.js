@@ -1,4 +1,4 @@
-import { showSecret } from "./lib/dialog.js";
+import { ask, showSecret } from "./lib/dialog.js";
 import { byId, copyButton, fill } from "./lib/dom.js";
 import { moment, withLocalTimes } from "./lib/format.js";
 import { onSubmit, poll, showProblem } from "./lib/notices.js";
@@ -70,8 +70,9 @@ byId("sign-out").addEventListener("click", async () => {
   await call("/member/api/sign-out", {}, { signal: AbortSignal.timeout(3000) }).catch(() => null); // the tab forgets it anyway
   signOut();
 });
+const link = async (provider, query = "") => location.assign((await call(`/member/api/link/${provider}${query}`, {})).url);
 for (const node of byId("link").querySelectorAll("button")) {
-  node.onclick = () => call(`/member/api/link/${node.value}`, {}).then(({ url }) => location.assign(url), showProblem);
+  node.onclick = () => link(node.value).catch(showProblem);
 }
 
 // What a sign-in at a provider has just come to, if anything.
@@ -81,6 +82,11 @@ if (arrival.key) {
   setKey(arrival.key);
 }
 if (arrival.problem) showProblem(new Error(withLocalTimes(arrival.problem)));
+if (arrival.question) {
+  const { question, verb, provider, is_link: isLink } = arrival;
+  const act = () => (isLink ? link(provider, "?confirmed") : location.assign(`/member/sign-in/${provider}?confirmed`));
+  ask({ title: "One question first", text: question, verb, danger: true, act });
+}
 
 const redeem = byId("redeem");
 const signIn = startSession(readAccount, open);

@@ -81,8 +81,9 @@ export const rename = ({ user }) => perform("users/rename", { user }, {
   fields: [fields.text("name", "New name", { value: user, required: true, maxLength: 128 })],
 });
 
-export const join = ({ user: person }) => perform("users/join", { person }, {
-  title: `Join ${person} to a member`, verb: "Join", text: "They then have one quota and one ban.", done: ({ data }) => (location.hash = memberHash(data.user)),
+export const join = ({ user: person, status }) => perform("users/join", { person }, {
+  title: `Join ${person} to a member`, verb: "Join", done: ({ data }) => (location.hash = memberHash(data.user)),
+  text: `They then have one quota and one ban, and this person's files and usage become the member's.${isBanned({ status }) ? " This person is banned, so the member will be too." : ""}`,
   fields: [fields.text("user", "The member who is the same person", { required: true, maxLength: 128 })],
 });
 
@@ -91,9 +92,9 @@ export const unlink = ({ user, identity }) => perform("users/unlink", { user }, 
   text: `Their keys will work whatever the provider says, and ${identity} can join as a new member.`,
 });
 
-export const remove = ({ user, status }) => perform("users/delete", { user }, {
+export const remove = ({ user, status, people }) => perform("users/delete", { user }, {
   title: `Delete ${user}`, verb: `Delete ${user}`, danger: true, done: () => (location.hash = "#members"),
-  text: `Their keys, usage and receipts go too. This cannot be undone.${isBanned({ status }) ? " It also ends their ban." : ""}`,
+  text: `Their keys, files, batches, kept responses, usage and receipts go too.${people ? ` So do the ${people} people behind them, with all of theirs.` : ""} Totals of groups stay. This cannot be undone.${isBanned({ status }) ? " It also ends their ban." : ""}`,
 });
 
 export const addMember = () => perform("keys/create", { only: "new_user" }, {
@@ -155,11 +156,12 @@ export function importMembers() {
     unreadable.hidden = text !== null;
     csv.input.value = text ?? "";
   };
-  const cell = (value) => `"${String(value ?? "").replace(/^[=+@-]/, "'$&").replaceAll('"', '""')}"`;
+  const cell = (value) => `"${String(value ?? "").replace(/(^|[;\t\r\n])(?=[\s"]*[=+@-])/g, "$1'").replaceAll('"', '""')}"`;
   const asCsv = (rows) => [["user", "tier", "expires", "key"], ...rows.map(Object.values)].map((row) => row.map(cell).join(",")).join("\n");
   perform("keys/import", {}, {
     title: "Import members", verb: "Import", text: "Each row gets a new key, unless it brings one in a sha256 or key column.",
-    fields: [{ node: el("div", file.node, encoding.node, unreadable), read: () => ({}) }, csv, fields.choice("tier", "Tier, for rows that name none", [["", "Unchanged, or the default"], ...tierOptions()])],
+    fields: [{ node: el("div", file.node, encoding.node, unreadable), read: () => ({}) }, csv, fields.choice("tier", "Tier, for rows that name none", [["", "Unchanged, or the default"], ...tierOptions()]),
+      fields.tick("merge", "Rows with the name of a member, or of one another, are that same person")],
     done: ({ data, notices }) => showSecret(`${data.length} imported`, asCsv(data), { file: "keys.csv", notices }),
   });
 }

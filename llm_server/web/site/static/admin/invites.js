@@ -10,7 +10,7 @@ import { Pager } from "./pager.js";
 const nameOf = (batch) => (batch.label ? `“${batch.label}”` : `of ${moment(batch.created)}`);
 
 function create() {
-  const tiers = tierOptions().filter(([tier]) => isAdmin() || tier === session.default_tier || !session.hidden_tiers.includes(tier));
+  const tiers = tierOptions().filter(([tier]) => isAdmin() || session.invite_tiers.includes(tier));
   const page = `${session.public_url ?? location.origin}/member`;
   perform("invites/create", {}, {
     title: "New invites", verb: "Make invites", once: true,

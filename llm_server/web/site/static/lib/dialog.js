@@ -36,7 +36,7 @@ export function ask({ title, text, fields = [], verb, danger = false, staysOpen 
 export function showSecret(title, secret, { file, notices = [] } = {}) {
   const source = el("pre", { id: "secret-text", tabIndex: 0 }, secret);
   const done = button("I have saved it", (event) => event.detail > 1 || dialog.remove(), "plain");
-  const save = file && button("Download", () => download(file, new Blob([secret])));
+  const save = file && button("Download", () => download(file, new Blob([/[^\0-\x7f]/.test(secret) ? "\ufeff" : "", secret]))); // without that mark, Excel misreads accents
   const dialog = open(title, [
     el("p", "Copy it now: it is shown only once."), source, notices.filter(Boolean).map((notice) => el("p.warn", notice)),
     el("div.tools", copyButton(source), save, done),

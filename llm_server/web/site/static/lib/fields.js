@@ -69,5 +69,7 @@ export function leaked(made) {
   const box = tick("leaked", "It has leaked: also end all that was made with it");
   const rows = made.map(({ user, what }) => el("li", `${capital(what)}, of ${user}`));
   const ending = rows.length ? [el("p.muted", "That would end:"), el("ul.muted", rows)] : el("p.muted", "Nothing was made with it.");
-  return { node: el("div", box.node, ending), read: box.read };
+  const hasSignIn = made.some(({ what }) => what.startsWith("the sign-in"));
+  const keep = tick("keep_sign_in", "The key's owner linked that sign-in themselves: keep it");
+  return { node: el("div", box.node, ending, hasSignIn && keep.node), read: () => ({ ...box.read(), ...(hasSignIn && keep.read()) }) };
 }

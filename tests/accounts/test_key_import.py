@@ -43,3 +43,46 @@ def test_a_key_without_a_user_and_a_total(office):
     made = office.do("keys/import", csv=text)
     assert [row["user"] for row in made] == ["ann", f"key-{'b' * 12}", f"key-{'c' * 12}"]
     assert "line 5: this row is taken for a sum, and skipped." in made.notices
+
+
+@pytest.mark.parametrize("nothing", ["N/A", "-", "\\N", "NULL"])
+def test_rows_with_a_placeholder_for_an_address_stay_apart(office, nothing):
+    made = office.do("keys/import", csv=f"user_id,user_email\nu1,{nothing}\nu2,{nothing}")
+    assert [row["user"] for row in made] == ["u1", "u2"]
+
+
+@pytest.mark.parametrize(
+    "rows", [["Maria,"], ["José,", "Jose\u0301,"], ["Lee,u1", "Lee,u2"], ["lee,", "Lee,"]]
+)
+def test_two_people_are_merged_only_on_request(office, rows):
+    office.do("keys/create", user="maria")
+    text = "user,user_id,sha256" + "".join(f"\n{row},{str(at) * 64}" for at, row in enumerate(rows))
+    with pytest.raises(ApiError, match="--merge"):
+        office.do("keys/import", csv=text)
+    assert len(office.do("keys/list")) == 1
+    assert len(office.do("keys/import", csv=text, merge=True)) == len(rows)
+
+
+@pytest.mark.parametrize(
+    ("deleted_at", "works"), [("false", True), ("\\N", True), ("0", True), ("2026-01-01", False)]
+)
+def test_what_deleted_at_means(office, deleted_at, works):
+    office.do("keys/import", csv=f"user,key,deleted_at\nann,sk-0123456789abcdef,{deleted_at}")
+    assert bool(office.caller("sk-0123456789abcdef")) == works
+
+
+def test_dates_and_footers_as_spreadsheets_save_them(office):
+    office.now = 1_800_000_000
+    (made,) = office.do("keys/import", csv="user,expires\nann,47514\n\nExported on 2026-12-01,")
+    assert made["expires"].startswith("2030-01-31")
+    with pytest.raises(ApiError, match=r"line 2: .*minutes or months"):
+        office.do("keys/import", csv="user,expires\nbob,6m")
+
+
+def test_an_ended_key_is_not_imported_again_unless_exactly(office):
+    text = "user,key\nann,sk-0123456789abcdef"
+    office.do("keys/import", csv=text)
+    office.do("users/delete", user="ann")
+    with pytest.raises(ApiError, match="--exactly"):
+        office.do("keys/import", csv=text)
+    assert office.do("keys/import", csv=text, exactly=True)

@@ -83,3 +83,13 @@ def test_signals_wait_during_a_handover_until_the_new_code_can_take_them(tmp_pat
     )
     said = subprocess.check_output([sys.executable, program], text=True, cwd=ROOT)
     assert list(map(int, said.split())) == [signal.SIGHUP, signal.SIGINT, signal.SIGTERM]
+
+
+def test_revoking_a_key_names_those_that_it_made_and_how_to_end_them(office):
+    first = office.do("keys/create", user="ann")
+    second = own_keys(office, first).perform("keys/create", {"label": "editor"}, None)["key"]
+    notice = office.do("keys/revoke", key=first["id"])["notice"]
+    assert "editor" in notice and f"keys revoke {first['id']} --leaked" in notice
+    assert office.caller(second)
+    office.do("keys/revoke", key=first["id"], leaked=True)
+    assert not office.caller(second)

@@ -1,0 +1,25 @@
+"""Deletes an account, and all that it owns."""
+
+from llm_server.accounts.users import Users, declared_keys, scope_of_person
+from llm_server.config.settings import Config
+from llm_server.protocol.errors import invalid
+from llm_server.protocol.events import Json
+from llm_server.store.accounts import Accounts
+from llm_server.store.belongings import Belongings
+
+
+def delete_account(accounts: Accounts, belongings: Belongings, config: Config, user: str) -> Json:
+    """The people behind it go with it, if it is a front end, and so do those joined to it."""
+    found = Users(accounts, config).existing(user)
+    if declared_keys(config, found.name):
+        raise invalid("user", "the config file declares a key of this user; remove it there first")
+    # The account itself goes first, so that its key can name no new person meanwhile.
+    belongings.delete(found, scope_of_person(found))
+    people = [one for one in accounts.users() if found.id in (one.front_end, one.joined_to)]
+    for person in people:
+        belongings.delete(person, scope_of_person(person))
+    for front_end in filter(None, (found.front_end, *found.front_ends)):
+        belongings.rebook_person(front_end, found.id)
+    accounts.announce(found.id)
+    result: Json = {"user": found.name, "status": "deleted"}
+    return result | {"people": len(people)} if people else result
