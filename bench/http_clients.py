@@ -28,7 +28,7 @@ def _clients(url: str) -> dict[str, Callable[[], object]]:
     green = geventhttpclient.HTTPClient.from_url(url, concurrency=CONNECTIONS)
 
     def ours() -> None:
-        call = own.prepare(PATH.encode(), PLAIN)
+        call = own.prepare(PATH, PLAIN)
         call.send()
         while not call.complete:
             call.read()

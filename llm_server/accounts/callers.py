@@ -226,6 +226,7 @@ def ticket_for(request_id: str, caller: Caller, plan: Plan, in_batch: bool = Fal
         weight=caller.tier.weight,
         lane="idle" if plan.idle_lane else "main",
         only=plan.model.only,
+        avoided=plan.model.avoided or None,
         exact_size=plan.exact_sizes or None,
         prefix_hashes=plan.prefix_hashes,
         counts_as_one=(job.operation.uses_model and not job.operation.generates) or None,

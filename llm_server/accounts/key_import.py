@@ -1,5 +1,6 @@
 """Makes or takes over a key for each row of a CSV file."""
 
+import base64
 import re
 from dataclasses import replace
 from datetime import date, timedelta
@@ -21,6 +22,7 @@ from llm_server.accounts.values import (
 )
 from llm_server.config.reader import parse_number
 from llm_server.config.settings import NUMERIC_LIMITS, Config
+from llm_server.config.text import NotTextError, decode
 from llm_server.protocol.errors import ApiError, invalid, shorten
 from llm_server.protocol.events import Json
 from llm_server.store.accounts import Accounts, Key, hash_secret, name_key
@@ -61,9 +63,18 @@ class KeyImport:
         self._first_rows: dict[str, tuple[int, Json]] = {}  # by the key of their name
 
     def run(
-        self, csv: str, tier: str | None = None, merge: bool = False, exactly: bool = False
+        self,
+        csv: str | None = None,
+        file: str | None = None,
+        encoding: str | None = None,
+        tier: str | None = None,
+        merge: bool = False,
+        exactly: bool = False,
     ) -> Rows:
-        rows, self._notices = read_user_file(csv)
+        """The list comes as text in `csv`, or as the base64 of a file's bytes in `file`."""
+        if (csv is None) == (file is None):
+            raise invalid("csv", "give either the list's text, or a file")
+        rows, self._notices = read_user_file(_text_of(file, encoding) if file else csv or "")
         checked, made, notices = [], [], self._notices
         for line, row in rows:
             try:
@@ -122,6 +133,19 @@ class KeyImport:
         if (first["user"], first.get("user_id")) != (row["user"], row.get("user_id")):
             cause = f"line {first_line} has this name too, with another spelling or user_id"
             raise invalid("user", f"{cause}. {advice}")
+
+
+def _text_of(file: str, encoding: str | None) -> str:
+    try:
+        return decode(base64.b64decode(file), encoding)
+    except NotTextError as error:
+        advice = "Save the file as CSV UTF-8, or name its encoding, such as windows-1252"
+        cause = f"line {error.line}: this is not text in {encoding or 'UTF-8'}. {advice}"
+        raise invalid("encoding", cause) from None
+    except (LookupError, UnicodeError):
+        raise invalid("encoding", "the file cannot be read in this encoding") from None
+    except ValueError:
+        raise invalid("file", "this must be base64") from None
 
 
 def _name_for_key(row: Json) -> str:

@@ -36,6 +36,7 @@ from llm_server.store.accounts import (
     has_passed,
     name_key,
 )
+from llm_server.store.core import in_turns
 
 
 def change_account(
@@ -157,7 +158,7 @@ class Users:
         counts = Counter(key.user for key in keys if not (key.revoked or key.session))
         rows = (
             describe_user(user, self._config, now=self._clock()) | {"keys": counts[user.id]}
-            for user in page
+            for user in in_turns(page)
         )
         return Rows(rows, len(found))
 

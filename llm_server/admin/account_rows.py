@@ -267,7 +267,9 @@ ACCOUNT_ROWS = (
         affects=affects.everybody,
         function=lambda parts: KeyImport(parts.keys, parts.accounts, parts.config, parts.clock).run,
         arguments=[
-            Argument("csv", text(4 * MIB), required=True, flags=[], secret=True),
+            Argument("csv", text(4 * MIB), "The list, as text.", flags=[], secret=True),
+            Argument("file", text(6 * MIB), "Or its file, in base64.", flags=[], secret=True),
+            Argument("encoding", text(40), "If the file is not Unicode: such as windows-1252."),
             TIER.saying("For rows that name none."),
             flag("merge", "Rows with the name of a member, or of one another, are that person."),
             flag("exactly", "Also take over keys that were revoked or deleted here."),

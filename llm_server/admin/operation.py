@@ -14,6 +14,7 @@ from llm_server.accounts.values import Clock
 from llm_server.admin.engines import Engines
 from llm_server.batches.folder import BatchFolder
 from llm_server.batches.handovers import Handovers
+from llm_server.batches.keeper import Keeper
 from llm_server.batches.library import AllBatches
 from llm_server.config.settings import Config
 from llm_server.policy.validation import Schema, pick
@@ -49,6 +50,7 @@ class Parts:
         self.usage = UsageReport(self.accounts, self.ledger, config, clock)
         self.queue = QueueReport(self.accounts, queue)
         self.batches = AllBatches(config.data_dir, self.accounts)
+        self.keeper = Keeper(store, config.data_dir)
         self.engines = Engines(queue, config)
 
 

@@ -155,6 +155,15 @@ _ROWS = (
         function=lambda parts: parts.batches.cancel,
         arguments=[Argument("batch", text(64, 1), required=True, metavar="ID")],
     ),
+    Operation(
+        "batches/move_here",
+        "Have this host serve files and batches from now on.",
+        role=ADMIN,
+        audit="moved the batches to another host",
+        affects=affects.nobody,
+        function=lambda parts: parts.keeper.move_here,
+        command="batches/move-here",
+    ),
     # Reports
     Operation(
         "usage",

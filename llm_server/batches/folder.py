@@ -3,8 +3,11 @@
     data_dir/batches/
         OWNER/file-ID          a file's content; and file-ID.json, its record
         OWNER/batch_ID.json    a batch's record
-        OWNER/batch_ID.KIND    while it runs: its input, output, errors and journal; and `cancel`
+        OWNER/batch_ID.KIND    while it runs: its input, output, errors and journal; and the empty
+                               marks `cancel`, and `unsaved` while its record cannot be written
         queue/batch_ID.OWNER   an empty file for each batch that the runner is not done with
+        id                     this folder's own random name (keeper.py)
+        sizes/, uploads/       see room.py
         handovers              the moment of the last one that was done here (handovers.py)
 
 A record is replaced whole, so it can be read at any time without a lock.
@@ -29,7 +32,7 @@ from llm_server.protocol.errors import ApiError, shorten
 
 _ID = re.compile(r"(file-|batch_)[0-9a-f]{24}[oe]?")
 _OWNER = re.compile(r"[0-9a-f]{16}")
-_LEFTOVER_SECONDS = 3600  # an upload that has not grown for so long was cut off by a crash
+_LEFTOVER_SECONDS = 60  # a file that has had no record for so long was left by a crash
 
 T = TypeVar("T")
 Record = TypeVar("Record", File, Batch)
@@ -110,9 +113,28 @@ class BatchFolder:
             draft.unlink(missing_ok=True)
         sync_folder(self.root / owner)
 
+    def save_progress(self, batch: Batch) -> None:
+        """A full disk usually still takes an empty file, which then tells why the batch stands."""
+        try:
+            self.write(batch.owner, batch)
+        except OSError:
+            open_private(self.part(batch, "unsaved"), "ab").close()
+            raise
+        self.part(batch, "unsaved").unlink(missing_ok=True)
+
+    def own_id(self) -> str:
+        """It goes with the files, if they are copied to another host."""
+        if not (path := self.root / "id").exists():
+            with open_private(draft := self.make().with_name(secrets.token_hex(9)), "wb") as file:
+                file.write(secrets.token_hex(8).encode())
+            with suppress(FileExistsError):  # another process was quicker
+                os.link(draft, path)
+            draft.unlink()
+        return path.read_text()
+
     def ids(self, owner: str, start: str) -> list[str]:
         """Returns the ids of the owner's records that begin with `start`, oldest first."""
-        names = (name for name in self._names(self.root / owner) if name.startswith(start))
+        names = (name for name in self.names(owner) if name.startswith(start))
         return sorted(name.removesuffix(".json") for name in names if name.endswith(".json"))
 
     def records(self, kind: type[Record], owner: str, identifiers: list[str]) -> Iterator[Record]:
@@ -121,7 +143,7 @@ class BatchFolder:
                 yield self.read(kind, owner, identifier)
 
     def owners(self) -> list[str]:
-        return list(filter(_OWNER.fullmatch, self._names(self.root)))
+        return list(filter(_OWNER.fullmatch, self.names()))
 
     def enqueue(self, batch: Batch) -> None:
         """Saves a new batch and adds it to the queue folder.
@@ -135,11 +157,11 @@ class BatchFolder:
 
     def queued(self) -> list[tuple[str, str]]:
         """Each batch's id and owner, oldest first."""
-        return [(name[:30], name[31:]) for name in sorted(self._names(self._queue))]
+        return [(name[:30], name[31:]) for name in sorted(self.names("queue"))]
 
     def dequeue(self, identifier: str, owner: str) -> None:
         (self._queue / f"{identifier}.{owner}").unlink(missing_ok=True)
-        for kind in ("input", "output", "errors", "journal", "cancel"):
+        for kind in ("input", "output", "errors", "journal", "cancel", "unsaved"):
             (self.root / owner / f"{identifier}.{kind}").unlink(missing_ok=True)
 
     def ask_to_cancel(self, batch: Batch) -> Batch:
@@ -162,6 +184,7 @@ class BatchFolder:
     def delete_owner(self, owner: str) -> None:
         if _OWNER.fullmatch(owner):
             shutil.rmtree(self.root / owner, ignore_errors=True)
+            (self.root / "sizes" / owner).unlink(missing_ok=True)
 
     def hand_over(self, owner: str, heir: str) -> None:
         """Makes one owner's files and batches another's. After a crash, it can be repeated."""
@@ -169,7 +192,7 @@ class BatchFolder:
             batch.owner = heir
             batch.user = heir if batch.user == owner and not batch.key else batch.user
             self.write(owner, batch)
-        for name in self._names(self.root / owner):
+        for name in self.names(owner):
             (self.root / owner / name).rename(self.make(heir) / name)
         for identifier, _ in (pair for pair in self.queued() if pair[1] == owner):
             (self._queue / f"{identifier}.{owner}").rename(self._queue / f"{identifier}.{heir}")
@@ -184,57 +207,49 @@ class BatchFolder:
             return None
         return lock
 
-    def sizes(self) -> dict[str, int]:
-        """Returns the disk space that each owner uses, in bytes.
-
-        Hard links to one file count once, and every file counts as at least one 4 KiB block.
-        """
-        sizes = {}
-        for owner in self.owners():
-            files = {}
-            for name in self._names(self.root / owner):
+    def delete_old(self, owner: str, keep_seconds: float, now: float) -> float:
+        """Deletes what has expired, and what crashes have left. Returns when more will be due."""
+        queued, due = {identifier for identifier, _ in self.queued()}, math.inf
+        for file in self.records(File, owner, self.ids(owner, "file-")):
+            if now >= (end := min(file.expires_at, file.created_at + keep_seconds)):
+                self.delete_file(owner, file.id)
+            else:
+                due = min(due, end)
+        names = set(self.names(owner))
+        for name in names:
+            identifier = name.partition(".")[0]
+            has_record = f"{identifier}.json" in names
+            if identifier not in queued and (name.startswith("batch_") or not has_record):
                 with suppress(FileNotFoundError):
-                    status = os.stat(f"{self.root}/{owner}/{name}")
-                    files[status.st_ino] = max(status.st_size, 4096)
-            sizes[owner] = sum(files.values())
-        return sizes
+                    changed = (path := self.root / owner / name).stat().st_ctime
+                    if now >= (
+                        end := changed + (keep_seconds if has_record else _LEFTOVER_SECONDS)
+                    ):
+                        path.unlink()
+                    else:
+                        due = min(due, end)
+        return due
 
-    def delete_old(self, keep_seconds: float, now: float) -> None:
-        queued = {identifier for identifier, _ in self.queued()}
-        for owner in self.owners():
-            for file in self.records(File, owner, self.ids(owner, "file-")):
-                if now >= min(file.expires_at, file.created_at + keep_seconds):
-                    self.delete_file(owner, file.id)
-            for name in self._names(folder := self.root / owner):
-                identifier = name.partition(".")[0]
-                has_record = (folder / f"{identifier}.json").exists()
-                with suppress(FileNotFoundError):
-                    age = now - (folder / name).stat().st_ctime
-                    is_old = name.startswith("batch_") and age >= keep_seconds
-                    is_leftover = not has_record and age > _LEFTOVER_SECONDS
-                    if (is_old or is_leftover) and identifier not in queued:
-                        (folder / name).unlink()
-
-    def delete_stranded(self, now: float) -> None:
-        """While batches are switched off, each file and batch still goes at its own time."""
-        for owner in self.owners():
-            for batch in self.records(Batch, owner, self.ids(owner, "batch_")):
-                if now >= batch.expires_at + batch.keep_seconds:
-                    self.dequeue(batch.id, owner)
-                    (self.root / owner / f"{batch.id}.json").unlink()
-        self.delete_old(math.inf, now)
+    def delete_stranded(self, owner: str, now: float) -> float:
+        """Likewise while batches are switched off: each file and batch goes at its own time."""
+        due = math.inf
+        for batch in self.records(Batch, owner, self.ids(owner, "batch_")):
+            if now >= (end := batch.expires_at + batch.keep_seconds):
+                self.dequeue(batch.id, owner)
+                (self.root / owner / f"{batch.id}.json").unlink()
+            else:
+                due = min(due, end)
+        return min(due, self.delete_old(owner, math.inf, now))
 
     def _as_asked(self, batch: Batch) -> Batch:
-        """Sets the batch's status to `cancelling` if its `cancel` marker file exists.
-
-        This lets clients see the cancellation before the runner has noticed it.
-        """
+        """Adds what its marks say, so that clients see it before its record has it."""
         if batch.status not in FINAL and (moment := self.cancelled_at(batch)):
             batch.enter("cancelling", moment)
+        if batch.status not in FINAL and self.part(batch, "unsaved").exists():
+            batch.paused, batch.expected_end = "The server cannot write to its disk.", None
         return batch
 
-    @staticmethod
-    def _names(folder: Path) -> list[str]:
+    def names(self, folder: str = "") -> list[str]:
         with suppress(FileNotFoundError):
-            return os.listdir(folder)
+            return os.listdir(self.root / folder)
         return []

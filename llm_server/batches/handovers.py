@@ -12,6 +12,7 @@ from contextlib import suppress
 import gevent
 
 from llm_server.batches.folder import BatchFolder, off_loop, open_private
+from llm_server.batches.room import Room
 from llm_server.store.belongings import Belongings, Handover
 
 PATIENCE_SECONDS = 5
@@ -32,6 +33,7 @@ class Handovers:
                 return
             if one.heir:
                 off_loop(self._folder.hand_over, one.owner, one.heir)
+                off_loop(Room(self._folder).measure, one.heir)
             off_loop(self._folder.delete_owner, one.owner)
             with open_private(draft := self._mark.with_suffix(".new"), "wb") as file:
                 file.write(b"%d" % one.moment)

@@ -1,21 +1,32 @@
 """What members and the operator do with files and batches."""
 
-import os
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import closing
 from functools import cache, partial
 from itertools import islice
-from typing import BinaryIO
 
 from llm_server.accounts.arguments import Argument, number, one_of, schema_of, text
 from llm_server.accounts.callers import Caller
 from llm_server.accounts.users import change_existing
 from llm_server.accounts.values import Clock, missing, time_text
-from llm_server.batches.folder import BatchFolder, Record, off_loop, open_private
-from llm_server.batches.records import ENDPOINTS, FINAL, MAX_FILE_BYTES, Batch, File, new_name
-from llm_server.batches.runner import lack_of_room
+from llm_server.batches.answers import errors_of_unrun
+from llm_server.batches.binding import bind
+from llm_server.batches.folder import BatchFolder, Record, off_loop
+from llm_server.batches.input_file import same_route
+from llm_server.batches.records import (
+    ENDPOINTS,
+    FINAL,
+    LONGEST_WINDOW_SECONDS,
+    Batch,
+    File,
+    new_name,
+)
+from llm_server.batches.room import Room, Upload
+from llm_server.batches.rows import BY_ENDPOINT
 from llm_server.config.settings import BatchSettings
+from llm_server.policy.catalog import Catalog
+from llm_server.policy.changes import Changes
 from llm_server.policy.validation import Schema
 from llm_server.protocol.errors import ApiError, invalid, shorten
 from llm_server.protocol.events import Json
@@ -23,9 +34,7 @@ from llm_server.store.accounts import Accounts
 
 MOST_FILES = 10_000  # of one owner
 MOST_UNFINISHED = 1000  # batches of one owner
-# An upload checks the storage limits again each time that it has grown by this many bytes, because
-# parallel uploads may have used up the room.
-_MEASURE_BYTES = 16 * 1024 * 1024
+_PIECE_BYTES = 256 * 1024
 _KEEP = schema_of(
     [Argument("anchor", one_of("created_at")), Argument("seconds", number(1, 10**9), required=True)]
 )
@@ -33,7 +42,7 @@ NEW_BATCH = schema_of(
     [
         Argument("input_file_id", text(128), required=True),
         Argument("endpoint", one_of(*ENDPOINTS), required=True),
-        Argument("completion_window", one_of("24h")),
+        Argument("completion_window", {"type": "string", "pattern": "^[1-9][0-9]{0,3}[hd]$"}),
         Argument(
             "metadata",
             {
@@ -56,29 +65,6 @@ def _new_batch() -> Schema:
     return Schema(NEW_BATCH)
 
 
-class Upload:
-    """A file that is arriving. It goes straight to the disk, for as long as it keeps its bounds."""
-
-    def __init__(self, file: BinaryIO, check_room: Callable[[int], None]) -> None:
-        self._file = file
-        self._check_room = check_room
-        self.size = self._measured = 0
-
-    def write(self, piece: bytes) -> int:
-        self.size += len(piece)
-        if self.size > MAX_FILE_BYTES:
-            raise ApiError(413, "request_too_large", f"A file may have {MAX_FILE_BYTES:,} bytes.")
-        off_loop(self._file.write, piece)
-        if self.size - self._measured > _MEASURE_BYTES:
-            self._measured = self.size
-            self._check_room(0)
-        return len(piece)
-
-    def seek(self, position: int) -> None:
-        """Werkzeug calls this when the file has ended."""
-        self._file.flush()
-
-
 class Library:
     """One owner's files and batches. Behind a front end, the owner is the person."""
 
@@ -91,6 +77,7 @@ class Library:
         clock: Clock = time.time,
     ) -> None:
         self._folder = folder
+        self._room = Room(folder)
         self._settings = settings
         self._caller = caller
         self._accounts = accounts
@@ -113,46 +100,49 @@ class Library:
         A front end may name the owner only in those fields; `library_for` gives that one's library.
         """
         first_owner = self._caller.who.owner or self._caller.who.payer
-        check_room = partial(self._check_room, owner=first_owner)
-        check_room(declared)
-        path = self._folder.make(first_owner) / f"file-{new_name(self._clock())}"
-        try:
-            with open_private(path, "wb") as content:
-                fields, name = read_form(upload := Upload(content, check_room))
-                if name is None:
-                    raise invalid("file", "the form has no file")
-                if fields.get("purpose") != "batch":
-                    raise invalid("purpose", "only files for the purpose `batch` are kept here")
-                off_loop(os.fsync, content.fileno())
-            library = library_for(fields)
-            path = path.rename(self._folder.make(library._owner) / path.name)
-            return library._list_upload(path.name, name, upload.size, fields)
-        except BaseException:
-            path.unlink(missing_ok=True)
-            raise
+        upload = off_loop(Upload, self._room, first_owner, declared, self._settings)
+        with closing(upload):
+            fields, name = read_form(upload)
+            if name is None:
+                raise invalid("file", "the form has no file")
+            if fields.get("purpose") != "batch":
+                raise invalid("purpose", "only files for the purpose `batch` are kept here")
+            return library_for(fields)._keep(upload, name, fields)
 
-    def _list_upload(self, identifier: str, name: str, size: int, fields: Json) -> Json:
+    def _keep(self, upload: Upload, name: str, fields: Json) -> Json:
         if len(off_loop(self._folder.ids, self._owner, "file-")) >= MOST_FILES:
             raise ApiError(400, "storage_full", f"You have {MOST_FILES:,} files. Delete some.")
-        self._check_room(0)
         # A person who has files is not forgotten, so that deleting their front end finds them.
         if self._accounts.is_passing(self._owner):
             change_existing(self._accounts, self._owner, lambda person: person)
         now, keep = int(self._clock()), self._keep_seconds(fields.get("expires_after[seconds]"))
-        file = File(identifier, shorten(name, 250), "batch", size, now, now + keep)
-        off_loop(self._folder.write, self._owner, file)
+        identifier = f"file-{new_name(self._clock())}"
+        file = File(identifier, shorten(name, 250), "batch", upload.size, now, now + keep)
+        off_loop(upload.keep_as, self._owner, self._folder.make(self._owner) / identifier)
+        try:
+            off_loop(self._folder.write, self._owner, file)
+        except OSError:
+            self._folder.delete_file(self._owner, identifier)
+            raise
+        off_loop(self._room.measure, self._owner)
         return file.for_openai()
 
     def file(self, identifier: str) -> File:
         return self._folder.read(File, self._owner, identifier)
 
-    def open_content(self, identifier: str) -> BinaryIO:
-        with suppress(FileNotFoundError):
-            return self._folder.content(self._owner, self.file(identifier).id).open("rb")
-        raise missing("such file")
+    def content(self, file: File) -> Iterator[bytes]:
+        """In pieces, each of which it reads off the event loop."""
+        path = self._folder.content(self._owner, file.id)
+        if file.unrun:
+            lines = errors_of_unrun(file.unrun, path)
+            yield from iter(partial(off_loop, lambda: b"".join(islice(lines, 500))), b"")
+            return
+        with path.open("rb") as opened:
+            yield from iter(partial(off_loop, opened.read, _PIECE_BYTES), b"")
 
     def delete(self, identifier: str) -> Json:
         off_loop(self._folder.delete_file, self._owner, self.file(identifier).id)
+        off_loop(self._room.measure, self._owner)
         return {"id": identifier, "object": "file", "deleted": True}
 
     def page(
@@ -181,8 +171,15 @@ class Library:
         }
         return {"object": "list", "data": data, **ends, "has_more": len(found) > limit}
 
-    def create_batch(self, fields: Json, network: str | None = None) -> Json:
-        _new_batch().check(fields)
+    def create_batch(
+        self, fields: Json, catalog: Catalog, changes: Changes, network: str | None = None
+    ) -> Json:
+        given = fields.get("endpoint")
+        endpoint = next((one for one in ENDPOINTS if same_route(one, str(given))), given)
+        fields = fields | {"endpoint": endpoint}
+        # Scripts for LiteLLM name the model here. It then stands for rows that name none.
+        model = str(fields.pop("model", None) or "")
+        fields = _new_batch().accept(fields, {}, changes)
         if self.file(fields["input_file_id"]).purpose != "batch":
             raise invalid("input_file_id", "this file is a batch's result")
         if (
@@ -191,8 +188,9 @@ class Library:
         ):
             message = f"You have {MOST_UNFINISHED:,} unfinished batches. Wait for some to end."
             raise ApiError(429, "queue_full", message, retry_after=30)
-        self._check_room(0)
+        off_loop(self._room.check, self._owner, self._settings)
         caller, now = self._caller, self._clock()
+        operation = BY_ENDPOINT[fields["endpoint"]].operation
         is_session = bool(caller.key and caller.key.session)
         identity = caller.account.identity if is_session and caller.account else None
         batch = Batch(
@@ -210,6 +208,9 @@ class Library:
             ),
             metadata=fields.get("metadata"),
             network=network,
+            window_seconds=_window_seconds(fields.get("completion_window", "24h"), changes),
+            strict=changes.strict,
+            models=bind(catalog, operation, caller.limits, model),
         )
         off_loop(self._folder.enqueue, batch)
         return batch.for_openai()
@@ -228,10 +229,12 @@ class Library:
             raise invalid("expires_after", "its seconds must be a whole number")
         return min(int(str(asked or most)), most)
 
-    def _check_room(self, more: int, owner: str | None = None) -> None:
-        sizes = off_loop(self._folder.sizes)
-        if cause := lack_of_room(sizes, owner or self._owner, self._settings, more):
-            raise ApiError(400, "storage_full", cause)
+
+def _window_seconds(window: str, changes: Changes) -> int:
+    seconds = int(window[:-1]) * (86400 if window.endswith("d") else 3600)
+    if seconds > LONGEST_WINDOW_SECONDS:
+        changes.note("completion_window", f"lowered to {LONGEST_WINDOW_SECONDS // 3600}h")
+    return min(seconds, LONGEST_WINDOW_SECONDS)
 
 
 class AllBatches:
@@ -279,7 +282,7 @@ class AllBatches:
             "unfinished": sum(one.status not in FINAL for one in found),
             "paused": sum(bool(one.paused) and one.status not in FINAL for one in found),
             "lines_left": sum(one.total - one.completed - one.failed for one in found),
-            "bytes": sum(self._folder.sizes().values()),
+            "bytes": Room(self._folder).taken().total() if self._folder.root.exists() else 0,
         }
 
     def _described(self, batches: list[Batch]) -> list[Json]:

@@ -10,7 +10,7 @@ from llm_server.protocol.events import Json
 ENDPOINTS = ("/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/embeddings")
 MAX_FILE_BYTES = 200 * 1024 * 1024
 MAX_LINES = 50_000
-WINDOW_SECONDS = 86400
+WINDOW_SECONDS, LONGEST_WINDOW_SECONDS = 86400, 7 * 86400
 FINAL = ("completed", "failed", "expired", "cancelled")
 _MOMENTS = ("in_progress", "finalizing", "cancelling", *FINAL)
 
@@ -21,6 +21,14 @@ def new_name(now: float) -> str:
     It starts with the time, so ids sort by age and a listing reads only the records on its page.
     """
     return f"{round(now * 1e6):014x}{secrets.token_hex(5)}"
+
+
+class Unrun(msgspec.Struct):
+    """What the error file of a batch that never ran is made from, when it is fetched."""
+
+    batch: str
+    endpoint: str
+    error: Json
 
 
 class File(msgspec.Struct):
@@ -34,10 +42,12 @@ class File(msgspec.Struct):
     bytes: int
     created_at: int
     expires_at: int
+    unrun: Unrun | None = None  # if set, what is on disk is that batch's input
 
     def for_openai(self) -> Json:
+        shown = {name: one for name, one in msgspec.structs.asdict(self).items() if name != "unrun"}
         # OpenAI's SDK waits for this status, though the spec calls it deprecated.
-        return msgspec.structs.asdict(self) | {"object": "file", "status": "processed"}
+        return shown | {"object": "file", "status": "processed"}
 
 
 class Batch(msgspec.Struct):
@@ -59,6 +69,9 @@ class Batch(msgspec.Struct):
     metadata: Json | None = None
     network: str | None = None  # where it was made, disguised; for `networks_per_day`
     identity: str | None = None  # the id of the sign-in that made it. It ends if that is unlinked
+    window_seconds: int = WINDOW_SECONDS
+    strict: bool = False  # it was made with X-Strict
+    models: dict[str, str] = {}  # what names meant when it was made; see binding.py
     status: str = "validating"
     moments: dict[str, int] = {}  # by status
     errors: list[Json] = []  # what is wrong with its file
@@ -73,7 +86,7 @@ class Batch(msgspec.Struct):
 
     @property
     def expires_at(self) -> int:
-        return self.created_at + WINDOW_SECONDS
+        return self.created_at + self.window_seconds
 
     def result_id(self, kind: str) -> str:
         """`kind` is output or errors."""
@@ -90,7 +103,7 @@ class Batch(msgspec.Struct):
             "endpoint": self.endpoint,
             "errors": {"object": "list", "data": self.errors} if self.errors else None,
             "input_file_id": self.input_file_id,
-            "completion_window": "24h",
+            "completion_window": f"{self.window_seconds // 3600}h",
             "status": self.status,
             "output_file_id": self.result_id("output") if is_final and self.completed else None,
             "error_file_id": self.result_id("errors") if is_final and self.failed else None,

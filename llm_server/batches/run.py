@@ -3,54 +3,49 @@
 import logging
 import os
 import time
-from collections import Counter, deque
-from collections.abc import Callable, Iterator
+from collections import deque
+from collections.abc import Callable
 from contextlib import suppress
 from itertools import islice
+from typing import NamedTuple
 
 import gevent
-from gevent.event import Event
 
 from llm_server.accounts.callers import Caller, Callers
+from llm_server.batches.answers import answer_of, errors_of_unrun
+from llm_server.batches.feeder import Feeder, Stage
 from llm_server.batches.folder import BatchFolder, off_loop
-from llm_server.batches.input_file import Line, check_file, parse_line, read_lines
-from llm_server.batches.journal import Journal
-from llm_server.batches.lines import (
-    AdmittedLine,
-    Answer,
-    StaleCallerError,
-    admit_line,
-    answer_of,
-    refusal_of,
-)
-from llm_server.batches.records import FINAL, MAX_FILE_BYTES, Batch, File
-from llm_server.policy.grammar_cost import QUICK_READING_MS
-from llm_server.protocol.errors import ApiError, engine_unavailable
-from llm_server.protocol.events import new_id
-from llm_server.reports.request_ids import tagged
+from llm_server.batches.input_file import check_file
+from llm_server.batches.journal import RESULTS, Journal
+from llm_server.batches.records import FINAL, Batch, File, Unrun
+from llm_server.protocol.errors import ApiError
+from llm_server.protocol.events import Json
 from llm_server.runtime.process import Process
 from llm_server.store.batches import BatchBooks
 from llm_server.store.connection import StoreUnavailableError
-from llm_server.worker.crashes import crashed
 
-# A batch keeps this many lines waiting in the queue, so that the engine never has to wait for one.
-WAITING_LINES = 8
-# A batch starts no more lines while its waiting and running lines, with their expected replies,
-# take this much memory.
-MOST_OPEN_BYTES = 24 * 1024 * 1024
-# A line goes to the error file once it has failed this often with the status 500 or 502.
-MOST_TRIES = 3
-PAUSE_SECONDS = 1.0
+WATCH_SECONDS = 0.5
 # After this long, Redis has written the commands that it received to its own disk.
 REDIS_SAVES_SECONDS = 3.0
 
 _log = logging.getLogger(__name__)
 
 
-class BatchRun:
-    """Runs one batch.
+class _Ending(NamedTuple):
+    """How a batch ends."""
 
-    `lacks_room` returns a message if the owner or the server is out of storage, and else None.
+    status: str
+    message: str = ""  # for the rows that were not answered
+
+    @property
+    def error(self) -> Json:
+        return {"code": f"batch_{self.status}", "message": self.message}
+
+
+class BatchRun:
+    """Takes one batch through its statuses.
+
+    `lack_of_room` returns a message if the owner or the server is out of storage, and else None.
     """
 
     def __init__(
@@ -58,296 +53,153 @@ class BatchRun:
         process: Process,
         folder: BatchFolder,
         batch: Batch,
-        lacks_room: Callable[[], str | None],
+        lack_of_room: Callable[[], str | None],
         schema_pauses: dict[str, float],
     ) -> None:
-        self._schema_pauses = schema_pauses  # by user: when a slow schema's pause ends
         self.batch = batch
-        self.wants_turn = batch.status not in FINAL  # it has lines that are yet to get a ticket
-        self.has_turn = False
         self._process = process
         self._folder = folder
-        self._lacks_room = lacks_room
-        self._journal = Journal(folder, batch)
-        self._callers = Callers(process.store)
-        self._caller: Caller | None = None
-        self._open: dict[int, AdmittedLine] = {}
-        self._again: deque[Line] = deque()
-        self._failures: Counter[int] = Counter()
-        self._changed = Event()
-        # Set if the batch must end early: its final status, and the error message for unanswered
-        # lines.
-        self._ending: tuple[str, str] | None = None
-        self._is_left = False
-        self._is_watched = True
-        self._rest_until = 0.0
-        self._progress: deque[tuple[float, int]] = deque(maxlen=120)
+        self._lack_of_room = lack_of_room
+        self._input_file = folder.part(batch, "input")
+        self._journal = journal = Journal(folder, batch)
+        self.feeder = Feeder(
+            process, batch, self._input_file, journal, self._caller, lack_of_room, schema_pauses
+        )
+        self._known_caller: Caller | None = None
+        self._ending: _Ending | None = None  # set if it must end early
+        self._is_left = self._is_fed = False
 
     def leave(self) -> None:
         """Stops working on the batch in this process, without ending the batch.
 
-        Unanswered lines are not charged. They are run again when the batch is resumed.
+        Unanswered rows are not charged. They are run again when the batch is resumed.
         """
         self._is_left = True
-        self._interrupt()
+        self.feeder.stop()
 
     def run(self) -> None:
         batch = self.batch
+        if batch.status not in FINAL and not batch.total:
+            self._check_file()
         off_loop(self._journal.load)
         if batch.status not in FINAL:
             self._charge_what_redis_lost()
-        while not batch.total and batch.status not in FINAL:
+            self._feed()
             if self._is_left:
                 return
-            self._begin()
-        if batch.status not in FINAL:
-            watcher = gevent.spawn(self._watch)
-            try:
-                self._feed()
-            finally:
-                self.wants_turn = False
-                self._interrupt()
-                while self._open:
-                    gevent.sleep(0.02)
-                self._is_watched = False
-                watcher.join()
-            if self._is_left:
-                return
-            self._finish()
-        self.wants_turn = False
-        while not self._is_left:
-            gevent.sleep(REDIS_SAVES_SECONDS)
-            if not self._charge_what_redis_lost():
-                off_loop(self._folder.dequeue, batch.id, batch.owner)
-                BatchBooks(self._process.store).forget(batch.id)
-                return
-
-    def _begin(self) -> None:
-        """Checks the file, once the owner has room for results. Until then no line gets an answer.
-
-        Otherwise a member could fill the disk with the error files of cancelled batches.
-        """
-        batch = self.batch
-        if not (cause := self._lacks_room()):
-            batch.paused = None
-            self._check_file()
-            return
-        self._look_for_an_end()
-        if self._ending:
-            batch.enter(self._ending[0], time.time())
-        if self._ending or batch.paused != cause:
-            batch.paused = cause
-            self._save()
-        gevent.sleep(0 if self._ending else PAUSE_SECONDS)
+            self._finish(self._ending or _Ending("completed"))
+        self.feeder.stage = Stage.DRAINING
+        self._leave_the_queue()
 
     def _check_file(self) -> None:
         batch, longest = self.batch, self._process.config.http.max_body_bytes
-        path = self._folder.part(batch, "input")
-        count, batch.errors = off_loop(check_file, path, batch.endpoint, longest)
+        count, batch.errors = off_loop(check_file, self._input_file, batch.endpoint, longest)
         batch.total = 0 if batch.errors else count
         batch.enter("failed" if batch.errors else "in_progress", time.time())
         self._save()
 
-    def _unanswered(self) -> Iterator[Line]:
-        texts = enumerate(read_lines(self._folder.part(self.batch, "input"), MAX_FILE_BYTES))
-        answered, endpoint = self._journal.answered, self.batch.endpoint
-        lines = (
-            parse_line(at, text, endpoint) for at, (_, text) in texts if text and at not in answered
-        )
-
-        def some() -> list[Line]:
-            taken: list[Line] = []
-            while (
-                len(taken) < 64
-                and sum(len(one.body) for one in taken) < 2**20
-                and (line := next(lines, None))
-            ):
-                taken.append(line)
-            return taken
-
-        while taken := off_loop(some):
-            yield from taken
-
     def _feed(self) -> None:
-        lines = self._unanswered()
         self._look_for_an_end()
-        while not (
-            self._ending or self._is_left or len(self._journal.answered) == self.batch.total
-        ):
-            self._changed.clear()
-            if not self._may_add():
-                self._changed.wait(0.1)
-            elif line := self._again.popleft() if self._again else next(lines, None):
-                self._start(line)
-            elif self._open:
-                self.wants_turn = False
-                self._changed.wait(1)
-            else:
-                return
-
-    def _may_add(self) -> bool:
-        rest_until = max(self._rest_until, self._schema_pauses.get(self.batch.user, 0))
-        if (self.wants_turn and not self.has_turn) or time.monotonic() < rest_until:
-            return False
-        if cause := self._lacks_room():
-            self.batch.paused = cause
-            return False
-        waiting = sum(one.request.waiting for one in self._open.values())
-        return (
-            waiting < WAITING_LINES
-            and sum(one.bytes for one in self._open.values()) < MOST_OPEN_BYTES
-        )
-
-    def _start(self, line: Line) -> None:
+        watcher = gevent.spawn(self._watch)
         try:
-            caller = self._caller = self._caller or self._find_caller()
-            secret = self._process.store.disguise("request ids").encode()
-            admitted = admit_line(
-                self._process,
-                caller,
-                self.batch,
-                line,
-                tagged(new_id(), caller.who.payer, secret, caller.created),
-            )
-        except StaleCallerError:
-            self._caller = None
-            self._again.appendleft(line)
-        except Exception as failure:
-            error = failure if isinstance(failure, ApiError) else crashed(failure, self.batch.id)
-            if error.status in (429, 503) or self._ending:
-                self._pause(line, error.message)
-            else:
-                self._write(line, refusal_of(self.batch, line, error))
-        else:
-            self._open[line.index], self.batch.paused = admitted, None
-            gevent.spawn(self._run_line, admitted)
-            if admitted.plan.grammar_ms > QUICK_READING_MS:
-                # A slow schema stalls the engine's other streams, so pause as a live sender would
-                # have to.
-                self._schema_pauses[caller.who.payer] = (
-                    time.monotonic() + admitted.plan.grammar_ms / 30
-                )
-
-    def _run_line(self, admitted: AdmittedLine) -> None:
-        line, request = admitted.line, admitted.request
-        bill = request.bill(engine_unavailable())  # nothing, unless its answer is on disk
-        try:
-            answer = admitted.run(self.batch, bool)
-            if self._write(line, answer):
-                bill = answer[0].bill or bill
-        except Exception as failure:
-            error = (
-                failure if isinstance(failure, ApiError) else crashed(failure, admitted.ticket.id)
-            )
-            self._failures[line.index] += error.status in (500, 502)
-            if error.status < 500 or self._failures[line.index] >= MOST_TRIES:
-                self._write(line, refusal_of(self.batch, line, error))
-            elif error.code == "queue_timeout":
-                self._again.append(line)
-            else:
-                self._pause(line, error.message)
+            self.feeder.feed()
         finally:
-            request.settle_quietly(bill)
-            del self._open[line.index]
-            self._changed.set()
+            self._is_fed = True
+            watcher.join()
 
-    def _write(self, line: Line, answer: Answer) -> bool:
-        try:
-            self._journal.add(answer)
-        except OSError as error:
-            self._pause(line, f"The server cannot write its results: {error.strerror}.", 5)
-            return False
-        self._process.counters.add(f"batch_lines\t{answer[0].kind}")
-        return True
-
-    def _pause(self, line: Line, cause: str, seconds: float = PAUSE_SECONDS) -> None:
-        self._again.append(line)
-        self._rest_until = time.monotonic() + seconds
-        # Report the batch as paused only if no other line is open. Otherwise the usual cause is the
-        # quota that those lines have reserved, which they soon give back.
-        self.batch.paused = cause if self._open.keys() <= {line.index} else self.batch.paused
-
-    def _find_caller(self) -> Caller:
-        batch = self.batch
-        try:
-            return self._callers.of_batch(batch, self._process.config)
-        except ApiError as error:
-            if error.status < 500:
-                batch.errors = [{"code": error.code, "message": error.message}]
-                self._end("cancelled", f"The batch was stopped. {error.message}")
-            raise
+    def _caller(self, anew: bool) -> Caller:
+        """Ends the batch, and raises, if whoever made it has lost their access."""
+        if anew or not self._known_caller:
+            try:
+                callers = Callers(self._process.store)
+                self._known_caller = callers.of_batch(self.batch, self._process.config)
+            except ApiError as error:
+                if error.status < 500:
+                    self.batch.errors = [{"code": error.code, "message": error.message}]
+                    self._end(_Ending("cancelled", f"The batch was stopped. {error.message}"))
+                raise
+        return self._known_caller
 
     def _watch(self) -> None:
         """Notices what ends the batch, and saves its progress."""
-        batch, saved = self.batch, None
-        while self._is_watched:
+        batch, progress, saved = self.batch, deque[tuple[float, int]](maxlen=120), None
+        while not self._is_fed:
             self._look_for_an_end()
             now, done = time.time(), batch.completed + batch.failed
-            self._progress.append((now, done))
-            since, before = self._progress[0]
-            rate = (done - before) / (now - since) if done > before else 0
-            batch.expected_end = (
-                round(now + (batch.total - done) / rate) if rate and not batch.paused else None
-            )
-            if saved != (saved := (done, batch.paused, bool(batch.expected_end))):
+            progress.append((now, done))
+            since, before = progress[0]
+            batch.expected_end = None
+            if done > before and not batch.paused:
+                seconds_for_a_row = (now - since) / (done - before)
+                batch.expected_end = round(now + (batch.total - done) * seconds_for_a_row)
+            shown = done, batch.paused, bool(batch.expected_end), len(batch.models)
+            if shown != saved:
                 with suppress(OSError):
                     self._save()
-            gevent.sleep(0.5)
+                    saved = shown
+            gevent.sleep(WATCH_SECONDS)
 
     def _look_for_an_end(self) -> None:
         if moment := self._folder.cancelled_at(self.batch):
             self.batch.enter("cancelling", moment)
-            self._end("cancelled", "The batch was cancelled before this request was run.")
+            self._end(_Ending("cancelled", "The batch was cancelled before this request was run."))
         elif time.time() >= self.batch.expires_at:
-            self._end("expired", "The batch's window ended before this request was run.")
-        elif self.has_turn or self._open or not self._caller:
+            self._end(_Ending("expired", "The batch's window ended before this request was run."))
+        else:
             with suppress(ApiError):
-                self._caller = self._find_caller()
+                self._caller(anew=True)
 
-    def _end(self, status: str, message: str) -> None:
-        self._ending = self._ending or (status, message)
-        self._interrupt()
+    def _end(self, ending: _Ending) -> None:
+        self._ending = self._ending or ending
+        self.feeder.stop()
 
-    def _interrupt(self) -> None:
-        for admitted in self._open.values():
-            admitted.cancellation.cancel(engine_unavailable())
-        self._changed.set()
-
-    def _finish(self) -> None:
+    def _finish(self, ending: _Ending) -> None:
         batch, journal = self.batch, self._journal
-        status, message = self._ending or ("completed", "")
-        rest, error = self._unanswered(), {"code": f"batch_{status}", "message": message}
-        while answers := [answer_of(batch, line, None, error) for line in islice(rest, 500)]:
-            journal.add(*answers)
-        off_loop(journal.trim)
-        now = int(time.time())
-        for kind in filter(journal.sizes.get, ("output", "errors")):
-            name, size = f"{batch.id}_{kind}.jsonl", journal.sizes[kind]
-            result = File(
-                batch.result_id(kind), name, "batch_output", size, now, now + batch.keep_seconds
-            )
-            with suppress(FileExistsError):  # a crash came between this and the batch's record
-                os.link(
-                    self._folder.part(batch, kind), self._folder.content(batch.owner, result.id)
-                )
-            off_loop(self._folder.write, batch.owner, result)
+        if journal.answered or not self._lack_of_room():
+            for rows in self.feeder.unanswered():
+                journal.add(*(answer_of(batch.id, row, None, ending.error) for row in rows))
+            journal.add()
+            off_loop(journal.trim)
+            for kind in filter(journal.sizes.get, RESULTS):
+                self._list_result(kind, kind, journal.sizes[kind])
+        else:
+            # Writing it out would let a member fill the disk with cancelled batches' error files.
+            unrun, batch.failed = Unrun(batch.id, batch.endpoint, ending.error), batch.total
+            size = off_loop(sum, map(len, errors_of_unrun(unrun, self._input_file)))
+            self._list_result("errors", "input", size, unrun)
         with suppress(StoreUnavailableError):
             self._charge_what_redis_lost()
-        batch.enter("finalizing", now)
-        batch.enter(status, now)
+        batch.enter("finalizing", time.time())
+        batch.enter(ending.status, time.time())
         self._save()
-        _log.info(
-            "%s is %s: %d lines answered, %d not", batch.id, status, batch.completed, batch.failed
-        )
+        counts = batch.completed, batch.failed
+        _log.info("%s is %s: %d lines answered, %d not", batch.id, ending.status, *counts)
+
+    def _list_result(self, kind: str, part: str, size: int, unrun: Unrun | None = None) -> None:
+        batch, folder, now = self.batch, self._folder, int(time.time())
+        name, end = f"{batch.id}_{kind}.jsonl", now + batch.keep_seconds
+        result = File(batch.result_id(kind), name, "batch_output", size, now, end, unrun)
+        folder.delete_file(batch.owner, result.id)  # a crash may have come before the batch's end
+        os.link(folder.part(batch, part), folder.content(batch.owner, result.id))
+        off_loop(folder.write, batch.owner, result)
+
+    def _leave_the_queue(self) -> None:
+        """Keeps the journal until Redis has all of its charges on disk."""
+        while not self._is_left:
+            gevent.sleep(REDIS_SAVES_SECONDS)
+            if not self._charge_what_redis_lost():
+                off_loop(self._folder.dequeue, self.batch.id, self.batch.owner)
+                BatchBooks(self._process.store).forget(self.batch.id)
+                return
 
     def _save(self) -> None:
-        off_loop(self._folder.write, self.batch.owner, self.batch)
+        off_loop(self._folder.save_progress, self.batch)
 
     def _charge_what_redis_lost(self) -> bool:
-        """Charges the lines that the journal has billed but Redis does not know as paid.
+        """Charges the rows that the journal has billed but Redis does not know as paid.
 
-        That happens after a crash, or when Redis loses its last writes. Returns whether there were
-        any.
+        That happens after a crash, when Redis loses its last writes, or when an answer had to wait
+        for the disk. Returns whether there were any.
         """
         unpaid = set(BatchBooks(self._process.store).unpaid(self.batch.id, self._journal.billed))
         entries = (entry for entry, _ in self._journal.entries() if entry.index in unpaid)

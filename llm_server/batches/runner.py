@@ -4,7 +4,7 @@ Each owner's batches take their turns in order. Between owners, the queue's fair
 """
 
 import logging
-import socket
+import math
 import time
 from collections import Counter
 from contextlib import suppress
@@ -12,14 +12,16 @@ from typing import BinaryIO
 
 import gevent
 
+from llm_server.batches.feeder import Stage
 from llm_server.batches.folder import BatchFolder, off_loop
 from llm_server.batches.handovers import Handovers
+from llm_server.batches.keeper import Keeper
 from llm_server.batches.records import FINAL, Batch
+from llm_server.batches.room import Room, lack_of_room
 from llm_server.batches.run import BatchRun
-from llm_server.config.settings import BatchSettings, Config
+from llm_server.config.settings import BatchSettings
 from llm_server.protocol.errors import ApiError
 from llm_server.runtime.process import Process
-from llm_server.store.batches import BatchBooks
 from llm_server.store.belongings import Belongings
 from llm_server.store.connection import StoreUnavailableError
 from llm_server.telemetry.log import surviving
@@ -28,25 +30,11 @@ LOOK_SECONDS = 0.25
 MEASURE_SECONDS = 2.0
 SWEEP_SECONDS = 60.0
 RETRY_SECONDS = 2.0
-# The most batches of one owner that are started while they still have lines to submit. Only the
-# oldest of them submits lines. The others check their files and wait.
+# The most batches of one owner that are started while they still have rows to submit. Only the
+# oldest of them submits rows. The others check their files and wait.
 AT_ONCE = 3
 
 _log = logging.getLogger(__name__)
-
-
-def host_name(config: Config) -> str:
-    return f"{socket.gethostname()}:{config.data_dir}"
-
-
-def lack_of_room(
-    sizes: dict[str, int], owner: str, settings: BatchSettings, more: int = 0
-) -> str | None:
-    if sizes.get(owner, 0) + more > settings.user_bytes:
-        return f"Your files may take {settings.user_bytes:,} bytes in all. Delete some."
-    if sum(sizes.values()) + more > settings.total_bytes:
-        return "The server's room for files is full. Delete some of yours, or try again later."
-    return None
 
 
 class BatchRunner:
@@ -55,22 +43,22 @@ class BatchRunner:
     def __init__(self, process: Process) -> None:
         self._process = process
         self._folder = BatchFolder(process.config.data_dir)
-        self._books = BatchBooks(process.store)
+        self._keeper = Keeper(process.store, process.config.data_dir)
+        self._room = Room(self._folder)
         self._handovers = Handovers(self._folder, Belongings(process.store))
         self._is_handing_over = False
         self._lock: BinaryIO | None = None
         self._runs: dict[str, BatchRun] = {}
-        self._sizes: dict[str, int] = {}
+        self._taken = Counter[str]()
+        # By owner: the state of their folder at its last sweep, and when something in it is due.
+        self._swept: dict[str, tuple[object, float]] = {}
         self._measured_at = self._swept_at = -SWEEP_SECONDS
         self._schema_pauses: dict[str, float] = {}
         self._stopped = False
 
     def look(self) -> None:
         config = self._process.config
-        name = host_name(config)
-        is_ours = (
-            bool(config.batches) and not self._stopped and self._books.claim_host(name) == name
-        )
+        is_ours = bool(config.batches) and not self._stopped and self._keeper.claim()
         if not is_ours:
             self._leave()
         if self._stopped or not (is_ours or self._folder.root.exists()):
@@ -101,18 +89,37 @@ class BatchRunner:
         return self._is_handing_over
 
     def _tidy(self, settings: BatchSettings | None) -> None:
-        folder, now = self._folder, time.monotonic()
+        now = time.monotonic()
         self._is_handing_over = False
         self._handovers.carry_out(self._stop_runs_of)
         keep_seconds = settings.keep_days * 86400 if settings else SWEEP_SECONDS
         if now - self._swept_at > min(SWEEP_SECONDS, keep_seconds):
             self._swept_at = now
-            if settings:
-                off_loop(folder.delete_old, keep_seconds, time.time())
-            else:
-                off_loop(folder.delete_stranded, time.time())
+            off_loop(self._sweep, settings)
         if self._runs and now - self._measured_at > MEASURE_SECONDS:
-            self._measured_at, self._sizes = now, off_loop(folder.sizes)
+            self._measured_at = now
+            self._measure(*{run.batch.owner for run in self._runs.values()})
+
+    def _sweep(self, settings: BatchSettings | None) -> None:
+        """Deletes what is old. It reads only folders that have changed, or have something due."""
+        folder, now = self._folder, time.time()
+        for owner in folder.owners():
+            with suppress(FileNotFoundError):
+                state = (folder.root / owner).stat().st_mtime_ns, settings
+                before, due = self._swept.get(owner, (None, math.inf))
+                if state != before or now >= due:
+                    if settings:
+                        due = folder.delete_old(owner, settings.keep_days * 86400, now)
+                    else:
+                        due = folder.delete_stranded(owner, now)
+                    self._room.measure(owner)
+                    self._swept[owner] = state, due
+        self._room.taken()  # which deletes the uploads that a crash has cut off
+
+    def _measure(self, *owners: str) -> None:
+        for owner in owners:
+            off_loop(self._room.measure, owner)
+        self._taken = off_loop(self._room.taken)
 
     def _start_runs(self) -> None:
         """Starts a run for each owner's oldest queued batches, up to AT_ONCE of them.
@@ -129,7 +136,7 @@ class BatchRunner:
                 run = self._start(identifier, owner)
             if run and run.batch.status not in FINAL:
                 # A cancelled batch still has its error file to write, so it keeps its place.
-                busy[owner] += run.wants_turn or is_cancelled()
+                busy[owner] += run.feeder.stage is not Stage.DRAINING or is_cancelled()
                 if may_close:
                     closing.add(owner)
         self._hand_out_turns()
@@ -148,10 +155,10 @@ class BatchRunner:
             return None
 
         def lacks_room() -> str | None:
-            return lack_of_room(self._sizes, owner, self._process.config.batches or BatchSettings())
+            return lack_of_room(self._taken, owner, self._process.config.batches or BatchSettings())
 
         # Measured now, since the batch before this one may just have filled the owner's storage.
-        self._sizes = off_loop(self._folder.sizes)
+        self._measure(owner)
         run = BatchRun(self._process, self._folder, batch, lacks_room, self._schema_pauses)
         self._runs[identifier] = run
         gevent.spawn(self._run, run)
@@ -160,8 +167,10 @@ class BatchRunner:
     def _hand_out_turns(self) -> None:
         served = set()
         for _, run in sorted(self._runs.items()):
-            run.has_turn = run.wants_turn and run.batch.owner not in served
-            served |= {run.batch.owner} if run.wants_turn else set()
+            feeds = run.feeder.stage is Stage.FEEDING and run.batch.status not in FINAL
+            run.feeder.has_turn = feeds and run.batch.owner not in served
+            if feeds:
+                served.add(run.batch.owner)
 
     def _run(self, run: BatchRun) -> None:
         """Runs one batch. If that fails, `look` later starts it again from its state on disk."""
@@ -169,8 +178,9 @@ class BatchRunner:
             try:
                 run.run()
                 del self._runs[run.batch.id]
+                self._measure(run.batch.owner)
                 return
             except OSError as error:
                 _log.error("%s cannot go on for now: %s", run.batch.id, error.strerror)
         gevent.sleep(RETRY_SECONDS)
-        del self._runs[run.batch.id]
+        self._runs.pop(run.batch.id, None)

@@ -1,5 +1,6 @@
 """The commands that do more than to print their operation's result as a table."""
 
+import base64
 import re
 import sys
 import time
@@ -14,7 +15,6 @@ import orjson
 from llm_server.accounts.values import time_text
 from llm_server.admin.operations import Admin
 from llm_server.cli.common import load, perform, show
-from llm_server.config.text import NotTextError, decode
 from llm_server.launch.redis.private import open_store
 from llm_server.policy.validation import pick
 from llm_server.protocol.errors import shorten
@@ -88,20 +88,9 @@ def _revoke_key(call: Call) -> None:
     show(result, call.layout)
 
 
-@presents(
-    "keys/import",
-    click.Argument(["file"], type=click.File("rb")),
-    click.Option(["--encoding"], help="If it is not Unicode: such as windows-1252."),
-)
-def _import_keys(call: Call, file: Any, encoding: str | None) -> None:
-    try:
-        text = file.read().decode(encoding) if encoding else decode(file.read())
-    except NotTextError as error:
-        advice = "save the file as CSV UTF-8, or give --encoding, such as windows-1252"
-        raise click.ClickException(f"line {error.line}: {advice}") from None
-    except (LookupError, UnicodeDecodeError) as error:
-        raise click.ClickException(f"cannot read it as {encoding}: {error}") from None
-    show(call.perform(csv=text), call.layout or "csv")
+@presents("keys/import", click.Argument(["source"], type=click.File("rb"), metavar="FILE"))
+def _import_keys(call: Call, source: Any) -> None:
+    show(call.perform(file=base64.b64encode(source.read()).decode()), call.layout or "csv")
 
 
 @presents("users/show")

@@ -56,7 +56,9 @@ def serve(
             arguments = {"user": "admin", "admin": True, "label": "first key"}
             key = Admin(store, config).perform("keys/create", arguments, actor())["key"]
             lines += [f"Your first key, shown only now: {key}"]
-        body = json.dumps({"messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 64})
+        # A model that thinks could spend a short reply's tokens before it says anything.
+        messages = [{"role": "user", "content": "Hello!"}]
+        body = json.dumps({"messages": messages, "max_tokens": 512, "enable_thinking": False})
         headers = f'-H "Authorization: Bearer {key}" -H "Content-Type: application/json"'
         click.echo(
             "\n".join(

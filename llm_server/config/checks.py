@@ -14,9 +14,9 @@ from jinja2 import TemplateSyntaxError
 
 from llm_server.config.problems import Place, Problems, nearest
 from llm_server.config.reader import parse_number
-from llm_server.config.settings import MIB, MOST_DEFAULT_SLOTS, Document
+from llm_server.config.settings import MIB, MOST_DEFAULT_SLOTS, Document, has_version
 from llm_server.config.templates import compile_template
-from llm_server.config.text import NAME_RULE, tidy_name
+from llm_server.config.text import NAME_RULE, NotTextError, decode, tidy_name
 
 _REDIS_SCHEMES = ("redis", "rediss", "unix", "redis+sentinel", "rediss+sentinel")
 _REDIS_OPTIONS = ("db", "username", "password", "sentinel_password", "client_name")
@@ -119,10 +119,12 @@ class Checker:
         elif scheme != "unix" and not re.fullmatch(rf"[^/]+//{hosts}(/\d*)?(\?.*)?", url):
             self._fail(("redis",), f"expected {scheme}://[:PASSWORD@]HOST[:PORT][/NUMBER]")
 
-    def _url(self, text: str, place: Place) -> str:
-        text = text.strip()
-        url = re.sub(r"(/+(api/)?v1(/chat/completions|/completions|/models)?)?/*$", "", text)
+    def _url(self, text: str, place: Place, root: str = "/v1") -> str:
+        """Without a route, and without the `root` that we add ourselves."""
+        url = re.sub(r"(/chat/completions|/completions|/models)?/*$", "", text.strip())
         url = url if "://" in url else f"http://{url}"
+        if not has_version(shorter := url.removesuffix(root).rstrip("/")):
+            url = shorter
         try:
             parts = urlsplit(url)
             valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
@@ -149,7 +151,8 @@ class Checker:
         if ("url" in engine) == ("launch" in engine):
             self._fail(place, "give either `url` or `launch`")
         if "url" in engine:
-            engine["url"] = self._url(engine["url"], (*place, "url"))
+            root = "/api/v1" if engine.get("kind") == "petals" else "/v1"
+            engine["url"] = self._url(engine["url"], (*place, "url"), root)
         if not re.fullmatch(r"[ -~]*", engine.get("api_key", "")):
             self._fail((*place, "api_key"), "must be one line of ASCII")
         launch = engine.get("launch", {})
@@ -243,9 +246,9 @@ class Checker:
             path = self._path(spec["template"])
             self.files.append(path)
             try:
-                spec["template"] = path.read_text(encoding="utf-8-sig")
+                spec["template"] = decode(path.read_bytes())
                 compile_template(spec["template"])
-            except (OSError, UnicodeDecodeError) as error:
+            except (OSError, NotTextError) as error:
                 self._fail((*place, "template"), f"cannot read {path}: {error}")
             except TemplateSyntaxError as error:
                 self._fail((*place, "template"), f"{path}:{error.lineno}: {error.message}")

@@ -6,13 +6,15 @@ a number.
 
 import math
 import re
+import shlex
 from collections.abc import Mapping
 from typing import Any
 
 import yaml
 
+from llm_server.config.blanks import LOADER, line_with_a_stray_tab, with_plain_layout
 from llm_server.config.problems import Place, Problems, nearest
-from llm_server.config.settings import Document
+from llm_server.config.settings import NUMERIC_LIMITS, Document
 from llm_server.config.text import NotTextError, decode
 
 _NUMBER = re.compile(r"([-+]?(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?) ?(k|m|g|kb|mb|gb|kib|mib|gib)?")
@@ -26,36 +28,33 @@ _NULL, _MERGE = "tag:yaml.org,2002:null", "tag:yaml.org,2002:merge"
 def read_document(
     raw: bytes, schema: Document, environ: Mapping[str, str], problems: Problems
 ) -> Document:
-    text = _plain_blanks(_decode(raw, problems), problems)
-    problems.raise_any()
-    root = None
+    root, text = None, ""
     try:
-        root = yaml.compose(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader))
+        text = decode(raw)
+        if line := line_with_a_stray_tab(text):
+            problems.add(
+                (), "this line is indented with a tab, others with spaces; use spaces", line
+            )
+        else:
+            root = yaml.compose(with_plain_layout(text), LOADER)
+    except NotTextError as error:
+        problems.add((), "save the file as UTF-8", error.line)
     except yaml.YAMLError as error:
-        mark = getattr(error, "problem_mark", None)
-        cause = getattr(error, "problem", None) or getattr(error, "reason", "unreadable")
-        problems.add((), f"not valid YAML: {cause}", mark.line + 1 if mark else None)
+        _note_bad_yaml(error, text, problems)
     document = _Reader(schema, environ, problems).value(root, schema, ()) if root else None
     problems.raise_any()
     return document or {}
 
 
-def _decode(raw: bytes, problems: Problems) -> str:
-    try:
-        return re.sub(r"\r\n?", "\n", decode(raw))
-    except NotTextError as error:
-        problems.add((), "save the file as UTF-8", error.line)
-        return ""
-
-
-def _plain_blanks(text: str, problems: Problems) -> str:
-    """Accept indents made of tabs, and the no-break spaces that copying from a page leaves."""
-    text = re.sub(r"(?m)^[ \xa0]+|(?<=[:,-])\xa0", lambda found: " " * len(found[0]), text)
-    tabbed = re.search(r"(?m)^ *\t[ \t]*[^\s#]", text)
-    if tabbed and re.search(r"(?m)^ +[^\s#]", text):
-        line = text.count("\n", 0, tabbed.start()) + 1
-        problems.add((), "this line is indented with a tab, others with spaces; use spaces", line)
-    return re.sub(r"(?m)^[ \t]+", lambda found: found[0].expandtabs(4), text)
+def _note_bad_yaml(error: yaml.YAMLError, text: str, problems: Problems) -> None:
+    mark = getattr(error, "problem_mark", None)
+    cause = getattr(error, "problem", None) or getattr(error, "reason", "unreadable")
+    line = "".join(text.split("\n")[mark.line : mark.line + 1]) if mark else ""
+    if variable := re.search(r"""(?:[:,\[]\s*)[^\s"',]*(\$\{\w+\})""", line):
+        cause = f'between braces or brackets, a variable needs quotes, as in "{variable[1]}"'
+    elif re.match(r" *\t", line):
+        cause = "this line is indented with a tab; use spaces"
+    problems.add((), f"not valid YAML: {cause}", mark.line + 1 if mark else None)
 
 
 def parse_number(text: str) -> int | float | None:
@@ -87,7 +86,9 @@ class _Reader:
         self._problems.lines.setdefault(place, node.start_mark.line + 1)
         types = schema["type"] if isinstance(schema["type"], list) else [schema["type"]]
         if node.tag == _NULL:
-            return None
+            return self._nothing(place) if node.value == "" else None
+        if "array" in types and place[-2:] in (("launch", "args"), ("launch", "command")):
+            return self._words(node, schema["items"], place)
         if "array" in types:
             items = node.value if isinstance(node, yaml.SequenceNode) else [node]
             return [self.value(item, schema["items"], (*place, i)) for i, item in enumerate(items)]
@@ -98,6 +99,28 @@ class _Reader:
         expected = "`name: value` entries" if "object" in types else "a single value"
         self._problems.add(place, f"expected {expected}")
         return None
+
+    def _nothing(self, place: Place) -> Document | None:
+        """The value of a key that has nothing after its colon."""
+        is_limit = place[:1] in (("tiers",), ("groups",), ("models",)) and len(place) > 2
+        if is_limit and place[-1] in (*NUMERIC_LIMITS, "models", "budget_per_month"):
+            self._problems.add(place, "it has no value; give one, or for no limit, remove the line")
+        return {} if place == ("batches",) else None
+
+    def _words(self, node: yaml.Node, schema: Document, place: Place) -> list[str]:
+        """A command's arguments, as a list, or as they are typed in a shell."""
+        is_list, words = isinstance(node, yaml.SequenceNode), list[str]()
+        for index, item in enumerate(node.value if is_list else [node]):
+            text = self.value(item, schema, (*place, index)) or ""
+            has_value = re.fullmatch(r"(?s)(--[\w.-]+) +(.+)", text)
+            try:
+                if is_list and has_value and has_value[2].startswith(("{", "[")):
+                    words += has_value.groups()  # JSON, whose quotes are its own
+                else:
+                    words += shlex.split(text) if has_value or not is_list else [text]
+            except ValueError as error:
+                self._problems.add(place, f"these arguments cannot be split: {error}")
+        return words
 
     def _mapping(self, node: yaml.MappingNode, schema: Document, place: Place) -> Document:
         known = schema.get("properties", {})

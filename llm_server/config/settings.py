@@ -22,6 +22,11 @@ _PUBLIC_ISSUERS = re.compile(
 PETALS_SLOTS = 2  # a peer's cache holds two sessions of full length by default
 
 
+def has_version(url: str) -> bool:
+    """Whether its path names an API's version, as /v1beta/openai does. Then /v1 is not added."""
+    return bool(re.search(r"://[^/]*(/.*)?/v\d+[a-z\d]*(/|$)", url))
+
+
 @dataclass(frozen=True)
 class Launch:
     """How to start an engine."""
@@ -82,6 +87,7 @@ class EngineSettings:
     swap_group: str | None = None
     min_stay_seconds: float | None = None  # None: by its load time
     unsupported_fields: Sequence[str] = ()
+    supported_fields: Sequence[str] = ()
     pacing: bool | None = None  # None: a launched vLLM gets the pacer, and any other is asked
     chat_speed: float | None = None  # tokens a second; None: the pacer chooses
     optional: bool = False  # it comes and goes, and its absence is no trouble

@@ -10,14 +10,13 @@ import requests
 
 from llm_server.accounts.orphans import orphans
 from llm_server.accounts.providers import ProviderError, provider_for
-from llm_server.batches.runner import host_name
+from llm_server.batches.keeper import Keeper
 from llm_server.config.settings import MIB, Config
 from llm_server.diagnostics.findings import Finding, judge
 from llm_server.engines import ABILITIES
 from llm_server.policy.catalog import Catalog
 from llm_server.policy.engine_card import EngineCard
 from llm_server.store.accounts import Accounts
-from llm_server.store.batches import BatchBooks
 from llm_server.store.connection import is_full
 from llm_server.store.core import Store
 from llm_server.store.health import check_writable, server_facts, ways_to_lose_data
@@ -58,14 +57,13 @@ def check_store(store: Store, config: Config) -> Iterator[Finding]:
     for text in orphans(Accounts(store), config, time.time()).values():
         yield Finding("warn", text, "until then, they get the tightest one")
     if config.batches:
-        host = BatchBooks(store).host() or host_name(config)
-        remedy = "keep `batches:` on one host only, and send /v1/files and /v1/batches there"
+        other = Keeper(store, config.data_dir).other_host()
+        remedy = (
+            "send /v1/files and /v1/batches there, and take `batches:` out of this config; "
+            "or run `llm-server batches move-here`"
+        )
         yield judge(
-            host == host_name(config),
-            "this host serves batches",
-            "FAIL",
-            f"{host} serves batches too",
-            remedy,
+            not other, "this host serves batches", "FAIL", f"{other} serves batches", remedy
         )
     cards, _ = Registry(Queue(store)).read()
     yield from _check_remote_engines(cards, config)

@@ -16,9 +16,9 @@ from llm_server.engines.base import Engine, Vitals
 from llm_server.engines.vllm import PACER_FLAGS, SCHEDULING_FLAGS, is_too_old
 from llm_server.fleet.capacity import capacity
 from llm_server.launch.engines.ram_cache import flags_for
-from llm_server.policy.catalog import generates
 from llm_server.policy.engine_card import EngineCard
 from llm_server.policy.launch_status import PACER, RAM_CACHE, LaunchStatus, Phase
+from llm_server.policy.model import generates
 
 _PACER_REMEDY = (
     "report this, with its log and vLLM's version; `llm-server engines restart {}` tries it again"

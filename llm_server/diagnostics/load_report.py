@@ -23,8 +23,8 @@ from llm_server.diagnostics.load import (
 )
 from llm_server.engines import KINDS
 from llm_server.launch.children import LaunchError
-from llm_server.policy.catalog import generates
 from llm_server.policy.engine_card import EngineCard
+from llm_server.policy.model import generates
 from llm_server.store.core import Store
 from llm_server.store.ledger import Ledger
 from llm_server.store.queue import Queue

@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 import gevent
 import requests
 
-from llm_server.config.settings import MIB, EngineSettings
+from llm_server.config.settings import MIB, EngineSettings, has_version
 from llm_server.engines.control import (
     Cancellation,
     EngineFaultError,
@@ -19,8 +19,8 @@ from llm_server.engines.control import (
 )
 from llm_server.engines.http import Call, HttpClient
 from llm_server.engines.watchdog import Activity, Watchdog
-from llm_server.policy.catalog import Abilities
 from llm_server.policy.costs import Prices
+from llm_server.policy.model import Abilities
 from llm_server.protocol.events import Delta, Json, Usage
 from llm_server.protocol.job import Job
 from llm_server.standalone.pacer.contract import LONGEST_REST
@@ -97,6 +97,9 @@ class Engine:
         """Raises requests.RequestException unless the engine answers."""
         raise NotImplementedError
 
+    def doubt(self) -> None:
+        """A call has failed, so the next health check must really ask the engine."""
+
     def discover(self) -> Discovery:
         raise NotImplementedError
 
@@ -172,7 +175,8 @@ class Engine:
     def request(
         self, method: str, path: str, timeout: float = CONTROL_SECONDS, **content: Any
     ) -> requests.Response:
-        url = self.settings.url + path
+        base = self.settings.url
+        url = base + (path.removeprefix("/v1") if has_version(base) else path)
         # A new connection each time, so that a stale one is never taken for a dead engine.
         with requests.Session() as session:
             session.trust_env = False  # generation takes no proxy, so neither do the checks

@@ -17,6 +17,7 @@ import gevent
 import httptools
 from gevent.hub import Waiter
 
+from llm_server.config.settings import has_version
 from llm_server.engines.control import TICK_SECONDS, EngineFaultError, raise_if_out_of_files
 
 CONNECT_SECONDS = 3.0
@@ -32,19 +33,24 @@ class HttpClient:
         parts = urlsplit(url)
         self._tls = ssl.create_default_context() if parts.scheme == "https" else None
         self._address = (parts.hostname or "", parts.port or (443 if self._tls else 80))
-        self._base = parts.path.encode()
-        self._headers = f"Host: {parts.netloc}\r\n".encode()
+        self._base = parts.path
+        self._has_version = has_version(url)
+        self._headers = f"Host: {parts.netloc}\r\n"
         if api_key:
-            self._headers += f"Authorization: Bearer {api_key}\r\n".encode()
+            self._headers += f"Authorization: Bearer {api_key}\r\n"
         self._idle: deque[tuple[socket.socket, float]] = deque()
 
-    def prepare(
-        self, path: bytes, body: bytes, content_type: bytes = b"application/json"
-    ) -> "Call":
-        request = b"POST %b%b HTTP/1.1\r\n%bContent-Type: %b\r\nContent-Length: %d\r\n\r\n%b" % (
-            *(self._base, path, self._headers, content_type, len(body), body),
+    def prepare(self, path: str, *body: bytes, content_type: str = "application/json") -> "Call":
+        """The body may come in pieces. Only the first is copied."""
+        path = path.removeprefix("/v1") if self._has_version else path
+        head = (
+            f"POST {self._base}{path} HTTP/1.1\r\n{self._headers}Content-Type: {content_type}\r\n"
+            f"Content-Length: {sum(map(len, body))}\r\n\r\n"
         )
-        return Call(self, self._reuse() or self._connect(), request)
+        return Call(self, self._reuse() or self._connect(), [head.encode() + body[0], *body[1:]])
+
+    def check_port(self) -> None:
+        self._connect().close()
 
     def keep(self, connection: socket.socket) -> None:
         self._idle.append((connection, time.monotonic()))
@@ -146,7 +152,7 @@ class _Readable:
 class Call:
     """One request on one connection, and its reply as it arrives."""
 
-    def __init__(self, client: HttpClient, connection: socket.socket, request: bytes) -> None:
+    def __init__(self, client: HttpClient, connection: socket.socket, request: list[bytes]) -> None:
         self._client = client
         self._connection = connection
         self._request = request
@@ -167,15 +173,16 @@ class Call:
     def send(self) -> None:
         try:
             self._connection.settimeout(SEND_SECONDS)
-            if (sent := self._connection.send(self._request)) < len(self._request):
-                self._connection.sendall(memoryview(self._request)[sent:])
+            for piece in self._request:
+                if (sent := self._connection.send(piece)) < len(piece):
+                    self._connection.sendall(memoryview(piece)[sent:])
             if isinstance(self._connection, ssl.SSLSocket):  # whose buffer hides what has come
                 self._connection.settimeout(TICK_SECONDS)
             else:
                 self._readable = _Readable(self._connection.fileno())
         except OSError:
             raise EngineFaultError("The engine did not take the request.") from None
-        self._request = b""
+        self._request = []
 
     def read(self) -> bytes:
         """The part of the body that comes within one tick."""

@@ -8,7 +8,7 @@ from dataclasses import replace
 from llm_server.engines.base import Discovery
 from llm_server.engines.control import Cancellation, Events
 from llm_server.engines.openai import OpenAiEngine
-from llm_server.policy.catalog import Abilities
+from llm_server.policy.model import Abilities
 from llm_server.protocol.errors import invalid
 from llm_server.protocol.events import Json, Usage
 from llm_server.protocol.job import Job, Operation
@@ -19,6 +19,7 @@ BUSY_SECONDS = 5.0
 class LoraxEngine(OpenAiEngine):
     """A LoRAX server. It has one base model, and loads an adapter when a request names it."""
 
+    listing_seconds, may_ignore_fields = 0, False
     abilities = Abilities(
         fields=frozenset(
             {"temperature", "top_p", "top_k", "seed", "ignore_eos", "response_format"}

@@ -1,27 +1,34 @@
-"""Any server that speaks OpenAI's API: llama.cpp, SGLang, tabbyAPI."""
+"""Any server that speaks OpenAI's API: llama.cpp, SGLang, tabbyAPI, and hosted APIs."""
 
 import math
+import secrets
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Generator
+from functools import partial
 from typing import Any, ClassVar
 
+import gevent
 import msgspec
 import orjson
 import requests
 from urllib3 import encode_multipart_formdata
 
+from llm_server.config.settings import EngineSettings
+from llm_server.engines import trials
 from llm_server.engines.base import Discovery, Engine
 from llm_server.engines.choices import ChoiceReader, believable, read_usage
-from llm_server.engines.control import Cancellation, EngineFaultError, Events
+from llm_server.engines.control import Cancellation, EngineFaultError, Events, while_ticking
 from llm_server.engines.http import Call
 from llm_server.engines.refusals import engine_refusal
 from llm_server.engines.tokenizer import tokenize_here
+from llm_server.engines.transcripts import completed
 from llm_server.engines.watchdog import Watchdog
-from llm_server.policy.catalog import Abilities
+from llm_server.policy.model import Abilities
 from llm_server.protocol.events import Delta, Json, Usage
 from llm_server.protocol.job import Job, Operation
 from llm_server.protocol.sse import SseParser
 
+_CONTEXT_NAMES = ("max_model_len", "context_length", "context_window")
 _MALFORMED = (ValueError, TypeError, KeyError, AttributeError, OverflowError)
 # An error inside a stream has no status. tabbyAPI and LoRAX say in words what it would have been.
 _STATUSES = {
@@ -47,30 +54,63 @@ class OpenAiEngine(Engine):
     )
     stream_options: ClassVar[Json] = {"include_usage": True}
 
-    def check_health(self) -> None:
-        response = self.request("GET", "/v1/models")
-        if self._lists_no_models(response):
-            response = self.request("GET", "/health")
-        response.raise_for_status()
+    # How long its list of models, which is also its health check, is believed. A hosted API counts
+    # each call.
+    listing_seconds: ClassVar[float] = 60
+    may_ignore_fields: ClassVar[bool] = True
 
-    def _lists_no_models(self, response: requests.Response) -> bool:
-        """Whether the engine lacks /v1/models and the config names its models instead."""
-        return response.status_code in (404, 405) and bool(self.settings.models)
+    def __init__(self, settings: EngineSettings) -> None:
+        super().__init__(settings)
+        self._listing: list[Json] | requests.HTTPError = []
+        self._listed_at = -math.inf
+        self._obeys: dict[tuple[str, str], bool] = {}  # by model and field
+
+    def check_health(self) -> None:
+        if self.listing_seconds and self.settings.url.startswith("http:"):
+            try:
+                self.client.check_port()  # between listings, this shows a nearby server's end
+            except EngineFaultError:
+                self.doubt()  # it may come back with another model
+                self._obeys.clear()
+                raise requests.ConnectionError from None
+        self.model_cards()
+
+    def doubt(self) -> None:
+        self._listed_at = -math.inf
 
     def discover(self) -> Discovery:
         return {card["id"]: card.get("max_model_len") for card in self.model_cards()}, None
 
     def model_cards(self) -> list[Json]:
+        is_failure = isinstance(self._listing, requests.HTTPError)
+        seconds = 0 if self.settings.launch else self.listing_seconds
+        if time.monotonic() - self._listed_at >= (seconds / 12 if is_failure else seconds):
+            try:
+                self._listing = self._list_models()
+            except requests.HTTPError as error:
+                # An API that limits our rate is there, and its last list still holds.
+                if is_failure or not self._listing or error.response.status_code != 429:
+                    self._listing = error
+            self._listed_at = time.monotonic()
+        if isinstance(self._listing, requests.HTTPError):
+            raise self._listing
+        return self._listing
+
+    def _list_models(self) -> list[Json]:
         response = self.request("GET", "/v1/models")
-        if self._lists_no_models(response):
+        if response.status_code in (404, 405) and self.settings.models:  # the config names them
+            self.request("GET", "/health").raise_for_status()
             return [{"id": name, "max_model_len": None} for name in self.settings.models]
         response.raise_for_status()
-        cards: list[Json] = response.json()["data"]
+        listing = response.json()
+        cards: list[Json] = listing if isinstance(listing, list) else listing["data"]
         for card in cards:
             if not isinstance(card, dict) or not isinstance(card.get("id"), str):
                 raise ValueError("its list of models is malformed")
-            if type(card.get("max_model_len")) is not int or not 0 < card["max_model_len"] < 2**31:
-                card["max_model_len"] = None
+            sizes = (card.get(name) for name in _CONTEXT_NAMES)
+            card["max_model_len"] = next(
+                (n for n in sizes if type(n) is int and 0 < n < 2**31), None
+            )
         return cards
 
     def ask_for_a_token(self, timeout: float) -> bool:
@@ -87,15 +127,35 @@ class OpenAiEngine(Engine):
             return tokenize_here(job, totals, cancellation)
         if job.operation.takes_audio:
             return self._transcribe(job, totals, cancellation)
-        return (self._streamed if job.stream else self._plain)(job, totals, cancellation)
+        events = (self._streamed if job.stream else self._plain)(job, totals, cancellation)
+        is_doubtful = self.may_ignore_fields and job.operation.generates
+        return self._after_trials(job, cancellation, events) if is_doubtful else events
+
+    def _after_trials(self, job: Job, cancellation: Cancellation, events: Events) -> Events:
+        def post(path: str, body: Json) -> requests.Response:
+            return self.request("POST", path, trials.TRIAL_SECONDS, json=body)
+
+        for field in trials.fields_to_try(job):
+            if field.partition(".")[0] in self.settings.supported_fields:
+                continue
+            if (job.model, field) not in self._obeys:
+                try:
+                    trial = partial(trials.is_obeyed, field, job, post)
+                    self._obeys[job.model, field] = yield from while_ticking(trial, cancellation)
+                except (requests.RequestException, LookupError, *_MALFORMED):
+                    raise EngineFaultError(f"The engine failed a trial of `{field}`.") from None
+            if not self._obeys[job.model, field]:
+                raise trials.ignored(field)
+        yield from events
 
     def own_fields(self, job: Job) -> Json:
         """What is added to the job's body as it is sent."""
         if not job.operation.generates:
             return {}
+        limit = "max_completion_tokens" if "max_tokens" in job.withheld else "max_tokens"
         return {
             "stream": job.stream,
-            "max_tokens": None if job.fills_context or job.max_tokens < 0 else job.max_tokens,
+            limit: None if job.fills_context or job.max_tokens < 0 else job.max_tokens,
             "min_tokens": job.min_tokens or None,
             "stop": job.stops or None,
             "stream_options": self.stream_options if job.stream else None,
@@ -103,7 +163,7 @@ class OpenAiEngine(Engine):
 
     def _prepare(self, job: Job, fields: Json) -> Call:
         body = job.body_with(fields) if fields else job.body
-        return self.client.prepare(job.operation.engine_path.encode(), body)
+        return self.client.prepare(job.operation.engine_path, body)
 
     def _plain(self, job: Job, totals: Usage, cancellation: Cancellation) -> Events:
         call = self._prepare(job, self.own_fields(job))
@@ -123,20 +183,35 @@ class OpenAiEngine(Engine):
         It never asks for a stream, because only a plain reply gives the recording's length.
         """
         form = {name: str(value) for name, value in orjson.loads(job.body).items()}
-        body, kind = encode_multipart_formdata({**form, "file": ("audio", job.audio)})
-        call = self.client.prepare(job.operation.engine_path.encode(), body, kind.encode())
-        del body
-        answer = yield from self.whole_body(call, job, cancellation)
-        if call.status != 200:
-            raise engine_refusal(call.status, answer, job)
+        reply = yield from self._send_recording(form, job, cancellation)
         try:
-            reply = orjson.loads(answer)
+            if form["response_format"] == "verbose_json":
+                form |= {"response_format": "json"}
+                plain = yield from self._send_recording(form, job, cancellation)
+                reply = gevent.get_hub().threadpool.apply(completed, (reply, str(plain["text"])))
             seconds = reply.get("duration") or (reply.get("usage") or {}).get("seconds") or 0
             totals.audio_seconds = believable(math.ceil(float(seconds))) or job.audio_seconds
             delta = Delta(0, str(reply["text"]), "stop", made=0, result=reply)
         except _MALFORMED as error:
             raise EngineFaultError("The engine's reply was malformed.") from error
         yield [delta]
+
+    def _send_recording(
+        self, form: dict[str, str], job: Job, cancellation: Cancellation
+    ) -> Generator[list[Delta], None, Any]:
+        # The recording is sent from where it is, in place of this mark, and is never copied.
+        mark = secrets.token_hex(16).encode()
+        body, kind = encode_multipart_formdata({**form, "file": ("audio", mark)})
+        before, _, after = body.partition(mark)
+        pieces = before, job.audio, after
+        call = self.client.prepare(job.operation.engine_path, *pieces, content_type=kind)
+        answer = yield from self.whole_body(call, job, cancellation)
+        if call.status != 200:
+            raise engine_refusal(call.status, answer, job)
+        try:
+            return orjson.loads(answer)
+        except ValueError as error:
+            raise EngineFaultError("The engine's reply was malformed.") from error
 
     def _streamed(self, job: Job, totals: Usage, cancellation: Cancellation) -> Events:
         fields = self.own_fields(job)

@@ -12,7 +12,7 @@ from llm_server.engines.control import Cancellation, EngineFaultError, Events, w
 from llm_server.engines.model_files import own_prompt_format
 from llm_server.engines.refusals import ContextError
 from llm_server.engines.tokenizer import count_tokens, tokenize_here, without_end_token
-from llm_server.policy.catalog import Abilities
+from llm_server.policy.model import Abilities
 from llm_server.protocol.events import Delta, Json, Usage
 from llm_server.protocol.job import Job
 from llm_server.protocol.stops import StopMatcher
@@ -66,7 +66,7 @@ class PetalsEngine(Engine):
         )
         _check_fit(job, size)
         form = urlencode(_form(job, prompt, body)).encode()
-        call = self.client.prepare(_PATH.encode(), form, b"application/x-www-form-urlencoded")
+        call = self.client.prepare(_PATH, form, content_type="application/x-www-form-urlencoded")
         reply = yield from self.whole_body(call, job, cancellation)
         output = _output(reply)
         # The server knows no stops. What it made after one is neither shown nor charged.

@@ -6,7 +6,7 @@ from typing import ClassVar
 from llm_server.engines.base import Discovery
 from llm_server.engines.control import Cancellation, Events
 from llm_server.engines.openai import OpenAiEngine
-from llm_server.policy.catalog import Abilities
+from llm_server.policy.model import Abilities
 from llm_server.protocol.events import Json, Usage
 from llm_server.protocol.job import Job
 
@@ -14,6 +14,7 @@ from llm_server.protocol.job import Job
 class PetalsClientEngine(OpenAiEngine):
     """A Petals swarm, reached through our own client of it."""
 
+    listing_seconds, may_ignore_fields = 0, False
     abilities = Abilities(
         fields=frozenset(
             {"temperature", "top_p", "top_k", "min_p", "seed", "ignore_eos", "add_special_tokens"}

@@ -40,6 +40,10 @@ class TemplateRefusedError(ApiError):
     own_format: dict[str, Any] | None = None  # the template that we sent
 
 
+class ToolsOffError(ApiError):
+    """The engine was started without a parser for tool calls."""
+
+
 class ContextError(ApiError):
     """The prompt, or the prompt with its output limit, does not fit the model's context."""
 
@@ -75,18 +79,21 @@ def engine_refusal(status: int, payload: bytes | dict[str, Any], job: Job) -> Ex
         return TemplateRefusedError(400, None, "This model has no chat template.", "messages")
     if "tool-call-parser" in message:
         cause = "tool calling is not switched on for this model; ask the operator - 'tools'"
-        return ApiError(400, None, cause, "tools")
+        return ToolsOffError(400, None, cause, "tools")
     return ApiError(400, None, shown or "The engine refused the request.", param)
 
 
 def _read(payload: bytes | dict[str, Any]) -> tuple[str, str | None, object]:
     """The error's message, param and code."""
     try:
-        error = orjson.loads(payload) if isinstance(payload, bytes) else payload
+        error: Any = orjson.loads(payload) if isinstance(payload, bytes) else payload
+        error = error[0] if isinstance(error, list) and error else error  # as Gemini sends it
         error = error.get("error", error)
         if isinstance(error, str):
             return error[:4000], None, None
         message = str(error.get("message") or error.get("detail") or "")[:4000]
+        if isinstance(more := error.get("metadata"), dict) and more.get("raw"):
+            message += f": {str(more['raw'])[:2000]}"  # where OpenRouter has its provider's words
         param = error.get("param")
     except (ValueError, AttributeError):
         return "", None, None

@@ -12,8 +12,8 @@ import requests
 from llm_server.engines.base import CacheBlocks, Discovery, Vitals
 from llm_server.engines.control import Cancellation, Events
 from llm_server.engines.openai import OpenAiEngine
-from llm_server.policy.catalog import Abilities
 from llm_server.policy.costs import Prices
+from llm_server.policy.model import Abilities
 from llm_server.protocol.errors import ApiError, engine_error, invalid, shorten
 from llm_server.protocol.events import Json, Usage
 from llm_server.protocol.job import Job, Operation
@@ -50,6 +50,7 @@ _log = logging.getLogger(__name__)
 class VllmEngine(OpenAiEngine):
     """A vLLM server."""
 
+    listing_seconds, may_ignore_fields = 0, False
     abilities = Abilities()
     stream_options: ClassVar[Json] = {"include_usage": True, "continuous_usage_stats": True}
 

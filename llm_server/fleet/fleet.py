@@ -8,7 +8,7 @@ from llm_server.config.settings import Config
 from llm_server.engines import ABILITIES
 from llm_server.fleet.monitor import EngineMonitor, engine_id
 from llm_server.policy.catalog import Catalog
-from llm_server.policy.engine_card import EngineCard
+from llm_server.policy.engine_card import EngineCard, FormerModel
 from llm_server.store.connection import StoreUnavailableError
 from llm_server.store.core import Store
 from llm_server.store.registry import Registry
@@ -22,6 +22,7 @@ class Fleet:
         self._registry = registry
         self._config = config
         self._cards: dict[str, EngineCard] = {}
+        self._former: dict[str, FormerModel] = {}
         self._stopping = False
         self.version: str | None = None  # of the published engines that the catalog was made from
         self.monitors: dict[str, EngineMonitor] = {}
@@ -53,7 +54,7 @@ class Fleet:
 
     def refresh(self) -> None:
         with suppress(StoreUnavailableError):
-            cards, self.version = self._registry.read()
+            cards, self.version, self._former = self._registry.read_with_former_models()
             self._cards = {card.id: card for card in cards}
             self._rebuild_catalog()
 
@@ -92,4 +93,4 @@ class Fleet:
             self._registry.unpublish(monitor.id, forget)
 
     def _rebuild_catalog(self) -> None:
-        self.catalog = Catalog(self._config, list(self._cards.values()), ABILITIES)
+        self.catalog = Catalog(self._config, list(self._cards.values()), ABILITIES, self._former)

@@ -14,7 +14,13 @@ from gevent.event import Event
 from llm_server.config.settings import EngineSettings
 from llm_server.engines import KINDS
 from llm_server.engines.base import Vitals
-from llm_server.engines.control import Cancellation, EngineFaultError, Events, OutOfFilesError
+from llm_server.engines.control import (
+    Cancellation,
+    EngineBusyError,
+    EngineFaultError,
+    Events,
+    OutOfFilesError,
+)
 from llm_server.fleet.capacity import capacity
 from llm_server.policy.costs import prices_to_publish
 from llm_server.policy.engine_card import EngineCard
@@ -91,6 +97,8 @@ class EngineMonitor:
 
     def _on_failure(self, failure: Exception, started: float) -> None:
         if isinstance(failure, EngineFaultError):
+            if not isinstance(failure, EngineBusyError):
+                self.engine.doubt()
             # Before the slot is freed, so that no waiting ticket is sent to a dead engine.
             failure.engine_is_well = self._check(after_timeout=failure.timed_out)
         elif self._unanswered_since <= self.engine.progress_at:

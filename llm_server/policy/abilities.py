@@ -1,12 +1,12 @@
 """Fits a request's fields to what its model's engines take."""
 
-from llm_server.policy.catalog import Model
 from llm_server.policy.changes import Changes
+from llm_server.policy.model import Model
 from llm_server.protocol.errors import ApiError, invalid
 from llm_server.protocol.events import Json
 
 # Leaving one of these out would answer another question than the one asked.
-_ESSENTIAL = frozenset({"tools", "response_format", "structured_outputs", "echo", "suffix"})
+ESSENTIAL = frozenset({"tools", "response_format", "structured_outputs", "echo", "suffix"})
 _ALWAYS_SENT = frozenset({"messages", "prompt", "input", "query", "tokens"})
 # The values that ask for nothing. Any other field asks for nothing when it is false.
 _NEUTRAL: Json = {
@@ -31,7 +31,7 @@ def within_abilities(
         return fields
     for name in sorted(fields.keys() - taken - _ALWAYS_SENT - used_by_us):
         value = fields.pop(name)
-        if name in _ESSENTIAL and value:
+        if name in ESSENTIAL and value:
             raise _unsupported(name, "this")
         if name != "n":
             changes.change(name, "dropped: this model's engine does not take it")

@@ -1,157 +1,38 @@
-"""The models on offer: what the engines report, plus what the config adds."""
+"""The models: what the engines report now and have reported before, plus what the config adds."""
 
 import re
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property, reduce
-from operator import and_
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 
 from llm_server.config.problems import Place, nearest
 from llm_server.config.settings import Config, Limits, ModelSettings
-from llm_server.policy.engine_card import EngineCard
-from llm_server.policy.images import ImageRule, image_rule
-from llm_server.policy.launch_status import LaunchStatus, Phase
-from llm_server.policy.quirks import Quirk
+from llm_server.policy.engine_card import EngineCard, FormerModel
+from llm_server.policy.launch_status import Phase
+from llm_server.policy.model import Abilities, Model, generates, tightest
 from llm_server.protocol.errors import ApiError, engine_unavailable, shorten
 from llm_server.protocol.job import Operation
 
-_OPENAIS_SPEECH = re.compile(r"whisper-1|gpt-4o(-mini)?-transcribe")
-
-
-@dataclass(frozen=True)
-class Abilities:
-    """The limits of one kind of engine."""
-
-    fields: frozenset[str] | None = None  # the optional request fields it takes; None is all
-    max_stops: int = 4
-    streams: bool = True
-    chat: bool = True
-    embeddings: bool = True
-    counts: bool = True
-    adapters: bool = True
-    batches: bool = True  # n, lists of prompts and token ids
-    images: bool = True
-    cuts_at_stops: bool = True
-
-    def takes(self, name: str) -> bool:
-        return self.fields is None or name in self.fields
-
-    def __and__(self, other: "Abilities") -> "Abilities":
-        """What both can do."""
-        ours, theirs = vars(self), vars(other)
-        least = {name: min(ours[name], theirs[name]) for name in ours if name != "fields"}
-        if self.fields is None or other.fields is None:
-            return Abilities(self.fields or other.fields, **least)
-        return Abilities(self.fields & other.fields, **least)
-
-
-@dataclass(frozen=True)
-class Model:
-    """A model on offer, with the engines that serve it."""
-
-    id: str
-    pool: str
-    context: int | None
-    task: str | None
-    abilities: Abilities
-    settings: ModelSettings
-    engines: Sequence[EngineCard]
-    only: Sequence[str] | None  # engine ids, where not all of the pool's engines serve it
-
-    @cached_property
-    def names(self) -> list[str]:
-        return [self.id, *self.settings.aliases]
-
-    @cached_property
-    def widest(self) -> int:
-        """The most slots that one request may take."""
-        return min(engine.slots - engine.reserved for engine in self.engines)
-
-    @cached_property
-    def serving(self) -> bool:
-        return any(engine.serving for engine in self.engines)
-
-    @cached_property
-    def coming(self) -> bool:
-        """No engine serves it now, but one will."""
-        return not self.serving and any(engine.coming for engine in self.engines)
-
-    @property
-    def needs_swap(self) -> bool:
-        """To serve it, another model would have to leave its GPU."""
-        return self.coming and all(
-            engine.launch and engine.launch.needs_swap for engine in self.engines if engine.coming
-        )
-
-    @property
-    def leaving(self) -> bool:
-        return all(engine.phase is Phase.LEAVING for engine in self.engines)
-
-    @property
-    def stopped_engine(self) -> EngineCard | None:
-        """An engine of its that the operator has paused or drained."""
-        return next((engine for engine in self.engines if engine.hold), None)
-
-    @cached_property
-    def down(self) -> bool:
-        """Whether no engine serves it, and none is loading it except to recover from a crash."""
-        crashed = all(one.launch and one.launch.crashed for one in self.engines if one.coming)
-        return not self.serving and crashed
-
-    @cached_property
-    def launch(self) -> LaunchStatus | None:
-        """What we know of it if we launch it ourselves."""
-        return next((one.launch for one in self.engines if one.launch), None)
-
-    @cached_property
-    def image_rule(self) -> ImageRule:
-        if launch := self.launch:
-            return image_rule(launch.model_type or self.pool, launch.image_pixels)
-        return image_rule(self.pool)
-
-    @cached_property
-    def worker_renders(self) -> bool:
-        return all(engine.worker_renders for engine in self.engines)
-
-    @cached_property
-    def unsupported_fields(self) -> list[str]:
-        return sorted({name for engine in self.engines for name in engine.unsupported_fields})
-
-    @cached_property
-    def quirks(self) -> list[Quirk]:
-        found = {quirk for engine in self.engines for quirk in engine.quirks.get(self.id, ())}
-        return [quirk for quirk in Quirk if quirk in found]
-
-    @cached_property
-    def operations(self) -> list[Operation]:
-        if self.task == "speech":
-            return [Operation.TRANSCRIBE, Operation.TRANSLATE]
-        operations = [Operation.CHAT, Operation.COMPLETIONS] if generates(self.task) else []
-        if self.task != "generate" and self.abilities.embeddings:
-            operations += [Operation.EMBEDDINGS] if self.task != "rerank" else []
-            operations.append(Operation.RERANK)  # an embedding model ranks by likeness
-        if self.abilities.counts or self.settings.tokenizer:
-            operations += [Operation.COUNT, Operation.TOKENIZE, Operation.DETOKENIZE]
-        return operations
+_OPENAIS_SPEECH = re.compile(r"whisper-1|gpt(-[\w.-]+)?-transcribe(-[\w-]+)?")
+_NO_FLAWS = (False,) * 5
 
 
 class Catalog:
-    """All models on offer at one moment, by each of their names."""
+    """All models at one moment, by each of their names."""
 
     def __init__(
-        self, config: Config, cards: Sequence[EngineCard], kinds: Mapping[str, Abilities]
+        self,
+        config: Config,
+        cards: Sequence[EngineCard],
+        kinds: Mapping[str, Abilities],
+        former: Mapping[str, FormerModel] | None = None,
     ) -> None:
         self._config = config
         self._kinds = kinds
-        order = {name: position for position, name in enumerate(config.engines)}
+        self._former = former or {}
+        self._places = {name: place for place, name in enumerate(config.engines)}
         self.cards = sorted(
             cards,
-            key=lambda card: (
-                not card.workers,
-                card.phase is Phase.LEAVING,
-                order.get(card.name, len(order)),
-                card.name,
-            ),
+            key=lambda card: (not card.workers, card.phase is Phase.LEAVING, self._rank(card.name)),
         )
         self._models: dict[str, Model] = {}
         for card in self.cards:
@@ -159,6 +40,7 @@ class Catalog:
                 if name not in self._models:
                     self._models[name] = self._served(name)
         self._add_adapters()
+        self._add_those_without_engines()
         self._fallbacks = {one.fallback for one in config.models.values()}
         self._by_name = {
             **self._models,
@@ -167,31 +49,49 @@ class Catalog:
         self._by_folded_name = {
             name.casefold(): model for name, model in reversed(self._by_name.items())
         }
+        self._defaults: dict[Operation, list[Model | str]] = {}
 
-    def resolve(self, name: str, operation: Operation, limits: Sequence[Limits]) -> Model:
+    def meant_by(self, name: str, operation: Operation, limits: Sequence[Limits]) -> Model:
+        """The model that a request with this name is for, whether or not an engine has it now."""
         if _OPENAIS_SPEECH.fullmatch(name) and operation.takes_audio and not self._named(name):
             name = ""  # many apps cannot be told another name
-        model = self._named(name) if name else self._default(operation, limits)
-        if not self._models or self._may_yet_come(name or self._awaited_default()):
+        if not name:
+            return self._default(operation, limits)
+        model = self._named(name)
+        is_kept = model and (model.engines or model.settings.fallback or not self.complete)
+        if not is_kept:
+            model = self.catch_all(operation, limits) or model
+        if model is None and not any(card.models for card in self.cards):
             raise engine_unavailable()
-        if model is None and self._config.catch_all_model:
-            # During a swap of models, or after one that failed, it may not be the one that runs.
-            model = self._by_name.get(self._config.catch_all_model) or self._default(
-                operation, limits
-            )
-            if model and operation not in model.operations:
-                model = None
         if model is None or not _allowed(model, limits):
             raise not_found(name)
         return model
+
+    def resolve(self, name: str, operation: Operation, limits: Sequence[Limits]) -> Model:
+        """Likewise, but it raises if that model has no engine."""
+        if not (model := self.meant_by(name, operation, limits)).engines:
+            raise has_no_engine(model.id)
+        return model
+
+    def catch_all(self, operation: Operation, limits: Sequence[Limits]) -> Model | None:
+        """The model that answers to unknown names, if any."""
+        if not (name := self._config.catch_all_model):
+            return None
+        model = self._in_place_of(self._by_name[name])
+        return model if operation in model.operations and _allowed(model, limits) else None
 
     def find(self, name: str, limits: Sequence[Limits]) -> Model | None:
         model = self._named(name)
         return model if model and _allowed(model, limits) else None
 
+    def movable_names(self) -> list[str]:
+        """The names whose meaning the config can change: aliases, and models with no engine."""
+        named = self._by_name.items()
+        return [name for name, model in named if name != model.id or not model.engines]
+
     def listed(self, limits: Sequence[Limits] = ()) -> list[Model]:
         """The default model comes first: some clients preselect the first."""
-        default = self._default(Operation.CHAT, limits)
+        default = next(self._candidates(Operation.CHAT, limits), None)
         return sorted(
             (
                 model
@@ -214,21 +114,11 @@ class Catalog:
 
     def unserved(self) -> list[tuple[Place, str]]:
         """Each name in the config that no engine serves: where it stands, and what is wrong."""
-        config = self._config
-        named: dict[Place, str | None] = {
-            ("default_model",): config.default_model,
-            ("catch_all_model",): config.catch_all_model,
-        }
-        for name, settings in config.models.items():
-            named["models", name, "fallback"] = settings.fallback
-            if settings.adapter and settings.adapter.base:
-                named["models", name, "adapter", "base"] = settings.adapter.base
-            else:
-                named["models", name] = name
+        served = [name for name, model in self._models.items() if model.engines]
         return [
-            (place, f"no engine serves '{name}'; {nearest(name, self._models)}")
-            for place, name in named.items()
-            if name and name not in self._by_name
+            (place, f"no engine serves '{name}'; {nearest(name, served)}")
+            for place, name in _names_in(self._config).items()
+            if not self._by_name[name].engines
         ]
 
     def _named(self, name: str) -> Model | None:
@@ -237,45 +127,84 @@ class Catalog:
             name.casefold().removesuffix("[1m]")
         )
 
-    def _awaited_default(self) -> str | None:
-        """Returns the configured default model, which a request with no model may have to wait for.
+    def _default(self, operation: Operation, limits: Sequence[Limits]) -> Model:
+        first = next(self._candidates(operation, limits), None)
+        if isinstance(first, str):
+            raise engine_unavailable(f"The engine {first} has not answered yet.")
+        if first is None:
+            raise not_found("") if self.cards else engine_unavailable()
+        return first
 
-        Returns None while an engine restarts. After a failed change of model, the old model comes
-        back and is the default again.
-        """
-        is_restarting = any(card.launch and card.launch.restarting for card in self.cards)
-        return None if is_restarting else self._config.default_model
-
-    def _may_yet_come(self, name: str | None) -> bool:
-        """The config knows this model, and an engine that might serve it is still starting."""
-        if not name or self._named(name) or self.complete:
-            return False
-        config = self._config
+    def _candidates(self, operation: Operation, limits: Sequence[Limits]) -> Iterator[Model | str]:
+        if operation not in self._defaults:
+            self._defaults[operation] = self._in_order_of_default(operation)
         return (
-            name == config.default_model
-            or any(name in (own, *model.aliases) for own, model in config.models.items())
-            or any(
-                name in engine.models or (engine.launch and name in engine.launch.names)
-                for engine in config.engines.values()
-            )
+            one
+            for one in self._defaults[operation]
+            if isinstance(one, str) or _allowed(one, limits)
         )
 
-    def _default(self, operation: Operation, limits: Sequence[Limits]) -> Model | None:
-        chosen = self._by_name.get(self._config.default_model or "")
-        usable = chosen and operation in chosen.operations and not chosen.leaving
-        if chosen and usable and _allowed(chosen, limits):
-            return chosen
-        return min(
-            (model for model in self._models.values() if _allowed(model, limits)),
-            key=lambda model: (
-                operation not in model.operations,
-                model.leaving,
-                model.settings.hidden,
-                model.id in self._fallbacks,
-                operation is Operation.RERANK and model.task != "rerank",
-            ),
-            default=None,
+    def _in_order_of_default(self, operation: Operation) -> list[Model | str]:
+        """What a request with no model may get. Whether an engine is up plays no part in this.
+
+        `default_model` comes first, and then the engines' models, in the config's order. An engine
+        that has never said what it serves keeps its place, and stands here by its name.
+        """
+        present = {card.name for card in self.cards if card.models}
+        away = {
+            name: former.engine
+            for name, former in self._former.items()
+            if not former.was_replaced and former.engine not in present
+            if former.engine in self._places or not self._places
+        }
+        unheard = {*self._places, *(card.name for card in self.cards if card.workers)}
+        ranked: list[tuple[tuple[object, ...], Model | str]] = [
+            ((_NO_FLAWS, self._rank(engine)), engine)
+            for engine in unheard - present - set(away.values())
+        ]
+        for model in self._models.values():
+            engines = [one.name for one in model.engines]
+            engines += [away[model.id]] if model.id in away else []
+            if engines:
+                ranked.append(
+                    ((self._flaws(model, operation), min(map(self._rank, engines))), model)
+                )
+        order = [one for _, one in sorted(ranked, key=lambda pair: pair[0])]
+        name = self._config.default_model
+        chosen = self._in_place_of(self._by_name[name]) if name else None
+        if chosen and not chosen.engines and not chosen.task:  # it most likely generates text
+            chosen = chosen if operation.generates or not operation.uses_model else None
+        return [chosen, *order] if chosen and operation in chosen.operations else order
+
+    def _flaws(self, model: Model, operation: Operation) -> tuple[bool, ...]:
+        """What makes it a poor default, the worst first."""
+        return (
+            operation not in model.operations,
+            bool(model.engines) and model.leaving,
+            model.settings.hidden,
+            model.id in self._fallbacks,
+            operation is Operation.RERANK and model.task != "rerank",
         )
+
+    def _rank(self, engine: str) -> tuple[bool, int, str]:
+        settings = self._config.engines.get(engine)
+        is_optional = bool(settings and settings.optional)
+        return is_optional, self._places.get(engine, len(self._places)), engine
+
+    def _in_place_of(self, model: Model) -> Model:
+        """The model, unless the operator has put another on its engine, or tried to and failed."""
+        if not model.leaving:
+            return model
+        engines = {one.name for one in model.engines} or {
+            name
+            for name, engine in self._config.engines.items()
+            if engine.launch and model.id in engine.launch.names
+        }
+        engines |= {former.engine} if (former := self._former.get(model.id)) else set()
+        for card in self.cards:
+            if card.name in engines and card.models and card.phase is not Phase.LEAVING:
+                return self._models[next(iter(card.models))]
+        return model
 
     def _served(self, name: str) -> Model:
         having = [card for card in self.cards if name in card.models]
@@ -283,42 +212,60 @@ class Catalog:
         engines = [card for card in having if card.pool == pool]
         present = [card for card in engines if card.workers] or engines
         settings = self._config.models.get(name, ModelSettings())
-        contexts = [settings.context_length, *(card.models[name] for card in present)]
         whole_pool = len(engines) == sum(card.pool == pool for card in self.cards)
-        abilities = reduce(and_, (self._kinds[card.kind] for card in present))
         return Model(
             name,
-            pool,
-            tightest(*contexts),
-            settings.task or present[0].task,
-            abilities,
             settings,
+            settings.task or present[0].task,
+            self._kinds,
             present,
-            None if whole_pool else [card.id for card in engines],
+            pool,
+            base=name,
+            most_context=settings.context_length,
+            only=None if whole_pool else [card.id for card in engines],
         )
 
     def _add_adapters(self) -> None:
         served = dict(self._models)
         for model in self._models.values():
             served.update(dict.fromkeys(model.settings.aliases, model))
-        fallback = served.get(self._config.default_model or "") or next(
-            (model for model in served.values() if generates(model.task)), None
-        )
+        first = next((model for model in served.values() if generates(model.task)), None)
+        usual_base = served.get(name) if (name := self._config.default_model) else first
         for name, settings in self._config.models.items():
             if adapter := settings.adapter:
-                base = served.get(adapter.base) if adapter.base else fallback
+                base = served.get(adapter.base) if adapter.base else usual_base
                 if base and base.abilities.adapters:
-                    context = tightest(settings.context_length, base.context)
-                    self._models[name] = replace(base, id=name, context=context, settings=settings)
+                    most = tightest(settings.context_length, base.most_context)
+                    self._models[name] = replace(
+                        base, id=name, settings=settings, most_context=most
+                    )
+
+    def _add_those_without_engines(self) -> None:
+        config = self._config
+        aliases = {alias for model in config.models.values() for alias in model.aliases}
+        declared = [*config.models, *_names_in(config).values()]
+        for engine in config.engines.values():
+            declared += engine.models or (engine.launch.names if engine.launch else [])
+        for name in (*declared, *self._former):
+            if name not in self._models and name not in aliases:
+                settings, former = config.models.get(name, ModelSettings()), self._former.get(name)
+                task = settings.task or (former.task if former else None)
+                self._models[name] = Model(name, settings, task, self._kinds)
 
 
-def generates(task: str | None) -> bool:
-    return task not in ("embed", "rerank", "speech")
-
-
-def tightest(*limits: int | None) -> int | None:
-    """The lowest of those that are set."""
-    return min(filter(None, limits), default=None)
+def _names_in(config: Config) -> dict[Place, str]:
+    """The models that the config expects an engine to have, by where it names them."""
+    named: dict[Place, str | None] = {
+        ("default_model",): config.default_model,
+        ("catch_all_model",): config.catch_all_model,
+    }
+    for name, settings in config.models.items():
+        named["models", name, "fallback"] = settings.fallback
+        if settings.adapter and settings.adapter.base:
+            named["models", name, "adapter", "base"] = settings.adapter.base
+        else:
+            named["models", name] = name
+    return {place: name for place, name in named.items() if name}
 
 
 def _allowed(model: Model, limits: Sequence[Limits]) -> bool:
@@ -328,3 +275,8 @@ def _allowed(model: Model, limits: Sequence[Limits]) -> bool:
 def not_found(name: str) -> ApiError:
     message = f"The model `{shorten(name, 200)}` does not exist" if name else "No model is on offer"
     return ApiError(404, "model_not_found", message, "model")
+
+
+def has_no_engine(name: str) -> ApiError:
+    cause = f"No engine serves the model `{shorten(name, 200)}` now."
+    return engine_unavailable(f"{cause} /v1/models lists those that are on offer.")

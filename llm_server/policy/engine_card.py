@@ -19,6 +19,15 @@ class CacheLayout:
 
 
 @dataclass(frozen=True)
+class FormerModel:
+    """What is remembered of a model that an engine had, and has no longer."""
+
+    engine: str  # its name
+    was_replaced: bool  # or removed, by the operator. Otherwise its engine has only gone silent
+    task: str | None = None
+
+
+@dataclass(frozen=True)
 class EngineCard:
     """What a worker has published about an engine."""
 

@@ -2,14 +2,16 @@
 
 from collections.abc import Sequence
 
-from llm_server.config.settings import Config, Limits, ModelSettings
-from llm_server.policy.catalog import Catalog, Model
-from llm_server.protocol.errors import ApiError
+from llm_server.config.settings import Limits, ModelSettings
+from llm_server.policy.catalog import Catalog
+from llm_server.policy.model import Model
+from llm_server.policy.plan import Plan
+from llm_server.protocol.errors import ApiError, engine_unavailable
 from llm_server.protocol.job import Operation
 
 # The errors which say that the model is away or too busy, and that the request was not at fault.
 _ABOUT_THE_MODEL = frozenset(
-    {"engine_unavailable", "engine_error", "model_loading", "model_not_loaded", "model_not_found"}
+    {"engine_unavailable", "engine_error", "model_loading", "model_not_loaded"}
 )
 
 
@@ -17,16 +19,6 @@ def may_move(error: ApiError, settings: ModelSettings | None) -> bool:
     if error.code in ("queue_timeout", "overloaded"):
         return bool(settings and settings.fallback_after_seconds is not None)
     return error.code in _ABOUT_THE_MODEL
-
-
-def settings_of(name: str, config: Config, limits: Sequence[Limits]) -> ModelSettings | None:
-    """By a name from a request. It works for a model whose engine has never answered, too."""
-    wanted = (name or config.default_model or "").casefold()
-    for own, settings in config.models.items():
-        names = [own, *settings.aliases]
-        if wanted in map(str.casefold, names) and all(one.allows(names) for one in limits):
-            return settings
-    return None
 
 
 def fallback_of(
@@ -37,3 +29,26 @@ def fallback_of(
     if model and operation in model.operations and (model.serving or not model.down):
         return model
     return None
+
+
+def has_room(fallback: Plan, own: Plan | None) -> bool:
+    """False if the prompt is likely to be too long for the fallback, and only for that."""
+    return not _overflows(fallback) or bool(own and _overflows(own))
+
+
+def fallback_failure(error: ApiError, own: Plan | None) -> ApiError:
+    """The error for a request that its own model could not take, and that its fallback failed.
+
+    A 400 would blame the request. An agent would even shorten its history, for a context that it
+    never asked for.
+    """
+    is_too_long = error.code == "context_length_exceeded"
+    if error.status != 400 or (is_too_long and own and _overflows(own)):
+        return error
+    cause = "is too small for this request." if is_too_long else f"refused it: {error.message}"
+    return engine_unavailable(f"The model is not available right now, and its fallback {cause}")
+
+
+def _overflows(plan: Plan) -> bool:
+    context = plan.model.context
+    return context is not None and max(plan.sizes, default=0) >= context

@@ -6,7 +6,7 @@ from types import MappingProxyType
 from jinja2 import TemplateError
 
 from llm_server.config.templates import compile_template
-from llm_server.policy.catalog import Abilities
+from llm_server.policy.model import Abilities
 from llm_server.policy.validation import pick
 from llm_server.protocol.errors import invalid, shorten
 from llm_server.protocol.events import Json

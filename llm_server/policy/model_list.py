@@ -3,8 +3,7 @@
 from collections.abc import Sequence
 
 from llm_server.config.settings import Limits
-from llm_server.policy.catalog import Model, tightest
-from llm_server.policy.quirks import Quirk
+from llm_server.policy.model import Model, tightest
 from llm_server.protocol.events import Json
 from llm_server.protocol.job import Operation
 
@@ -18,14 +17,18 @@ _PARAMETERS = {
 
 def capabilities_of(model: Model) -> dict[str, bool]:
     """What is not known, as of an engine that we did not launch, is left out."""
-    chats, launch = Operation.CHAT in model.operations, model.launch
-    known = {name: getattr(launch, name, None) for name in ("tools", "images", "reasoning")}
+    chats = Operation.CHAT in model.operations
+    launches = [one.launch for one in model.engines if one.launch]
+    known: dict[str, bool | None] = {}
+    for name in ("tools", "images", "reasoning"):
+        told = [getattr(launch, name) for launch in launches]
+        known[name] = max((one for one in told if one is not None), default=None)
     known |= model.settings.capabilities
     we_render = bool(model.settings.prompt_format) or not model.abilities.chat
-    if we_render or not model.abilities.takes("tools") or "tools" in model.unsupported_fields:
-        known["tools"] = False
-    if we_render or not model.abilities.images or Quirk.NO_IMAGES in model.quirks:
-        known["images"] = False
+    for name in ("tools", "images"):
+        lacks = model.engines and not any(model.can(one, name) for one in model.engines)
+        if we_render or lacks:
+            known[name] = False
     return {
         "chat": chats,
         **{
@@ -39,7 +42,7 @@ def capabilities_of(model: Model) -> dict[str, bool]:
 
 def limits_and_capabilities(model: Model, limits: Sequence[Limits]) -> Json:
     """`limits` are the caller's."""
-    can, context = capabilities_of(model), model.context
+    can, context = capabilities_of(model.lasting), model.lasting.context
     most = tightest(*(own.max_output_tokens for own in limits), context) if can["chat"] else None
     inputs = ["audio"] if can["transcription"] else ["text", *["image"] * can.get("images", False)]
     mistrals = {"completion_chat": "chat", "function_calling": "tools", "vision": "images"}

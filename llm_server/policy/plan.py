@@ -7,13 +7,14 @@ import orjson
 
 from llm_server.config.settings import Config, Limits
 from llm_server.policy import speech
-from llm_server.policy.catalog import Catalog, Model
+from llm_server.policy.catalog import Catalog
 from llm_server.policy.changes import Changes
 from llm_server.policy.dialects import DIALECTS
 from llm_server.policy.dialects.base import Dialect
+from llm_server.policy.model import Model
 from llm_server.policy.prompt_size import prefix_hashes
 from llm_server.policy.spellings import respelled
-from llm_server.policy.steps import cost, engine, inputs, output, search
+from llm_server.policy.steps import cost, engine, inputs, output, placing, search
 from llm_server.policy.steps.draft import Draft
 from llm_server.policy.validation import pick, request_schema
 from llm_server.protocol.errors import ApiError, invalid
@@ -25,17 +26,21 @@ from llm_server.protocol.replies.base import ReplyOptions
 STEPS_FOR_TEXT = (
     output.apply_operators_values,
     inputs.read_input,
+    placing.choose_by_ability,
     output.read_samplers,
     output.set_length,
     output.shape_reply,
     output.set_choices,
     engine.fit_to_engine,
     cost.bound_grammars,
+    inputs.drop_oldest_turns,
     cost.measure_prompt,
+    placing.choose_by_size,
     cost.measure_reply,
     engine.write_job,
 )
 STEPS_FOR_OTHERS = (  # embeddings, ranking and counting
+    search.refuse_foreign_ids,
     search.fill_blanks,
     search.read_instruction,
     search.lower_caps,
@@ -43,6 +48,7 @@ STEPS_FOR_OTHERS = (  # embeddings, ranking and counting
     inputs.read_input,
     engine.fit_to_engine,
     cost.measure_prompt,
+    placing.choose_by_size,
     cost.measure_reply,
     engine.write_job,
 )

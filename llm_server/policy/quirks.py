@@ -2,6 +2,7 @@
 
 No engine tells these things beforehand. A quirk is found when the engine refuses a request, and
 takes it after the change. From then on the change is made at once, until that engine restarts.
+Those here are about messages; field_quirks.py has those about single fields.
 """
 
 from collections.abc import Iterator
@@ -12,8 +13,6 @@ from llm_server.policy.content import as_parts, note_for
 from llm_server.protocol.errors import invalid
 from llm_server.protocol.events import Json
 
-FIELDS = ("messages", "thinking_token_budget")  # all that a quirk can change
-
 
 class Quirk(StrEnum):
     """One thing that a model's template or engine refuses."""
@@ -21,7 +20,7 @@ class Quirk(StrEnum):
     ONE_SYSTEM = "one_system"  # a system message that is not the first
     NO_SYSTEM = "no_system"
     NO_IMAGES = "no_images"
-    NO_BUDGET = "no_budget"  # vLLM takes a thinking budget only with a reasoning parser
+    NO_TOOLS = "no_tools"  # no change helps, but another engine of the model may take them
     # An earlier image is broken, or there are too many. This is true of one request, not of the
     # model.
     OLD_IMAGES = "old_images"
@@ -32,14 +31,13 @@ _REPORTS = {
     Quirk.NO_SYSTEM: ("messages[].role", "system messages sent as user text"),
     Quirk.NO_IMAGES: ("messages[].content", "an image replaced by a note"),
     Quirk.OLD_IMAGES: ("messages[].content", "earlier images replaced by a note"),
-    Quirk.NO_BUDGET: ("thinking_token_budget", "dropped: this model has no reasoning parser"),
 }
 
 
 def adapt(quirk: Quirk, fields: Json, new_images: int, most_images: int = 0) -> Json:
-    """The fields that must change for this quirk; None removes one. Empty if all is well."""
-    if quirk is Quirk.NO_BUDGET:
-        return {"thinking_token_budget": None} if "thinking_token_budget" in fields else {}
+    """The fields that must change for this quirk. Empty if all is well."""
+    if quirk is Quirk.NO_TOOLS:
+        return {}
     messages = fields.get("messages", [])
     if quirk is Quirk.NO_IMAGES and new_images:
         raise invalid("messages", "this model takes text only, and your last message has an image")

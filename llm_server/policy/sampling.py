@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 from llm_server.config.settings import ModelSettings
 from llm_server.policy.changes import Changes
+from llm_server.policy.field_quirks import EFFORTS
 from llm_server.policy.formats import STOP_SETS
 from llm_server.policy.validation import out_of_bounds
 from llm_server.protocol.errors import invalid
@@ -15,7 +16,6 @@ COMPLETION_OUTPUT_TOKENS = 16  # OpenAI's default
 MAX_BAD_WORD_BYTES = 500
 
 _LIMIT_FIELDS = ("max_completion_tokens", "max_tokens", "max_new_tokens")
-_EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 _SAMPLERS = frozenset(
     {"temperature", "top_p", "top_k", "min_p", "seed", "n", "logprobs", "top_logprobs"}
     | {"frequency_penalty", "presence_penalty", "repetition_penalty", "length_penalty"}
@@ -58,7 +58,7 @@ def sampler_fields(body: Json, changes: Changes) -> Json:
     if fields.get("repetition_penalty") == 0:
         changes.change("repetition_penalty", "dropped: 0 means off")
         del fields["repetition_penalty"]
-    if fields.get("reasoning_effort", "none") not in _EFFORTS:
+    if fields.get("reasoning_effort", "none") not in EFFORTS:
         changes.change("reasoning_effort", "dropped: an unknown value")
         del fields["reasoning_effort"]
     if "top_logprobs" in fields and not fields.get("logprobs"):

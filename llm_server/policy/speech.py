@@ -9,6 +9,8 @@ from tinytag import TinyTag
 
 from llm_server.config.settings import MIB
 from llm_server.policy.costs import AUDIO_TOKENS_PER_SECOND
+from llm_server.policy.languages import language_code
+from llm_server.policy.prompt_size import likely_tokens
 from llm_server.policy.steps.draft import Draft
 from llm_server.policy.validation import pick
 from llm_server.protocol.errors import ApiError, invalid
@@ -16,6 +18,8 @@ from llm_server.protocol.errors import ApiError, invalid
 MAX_AUDIO_BYTES = 25 * MIB
 MAX_AUDIO_SECONDS = 3900  # an hour's meeting, and a little more
 CLIP_SECONDS = 30  # Whisper works on pieces of this length, each a sequence of its own
+WHISPERS_CONTEXT = 448
+_CANNOT_TRANSLATE = re.compile(r"(?i)whisper.*turbo")
 _BYTES_PER_SECOND = 16_000  # what browsers record at, where the header tells no length
 _MOST_BYTES_PER_SECOND: dict[str | None, int] = {"wav": 400_000, "flac": 400_000}
 _CONTAINERS = re.compile(
@@ -33,9 +37,12 @@ def read_recording(draft: Draft) -> None:
         raise invalid("stream", f"{wanted} cannot be streamed")
     if "word" in body.get("timestamp_granularities", ()):
         changes.change("timestamp_granularities", "without `word`: only segments have times")
-    draft.fields = pick(body, "language", "prompt", "temperature")
-    if language := draft.fields.pop("language", "").lower().partition("-")[0]:  # as in en-US
-        draft.fields["language"] = language
+    if job.operation == "translate" and _CANNOT_TRANSLATE.search(draft.model.id):
+        raise invalid("model", "this model was not trained to translate; it can only transcribe")
+    draft.fields = pick(body, "temperature")
+    draft.fields |= pick(
+        {"language": _language(draft), "prompt": _prompt(draft)}, "language", "prompt"
+    )
     # Ask for `verbose_json` if the reply needs segments. A translation needs it too, since no other
     # format gives the recording's length, which we bill.
     is_plain = wanted in ("json", "text") and job.operation == "transcribe"
@@ -43,6 +50,38 @@ def read_recording(draft: Draft) -> None:
     draft.reply.echo["task"] = str(job.operation)
     draft.sizes.likely = [min(job.audio_seconds, CLIP_SECONDS) * AUDIO_TOKENS_PER_SECOND]
     draft.width = min(math.ceil(job.audio_seconds / CLIP_SECONDS), max(draft.model.widest // 2, 1))
+
+
+def _language(draft: Draft) -> str | None:
+    given = (
+        [draft.body["language"]] if "language" in draft.body else draft.body.get("languages", [])
+    )
+    codes = {language_code(one) for one in given if one.strip().lower() not in ("", "auto")}
+    if len(codes) > 1:
+        draft.changes.change("languages", "dropped: the model takes one, or finds it by itself")
+    return codes.pop() if len(codes) == 1 else None
+
+
+def _prompt(draft: Draft) -> str | None:
+    """Whisper reads a prompt as what was said before, so keywords go there too."""
+    keywords = ", ".join(draft.body.get("keywords", ()))
+    prompt = " ".join(filter(None, [draft.body.get("prompt"), keywords]))
+    if keywords:
+        draft.changes.note("keywords", "added to the prompt")
+    # Like OpenAI, we keep the end of one that would leave the model no room to answer.
+    most = (draft.model.context or WHISPERS_CONTEXT) // 2
+    whole = prompt
+    while _most_tokens(prompt) > most:
+        prompt = prompt[max(len(prompt) // 16, 1) :]
+    if prompt != whole:
+        prompt = prompt.partition(" ")[2] or prompt
+        draft.changes.change("prompt", f"cut to its last {len(prompt)} characters")
+    return prompt or None
+
+
+def _most_tokens(text: str) -> int:
+    """A dictionary's rare words take about twice the tokens of prose."""
+    return max(likely_tokens(text.encode()), len(text.encode()) // 2)
 
 
 def _seconds_of(audio: bytes) -> int:

@@ -74,6 +74,8 @@ class Job:
     priority: int | None = None  # in the engine's own scheduler; lower goes first
     skips_ram: bool = False  # the engine is not to copy its prompt to the cache in RAM
     context: int | None = None  # its length, for an engine that does not check it
+    withheld: tuple[str, ...] = ()  # of `max_tokens` and `stop`, what the engine refuses
+    truncation_step: int = 0  # in tokens, if its oldest turns may be dropped to make it fit
     audio: bytes = b""  # a recording's file
     audio_seconds: int = 0  # its likely length
 

@@ -10,7 +10,12 @@ from typing import Any
 import msgspec
 
 from llm_server.engines.control import EngineBusyError, EngineFaultError
-from llm_server.engines.refusals import ContextError, ModelMissingError, TemplateRefusedError
+from llm_server.engines.refusals import (
+    ContextError,
+    ModelMissingError,
+    TemplateRefusedError,
+    ToolsOffError,
+)
 from llm_server.protocol.errors import ApiError
 from llm_server.protocol.events import Delta, Usage
 from llm_server.protocol.job import Job
@@ -144,4 +149,4 @@ decode_update = msgspec.json.Decoder(Update).decode
 
 _DETAILS = frozenset({"room", "blames_output", "own_format"})
 _FAULTS = {kind.__name__: kind for kind in (EngineBusyError, ModelMissingError)}
-_REFUSALS = {kind.__name__: kind for kind in (ContextError, TemplateRefusedError)}
+_REFUSALS = {kind.__name__: kind for kind in (ContextError, TemplateRefusedError, ToolsOffError)}

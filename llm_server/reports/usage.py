@@ -19,6 +19,7 @@ from llm_server.store.ledger import MEASURES, Ledger, UsageRow
 COLUMNS = ("day", "month", "user", "person", "group", "tier", "model", "key")
 _SUMMED = (*MEASURES, "audio_seconds")
 _BATCH = 500
+_OTHERS = "others"  # the person that books.lua books the rest under
 
 
 class Report(Iterator[Json]):
@@ -132,9 +133,13 @@ def summed(rows: Iterable[UsageRow], by: Sequence[str], accounts: Accounts) -> R
         f"Some use up to {unrecorded_until} was booked before groups, tiers and people were. It "
         "goes by each member's present group and tier, and has no person."
     )
-    return Report(
-        results(), [notice] * bool(unrecorded_until and {"group", "tier", "person"} & set(by))
-    )
+    notices = [notice] if unrecorded_until and {"group", "tier", "person"} & set(by) else []
+    if _OTHERS in users and "person" in by:
+        notices.append(
+            "A front end named more people in one day than are booked apart, which is about 5,000. "
+            f"The row ({_OTHERS}) has the sum of the rest."
+        )
+    return Report(results(), notices)
 
 
 def _cell(row: UsageRow, column: str, users: dict[str, User | None]) -> str:

@@ -10,8 +10,7 @@ from llm_server.config.problems import ConfigError
 from llm_server.config.source import ConfigSource, ResolvedSource
 from llm_server.engines.control import ClientGoneError, Events
 from llm_server.fleet.fleet import Fleet
-from llm_server.policy.catalog import Catalog, Model
-from llm_server.policy.quirks import Quirk
+from llm_server.policy.catalog import Catalog
 from llm_server.protocol.errors import ApiError
 from llm_server.protocol.job import Job
 from llm_server.relay.frames import ALIVE, CANCEL, DATA, READ, Outbox, read_frames
@@ -91,8 +90,8 @@ class Process:
         workers = (card.healthy or card.workers) if card else ()
         return self._relay_front.run(engine, workers, job, ticket.usage, ticket.cancellation)
 
-    def remember(self, model: Model, quirk: Quirk) -> None:
-        self._registry.remember(model, quirk)
+    def remember(self, engine_id: str, model: str, quirk: str) -> None:
+        self._registry.remember(engine_id, model, quirk)
         self.fleet.refresh()
 
     def drain(

@@ -4,8 +4,7 @@ from typing import Protocol
 
 from llm_server.config.settings import Config
 from llm_server.engines.control import Events
-from llm_server.policy.catalog import Catalog, Model
-from llm_server.policy.quirks import Quirk
+from llm_server.policy.catalog import Catalog
 from llm_server.protocol.job import Job
 from llm_server.scheduling.tickets import Ticket, Tickets
 
@@ -22,5 +21,5 @@ class Host(Protocol):
     def run(self, ticket: Ticket, job: Job) -> Events:
         """Runs the job on the engine that the ticket was granted, here or through the relay."""
 
-    def remember(self, model: Model, quirk: Quirk) -> None:
-        """Tells every process what this model refuses."""
+    def remember(self, engine_id: str, model: str, quirk: str) -> None:
+        """Tells every process what this engine refuses."""

@@ -1,37 +1,39 @@
 """One request's life: it is admitted, waits, runs, perhaps goes back in line, and is settled."""
 
 import time
-from collections.abc import Callable, Generator
+from collections.abc import Callable
 from contextlib import closing, suppress
 from dataclasses import replace
+from typing import NamedTuple
 
 import gevent
 from msgspec import structs
 
 from llm_server.engines.control import (
-    TICK_SECONDS,
     Cancellation,
     ClientGoneError,
-    EngineBusyError,
     EngineFaultError,
     Events,
     StoppedError,
 )
-from llm_server.policy.catalog import Model
+from llm_server.policy.field_quirks import FieldQuirk, with_known_changes
+from llm_server.policy.model import Model
 from llm_server.policy.plan import Plan
 from llm_server.policy.quirks import Quirk, report
-from llm_server.protocol.errors import ApiError, engine_error, engine_unavailable
+from llm_server.policy.truncation import TRUNCATED
+from llm_server.protocol.errors import ApiError
 from llm_server.protocol.events import Delta, Usage, join_choices
 from llm_server.protocol.job import Job
 from llm_server.protocol.receipt import Receipt
-from llm_server.scheduling.batches import Batches
 from llm_server.scheduling.billing import EngineCall, bill, estimate_left
 from llm_server.scheduling.deadline import WaitDeadline
 from llm_server.scheduling.host import Host
 from llm_server.scheduling.refusals import not_loaded
-from llm_server.scheduling.retries import Retries
+from llm_server.scheduling.retries import Retries, engines_to_avoid, lacking
+from llm_server.scheduling.slices import Slices
 from llm_server.scheduling.tickets import Ticket
 from llm_server.scheduling.timing import Timing
+from llm_server.scheduling.waiting import Waiting
 from llm_server.store.connection import StoreUnavailableError
 from llm_server.store.queue import (
     Admission,
@@ -45,40 +47,60 @@ from llm_server.store.queue import (
 
 BULKY_BYTES = 300_000
 
+OnPiece = Callable[[list[Delta]], object]
+
+
+class Terms(NamedTuple):
+    """What a caller and their client allow, whichever model the request is for."""
+
+    max_wait: float | None = None  # seconds
+    network: str | None = None
+    strict: bool = False  # its output limit may not be lowered to fit a quota
+    over_quota: str = "reject"
+    may_swap: bool = True
+
 
 class QueuedRequest:
-    """A request from its admission to its settlement. It knows nothing of HTTP."""
+    """A request from its admission to its settlement, on one ticket. It knows nothing of HTTP."""
 
     def __init__(
-        self, host: Host, plan: Plan, spec: TicketSpec, cancellation: Cancellation
+        self, host: Host, plan: Plan, spec: TicketSpec, cancellation: Cancellation, terms: Terms
     ) -> None:
         self._host = host
         self._tickets = host.tickets
-        self._model = plan.model
-        self._streams = plan.job.stream
-        self._bulky = plan.bulk_bytes > BULKY_BYTES
-        self._can_stream = plan.job.operation.generates and plan.model.abilities.streams
-        self._batches = Batches(plan.job, plan.sizes)
-        self._retries = Retries(plan.model.abilities, plan.new_images)
-        self._changes = plan.changes
+        self._terms = terms
         self._ticket = Ticket(spec, cancellation)
         self._timing = Timing(time.monotonic())
         self._admission = Admission()
-        self._deadline: WaitDeadline  # from its admission on
-        self._may_swap = True
-        self._waited_for: str | None = None
-        self._finished: list[EngineCall] = []
-        self._running: EngineCall | None = None
-        self._fault: EngineFaultError | None = None
-        self._unsent: list[Delta] = []  # of a plain reply's finished batches
-        self._sent_of_call = False
         self.usage = self._ticket.usage  # the present call's; the whole request's once it is done
         self.receipt: Receipt | None = None
-        spec.parts, spec.size = self._batches.parts, self._batches.size
+        self._begin_with(plan, _slices_for(plan, spec))
+
+    def _begin_with(self, plan: Plan, slices: Slices) -> None:
+        """Sets all that starts anew when the request moves to another model."""
+        host, terms = self._host, self._terms
+        self.plan, self._slices = plan, slices
+        deadline = WaitDeadline(host.config.queue, plan.job.stream, terms.max_wait)
+        self._waiting = Waiting(host, self._ticket, self._timing, deadline, terms.may_swap)
+        self._retries = Retries(plan.model.abilities, plan.new_images)
+        self._lacks: list[tuple[str, Quirk]] = []  # of the engines that have handed it on
+        self._finished: list[EngineCall] = []
+        self._running: EngineCall | None = None
+        self._unsent: list[Delta] = []  # of a plain reply's finished slices
+        self._sent_of_call = False
 
     @property
     def waiting(self) -> bool:
         return self._ticket.grant is None
+
+    @property
+    def is_in_a_call(self) -> bool:
+        return self._running is not None
+
+    @property
+    def busy_answers(self) -> int:
+        """How often an engine has said that it has no room for it."""
+        return self._waiting.busy_answers
 
     @property
     def idle_lane(self) -> bool:
@@ -86,96 +108,104 @@ class QueuedRequest:
 
     @property
     def model(self) -> Model | None:
-        """The request's model in the current catalog, or None if it is no longer offered."""
-        return self._host.catalog.find(self._model.id, ())
+        return self._waiting.model
 
     @property
     def queued_seconds(self) -> float:
         return self._timing.queued(time.monotonic())
 
-    def admit(
-        self,
-        max_wait: float | None,
-        network: str | None,
-        strict: bool,
-        over_quota: str,
-        may_swap: bool = True,
-    ) -> Admission:
-        ticket, tickets, settings = self._ticket, self._tickets, self._host.config.queue
-        self._may_swap = may_swap
-        if not may_swap and self._model.needs_swap:
+    def admit(self) -> Admission:
+        ticket, tickets, terms = self._ticket, self._tickets, self._terms
+        settings = self._host.config.queue
+        if not terms.may_swap and self.plan.model.needs_swap:
             raise not_loaded()
-        self._deadline = WaitDeadline(settings, self._streams, max_wait)
-        if not self._streams and "idle" in (ticket.spec.lane, over_quota):
+        if not self.plan.job.stream and "idle" in (ticket.spec.lane, terms.over_quota):
             ticket.spec.stoppable = True
         tickets.live[ticket.spec.id] = ticket
         try:
-            options = max_wait, network, strict, over_quota, settings.cached_token_weight
-            admission = tickets.queue.admit(ticket.spec, settings.max_size, *options)
+            options = terms.max_wait, terms.network, terms.strict, terms.over_quota
+            admission = tickets.queue.admit(
+                ticket.spec, settings.max_size, *options, settings.cached_token_weight
+            )
             ticket.admitted = not admission.stale and not admission.refused
         finally:
             if not ticket.admitted:
                 del tickets.live[ticket.spec.id]
         if ticket.admitted:
-            self._admission, job = admission, self._batches.job
-            spec = ticket.spec
-            spec.lane, spec.prompt, spec.output = admission.lane, admission.prompt, admission.output
-            if admission.output < job.max_tokens:
-                least = min(job.min_tokens, admission.output)
-                self._batches.job = replace(job, max_tokens=admission.output, min_tokens=least)
+            self._note_admission(admission)
         return admission
+
+    def move(self, plan: Plan, spec: TicketSpec) -> bool:
+        """Takes the request to another model, unless that is refused. No call may be running."""
+        if not self._terms.may_swap and plan.model.needs_swap:
+            return False
+        slices, weight = _slices_for(plan, spec), self._host.config.queue.cached_token_weight
+        admission = self._tickets.move(self._ticket, spec, weight)
+        if not admission.refused:
+            self._timing.end_call(time.monotonic(), next_batch=True)
+            self._begin_with(plan, slices)
+            self._note_admission(admission)
+        return not admission.refused
+
+    def _note_admission(self, admission: Admission) -> None:
+        self._admission, job, spec = admission, self._slices.job, self._ticket.spec
+        self._waiting.was_queued = admission.forecast is not None
+        spec.lane, spec.prompt, spec.output = admission.lane, admission.prompt, admission.output
+        if admission.output < job.max_tokens:
+            least = min(job.min_tokens, admission.output)
+            self._slices.job = replace(job, max_tokens=admission.output, min_tokens=least)
+            what = f"lowered to {admission.output}, to fit your tokens left"
+            self.plan.changes.note(self.plan.limit_field or "max_tokens", what)
 
     def place(self) -> tuple[int, float] | None:
         with suppress(StoreUnavailableError):
             return self._tickets.queue.place(self._ticket.spec.id)
         return None
 
-    def events(
-        self, check_caller: Callable[[], object], on_piece: Callable[[list[Delta]], object] = bool
-    ) -> Events:
+    def events(self, check_caller: Callable[[], object], on_piece: OnPiece | None = None) -> Events:
         """A stream's pieces as they come; a plain reply's whole choices, once.
 
         `on_piece` gets each piece of a plain reply before it is put aside.
         """
         while True:
             try:
-                yield from self._run_batches(check_caller, on_piece)
+                yield from self._run_slices(check_caller, on_piece)
                 break
             except StoppedError:  # its ticket is back in line already, and the call costs nothing
                 self._ticket.cancellation.resume()
-                self._running, self._waited_for = None, "turn"
+                self._running, self._waiting.cause = None, "turn"
                 self._retries.start_over()
                 self._timing.end_call(time.monotonic(), next_batch=True)
         if self._unsent:
             yield self._unsent
 
-    def _run_batches(
-        self, check_caller: Callable[[], object], on_piece: Callable[[list[Delta]], object]
-    ) -> Events:
+    def _run_slices(self, check_caller: Callable[[], object], on_piece: OnPiece | None) -> Events:
         ticket, job = self._ticket, None
         while True:
-            grant = ticket.grant if job else (yield from self._wait(check_caller))
+            grant = ticket.grant if job else (yield from self._waiting.for_grant(check_caller))
             assert grant
             job = job or self._job_for(grant)
             pieces, unbegun = self._begin_call(job, grant)
-            first_index = self._batches.done * job.n
+            first_index = self._slices.done * job.n
             try:
                 with closing(self._host.run(ticket, job)) as events:
                     for deltas in events:
-                        if self._retries.quirks and deltas:
+                        if deltas and (self._retries.quirks or self._retries.has_truncated):
                             self._confirm_quirks()
                         if unbegun and deltas:
                             self._note_first_tokens(unbegun, deltas)
                         for delta in deltas if first_index else ():
                             delta.index += first_index
-                        if self._streams or not deltas:
+                        if self.plan.job.stream or not deltas:
                             self._sent_of_call = self._sent_of_call or bool(deltas)
                             yield deltas
                         else:
-                            on_piece(deltas)
+                            if on_piece:
+                                on_piece(deltas)
                             pieces += deltas
             except (ApiError, EngineFaultError) as error:
-                job = self._retry(error, job)
+                if not (job := self._retry(error, job)):
+                    yield []  # it may be granted again at once, and its reader must get a turn
                 continue
             self._unsent += join_choices(pieces)
             if self._finish_call(job):
@@ -195,7 +225,7 @@ class QueuedRequest:
             receipt,
             queued_ms=round(self._timing.queued(now) * 1000),
             expected_wait_ms=None if forecast is None else round(forecast * 1000),
-            waited_for=self._waited_for,
+            waited_for=self._waiting.cause,
             first_token_ms=self._timing.first_token_ms,
             tokens_per_second=speed,
             prompt_tokens=settlement.prompt,
@@ -210,71 +240,18 @@ class QueuedRequest:
         return left or estimate_left(self._admission.left or {}, spec, settlement, passed)
 
     def settle_quietly(self, settlement: Settlement) -> None:
-        """Settles the request without storing a receipt.
-
-        This is for the lines of a batch, and for a request that goes on under another ticket.
-        """
+        """Settles the request without storing a receipt, as for a row of a batch."""
         self._tickets.settle(self._ticket, settlement, b"")
 
-    def _wait(self, check_caller: Callable[[], object]) -> Generator[list[Delta], None, Grant]:
-        ticket, waited, loads, looked_at = self._ticket, False, False, time.monotonic()
-        ticket.cancellation.interrupt = ticket.granted.set
-        while ticket.grant is None:
-            ticket.cancellation.check()
-            now, waited = time.monotonic(), True
-            if ticket.account_changed:
-                ticket.account_changed = False
-                with suppress(StoreUnavailableError):
-                    check_caller()
-            loads = self._follow_load(loads, now - looked_at)
-            looked_at = now
-            remaining = self._deadline.remaining(self._timing.waited_for_batch(now))
-            if remaining <= 0 or self._deadline.needs_engine(now):
-                self._give_up(timed_out=remaining <= 0)
-            if not ticket.granted.wait(min(TICK_SECONDS, remaining)):
-                yield []
-        ticket.cancellation.interrupt = None
-        ticket.cancellation.check()
-        if waited or self._admission.forecast is not None:
-            if self._waited_for != "loading":
-                self._waited_for = ticket.grant.waited_for or self._waited_for
-            with suppress(StoreUnavailableError):
-                check_caller()  # a ban must also stop a backlog
-            ticket.cancellation.check()  # the queue may have stopped it meanwhile
-        return ticket.grant
-
-    def _follow_load(self, was_loading: bool, seconds: float) -> bool:
-        """Returns whether the request waits for its model to load. Raises if that is in vain."""
-        model = self.model
-        if not (model and model.coming):
-            if was_loading and not (model and (model.serving or model.stopped_engine)):
-                raise engine_unavailable(f"The model could not be loaded. {self._cost_so_far()}")
-            if model is None and self._host.catalog.complete:
-                raise engine_unavailable(f"This model is no longer offered. {self._cost_so_far()}")
-            return False
-        if model.needs_swap and not self._may_swap:
-            raise not_loaded()
-        self._deadline.allow_for_loading(seconds)
-        self._waited_for = "loading"
-        return True
-
-    def _give_up(self, timed_out: bool) -> None:
-        model = self.model
-        if not (model and model.serving) and self._fault and self._fault.reached:
-            raise self._engine_error(self._fault)
-        if model and model.coming:
-            self._deadline.engine_is_coming()
-            if timed_out:
-                cause = f"The model is still loading. {self._cost_so_far()}"
-                raise ApiError(503, "model_loading", cause, retry_after=10)
-        elif not (model and model.serving):
-            raise engine_unavailable()
-        if timed_out:
-            cause = f"The engine had no room for this request within {self._deadline.limit:.4g} s."
-            raise ApiError(503, "queue_timeout", f"{cause} {self._cost_so_far()}", retry_after=5)
-
     def _job_for(self, grant: Grant) -> Job:
-        job = self._batches.next(grant.parts)
+        job, plan = self._slices.next(grant.parts), self.plan
+        if len(plan.model.engines) > 1:  # what all of them refuse is left out already
+            known = (
+                one.quirks.get(job.model, ())
+                for one in plan.model.engines
+                if one.id == grant.engine
+            )
+            job = with_known_changes(job, next(known, ()), plan.changes)
         # Ask the engine for a stream, even if the client did not, in three cases: the queue wants
         # to hear of the first token; the reply is large and should be read in pieces; or the pacer
         # may pause the request, which must then be billed by the tokens we saw and not by its time.
@@ -282,8 +259,10 @@ class QueuedRequest:
         # when it is whole. Hundreds of streams would keep vLLM's one API process busy for nothing.
         may_rest = grant.paced and bool(grant.priority)
         is_watched = not (grant.paced and self._ticket.spec.in_batch)
-        wants_stream = self._bulky or (is_watched and (grant.prompt_lanes > 0 or may_rest))
-        stream = job.stream or (self._can_stream and wants_stream)
+        is_bulky = plan.bulk_bytes > BULKY_BYTES
+        wants_stream = is_bulky or (is_watched and (grant.prompt_lanes > 0 or may_rest))
+        can_stream = job.operation.generates and plan.model.abilities.streams
+        stream = job.stream or (can_stream and wants_stream)
         if stream == job.stream and grant.priority is None:
             return job
         return replace(job, stream=stream, priority=grant.priority, skips_ram=grant.skips_ram)
@@ -291,7 +270,7 @@ class QueuedRequest:
     def _begin_call(self, job: Job, grant: Grant) -> tuple[list[Delta], set[int]]:
         """Returns an empty list for the call's pieces, and the choices that are yet to begin."""
         self.usage.become(Usage())
-        self._fault, self._sent_of_call = None, False
+        self._waiting.fault, self._sent_of_call = None, False
         self._timing.begin_call(time.monotonic())
         rate, limit = self._admission.token_rate * job.sequences, job.max_tokens * job.sequences
         self._running = EngineCall(
@@ -310,73 +289,89 @@ class QueuedRequest:
 
         Each is reported as a change to the request, which raises an error under X-Strict.
         """
-        while self._retries.quirks:
-            quirk = self._retries.quirks.pop()
-            if quirk is not Quirk.OLD_IMAGES:
-                with suppress(StoreUnavailableError):
-                    self._host.remember(self._model, quirk)
-            report(quirk, self._changes)
+        retries, changes = self._retries, self.plan.changes
+        if retries.has_truncated:
+            retries.has_truncated = False
+            changes.note("messages", TRUNCATED)
+        found, engine = list(retries.quirks), self._ticket.engine or ""
+        lessons = [*self._lacks, *((engine, one) for one in found if one is not Quirk.OLD_IMAGES)]
+        retries.quirks.clear()
+        self._lacks.clear()
+        for engine, quirk in lessons:
+            with suppress(StoreUnavailableError):
+                self._host.remember(engine, self.plan.model.id, str(quirk))
+        for quirk in found:
+            if isinstance(quirk, FieldQuirk):
+                quirk.report(changes)
+            else:
+                report(quirk, changes)
 
     def _finish_call(self, job: Job) -> bool:
         """Returns whether the request is complete. If not, it goes back in line."""
         self._confirm_quirks()
-        batches, call, self._running = self._batches, self._running, None
-        batches.done += job.prompts
-        is_complete = batches.done >= batches.job.prompts
+        slices, call, self._running = self._slices, self._running, None
+        slices.done += job.prompts
+        is_complete = slices.done >= slices.job.prompts
         if call and job.operation.uses_model:
-            # Where there are several batches, `usage` is used again, so each keeps a copy.
+            # Where there are several slices, `usage` is used again, so each keeps a copy.
             is_only = is_complete and not self._finished
             self._finished.append(call if is_only else replace(call, usage=replace(self.usage)))
         if is_complete:
             for earlier in self._finished[:-1]:
                 self.usage.add(earlier.usage)
             return True
+        if self._delivered():
+            self._waiting.cost_so_far = "You were charged only for the prompts that were answered."
         self._retries.start_over()
         self._timing.end_call(time.monotonic(), next_batch=True)
         counts = self._bill("done", self._finished)
-        self._tickets.requeue(self._ticket, NextBatch(counts, batches.parts, batches.size))
+        self._tickets.requeue(self._ticket, NextBatch(counts, slices.parts, slices.size))
         return False
 
     def _retry(self, error: ApiError | EngineFaultError, job: Job) -> Job | None:
         """The job to run at once, or None if the request went back in line. Or raises."""
         if isinstance(self._ticket.cancellation.reason, StoppedError):
             raise self._ticket.cancellation.reason from None
-        fault = self._fault = error if isinstance(error, EngineFaultError) else None
-        cancelled = self._ticket.cancellation.reason is not None
-        retry = None if self._sent_of_call or cancelled else self._retries.after(error, job)
-        if retry is None:
-            raise self._engine_error(fault) if fault else error from None
+        fault = self._waiting.fault = error if isinstance(error, EngineFaultError) else None
+        may_retry = not self._sent_of_call and self._ticket.cancellation.reason is None
+        if may_retry and self._hand_on(error):
+            return None
+        if not (may_retry and (retry := self._retries.after(error, job))):
+            raise self._waiting.error_for(fault) if fault else error from None
         if retry.job or not fault:
             return retry.job
-        self._running = None
-        self._retries.start_over()
-        self._timing.end_call(time.monotonic(), reached=fault.reached)
+        self._end_failed_call(fault.reached)
         # Pause while the ticket still holds its slots, so that an engine that is full or gone is
         # not asked again at once.
         gevent.sleep(retry.pause_seconds)
-        now = time.monotonic()
-        if isinstance(fault, EngineBusyError):
-            self._waited_for = "engine"
-        # A request that has waited for its turn, and never got to the engine, keeps its place.
-        if fault.reached or self._admission.forecast is None:
-            self._deadline.expect_an_engine(now)
-        if self._timing.waited_for_batch(now) > self._deadline.limit and not fault.reached:
-            self._give_up(timed_out=isinstance(fault, EngineBusyError))
-            raise engine_unavailable()
+        self._waiting.after_fault(fault)
         self._tickets.requeue(self._ticket)
         return None
 
+    def _hand_on(self, error: Exception) -> bool:
+        """Puts the request back in line for another engine, if that one may have what it lacked."""
+        model, ticket = self.model, self._ticket
+        engine = (
+            next((one for one in model.engines if one.id == ticket.engine), None) if model else None
+        )
+        if not (model and engine and (avoided := engines_to_avoid(error, model, engine))):
+            return False
+        if quirk := lacking(error):
+            self._lacks.append((engine.id, quirk))
+        ticket.spec.avoided = model.without(avoided).avoided
+        self._end_failed_call(reached=True)
+        self._waiting.expect_an_engine()
+        self._tickets.requeue(ticket)
+        return True
+
+    def _end_failed_call(self, reached: bool) -> None:
+        self._running = None
+        self._retries.start_over()
+        self._timing.end_call(time.monotonic(), reached=reached)
+
     def _delivered(self) -> list[EngineCall]:
-        """The batches that the client has in full, whatever happens to the rest."""
-        return self._finished if self._streams else []
-
-    def _cost_so_far(self) -> str:
-        if self._delivered():
-            return "You were charged only for the prompts that were answered."
-        return "You were not charged."
-
-    def _engine_error(self, fault: EngineFaultError) -> ApiError:
-        return engine_error(str(fault), self._cost_so_far())
+        """The slices that the client has in full, whatever happens to the rest."""
+        return self._finished if self.plan.job.stream else []
 
     def _ending(self, error: Exception | None) -> tuple[Ending, list[EngineCall]]:
         """How the request ended, and the calls that its user pays for."""
@@ -393,8 +388,16 @@ class QueuedRequest:
         if self._delivered():
             return "aborted", self._delivered()
         # A request that fails on a healthy engine still pays for its slot time in fair order.
-        return "refused" if self._fault and self._fault.engine_is_well else "failed", []
+        fault = self._waiting.fault
+        return "refused" if fault and fault.engine_is_well else "failed", []
 
     def _bill(self, end: Ending, calls: list[EngineCall]) -> Settlement:
         spec, weight = self._ticket.spec, self._host.config.queue.cached_token_weight
         return bill(spec.id, end, calls, weight, spec.lane == "idle")
+
+
+def _slices_for(plan: Plan, spec: TicketSpec) -> Slices:
+    """Also tells the ticket of the first slice."""
+    slices = Slices(plan.job, plan.sizes)
+    spec.parts, spec.size = slices.parts, slices.size
+    return slices

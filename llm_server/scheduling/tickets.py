@@ -11,7 +11,15 @@ from llm_server.engines.control import Cancellation, StoppedError
 from llm_server.protocol.events import Usage
 from llm_server.store.connection import StoreUnavailableError
 from llm_server.store.core import Store
-from llm_server.store.queue import Allowance, Grant, NextBatch, Queue, Settlement, TicketSpec
+from llm_server.store.queue import (
+    Admission,
+    Allowance,
+    Grant,
+    NextBatch,
+    Queue,
+    Settlement,
+    TicketSpec,
+)
 from llm_server.telemetry.log import surviving
 
 
@@ -84,6 +92,17 @@ class Tickets:
             ticket.spec.parts, ticket.spec.size = next_batch.parts, next_batch.size
         self._send_requeue(ticket)
 
+    def move(self, ticket: Ticket, spec: TicketSpec, cached_weight: float) -> Admission:
+        """Gives the ticket this spec, for another model. If that is refused, it waits as before."""
+        ticket.wait_again()  # so that a grant for the old model, still on its way, starts nothing
+        spec.attempt = ticket.spec.attempt
+        admission = self.queue.move(spec, cached_weight)
+        if admission.refused:
+            self._send_requeue(ticket)
+        else:
+            ticket.spec = spec
+        return admission
+
     def settle(self, ticket: Ticket, settlement: Settlement, receipt: bytes) -> Allowance | None:
         """Ends a ticket and sends its settlement. Returns what is left of the limits, if known.
 
@@ -140,7 +159,9 @@ class Tickets:
         """
         ticket.requeue_owed = False
         with suppress(StoreUnavailableError):
-            self.queue.requeue(ticket.spec.id, ticket.spec.attempt, ticket.next_batch)
+            self.queue.requeue(
+                ticket.spec.id, ticket.spec.attempt, ticket.next_batch, ticket.spec.avoided
+            )
 
     def _send_settlement(
         self, ticket: Ticket, settlement: Settlement, receipt: bytes

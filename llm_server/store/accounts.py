@@ -3,7 +3,7 @@
 import hashlib
 import hmac
 import secrets
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import KW_ONLY, dataclass, field, fields, replace
 from typing import TypeVar
 
@@ -12,7 +12,7 @@ import orjson
 
 from llm_server.protocol.errors import ApiError
 from llm_server.protocol.events import Json, new_id
-from llm_server.store.core import Store, without_none
+from llm_server.store.core import Store, in_turns, without_none
 
 
 def hash_secret(secret: str) -> str:
@@ -226,10 +226,10 @@ class Accounts:
         record = member or person
         return _decode_user(record) if record else None, (version or b"").decode()
 
-    def users(self) -> list[User]:
+    def users(self) -> Iterator[User]:
         """All users, including the people whom front ends have recently named."""
         records = self._store.scan_hash("people") | self._store.scan_hash("users")
-        return list(map(_decode_user, records.values()))
+        return map(_decode_user, in_turns(records.values()))
 
     def named(self, name: str) -> User | None:
         """The user who has this name, or had it first."""
@@ -275,7 +275,7 @@ class Accounts:
 
     def list_keys(self, owner: str | None = None) -> list[Key]:
         if owner is None:
-            return [_decode(Key, record) for record in self._store.scan_hash("keys").values()]
+            return [_decode(Key, one) for one in in_turns(self._store.scan_hash("keys").values())]
         identifiers = self._store.call("SMEMBERS", f"{self._prefix}user_keys:{owner}")
         records = self._store.call_all(("HGET", f"{self._prefix}keys", one) for one in identifiers)
         return [_decode(Key, record) for record in records if record]

@@ -11,6 +11,7 @@ class BatchBooks:
     def __init__(self, store: Store) -> None:
         self._store = store
         self._host_key = f"{store.prefix}batches:host"
+        self._folder_key = f"{store.prefix}batches:folder"
 
     def unpaid(self, batch: str, lines: list[int]) -> list[int]:
         bits = self._store.call("GET", f"{self._store.prefix}batch_paid:{batch}") or b""
@@ -21,9 +22,19 @@ class BatchBooks:
         # Not at once: after a power cut, the batch may not be as finished on disk as it seemed.
         self._store.call("EXPIRE", f"{self._store.prefix}batch_paid:{batch}", 7 * 86400)
 
-    def claim_host(self, name: str) -> str:
-        """The host that serves batches, which is this one unless another does."""
-        self._store.call("SET", self._host_key, name, "NX", "EX", HOST_SECONDS)
+    def keeper(self) -> tuple[str, str] | None:
+        """The id of the folder that has the files, and where it was last seen. None at first."""
+        found = self._store.call("GET", self._folder_key)
+        folder, _, host = (found or b"").decode().partition(" ")
+        return (folder, host) if found else None
+
+    def note_keeper(self, folder: str, host: str, replace: bool = False) -> None:
+        self._store.call("SET", self._folder_key, f"{folder} {host}", *([] if replace else ["NX"]))
+
+    def claim_host(self, name: str, replace: bool = False) -> str:
+        """The host that runs batches now, which is this one unless another does."""
+        only_if_free = [] if replace else ["NX"]
+        self._store.call("SET", self._host_key, name, *only_if_free, "EX", HOST_SECONDS)
         if (host := self.host() or name) == name:
             self._store.call("EXPIRE", self._host_key, HOST_SECONDS)
         return host

@@ -4,7 +4,7 @@ import hashlib
 import hmac
 import secrets
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import gevent
 import orjson
@@ -29,6 +29,8 @@ DAY_SECONDS = 86400
 
 _BATCH = 500
 _MERGED = ("admit", "settle")  # lua/requests.lua runs these, several at a time
+
+T = TypeVar("T")
 
 
 class StoreFormatError(Exception):
@@ -147,6 +149,14 @@ class Store:
 
     def close(self) -> None:
         self._pipeline.close()
+
+
+def in_turns(items: Iterable[T]) -> Iterator[T]:
+    """Lets the process's streams go on, now and then, while a long list is worked through."""
+    for number, item in enumerate(items, 1):
+        yield item
+        if number % _BATCH == 0:
+            gevent.sleep(0.001)
 
 
 def as_dict(flat: list[bytes]) -> dict[str, bytes]:

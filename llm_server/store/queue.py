@@ -51,6 +51,7 @@ class TicketSpec:
     weight: float = 1
     lane: str = "main"
     only: Sequence[str] | None = None  # engine ids, where not all of the pool's engines serve it
+    avoided: Sequence[str] | None = None  # the ids of those that cannot serve this request
     attempt: int = 0  # goes up each time it returns to the line
     size: int | None = None  # the likely tokens of its largest next part
     exact_size: bool | None = None
@@ -182,10 +183,12 @@ class Queue:
             "over_quota": over_quota,
             "cached_weight": cached_weight,
         }
-        result = self.run("admit", without_none(arguments))
-        if "refused" in result:
-            result["refused"] = Refusal(**result["refused"])
-        return Admission(**result)
+        return _admission(self.run("admit", without_none(arguments)))
+
+    def move(self, ticket: TicketSpec, cached_weight: float) -> Admission:
+        """Puts a ticket in place of the live one with its id, which is for another model."""
+        arguments = {"ticket": ticket.as_stored(), "cached_weight": cached_weight}
+        return _admission(self.run("move", arguments))
 
     def settle(self, settlement: Settlement, receipt: bytes) -> Allowance | None:
         """Ends a ticket and charges for it. Returns what is left of the user's limits.
@@ -243,9 +246,15 @@ class Queue:
         answer = self.run("refuse", arguments, receipt)
         return None if "stale" in answer else answer.get("left") or {}
 
-    def requeue(self, ticket_id: str, attempt: int, next_batch: NextBatch | None = None) -> None:
-        arguments = {"id": ticket_id, "attempt": attempt, "next_batch": next_batch}
-        self.run("requeue", without_none(arguments))
+    def requeue(
+        self,
+        ticket_id: str,
+        attempt: int,
+        next_batch: NextBatch | None = None,
+        avoided: Sequence[str] | None = None,
+    ) -> None:
+        changes = {"attempt": attempt, "next_batch": next_batch, "avoided": avoided}
+        self.run("requeue", without_none({"id": ticket_id, **changes}))
 
     def restore(
         self, ticket: TicketSpec, engine: str | None, parts: int = 1, begun: bool = False
@@ -321,3 +330,9 @@ class Queue:
             if self._on_grant:
                 self._on_grant(ticket_id, grant)
         return result
+
+
+def _admission(result: Json) -> Admission:
+    if "refused" in result:
+        result["refused"] = Refusal(**result["refused"])
+    return Admission(**result)

@@ -7,11 +7,9 @@ from dataclasses import dataclass
 import msgspec
 import orjson
 
-from llm_server.policy.catalog import Model
 from llm_server.policy.costs import Prices
-from llm_server.policy.engine_card import CacheLayout, EngineCard
+from llm_server.policy.engine_card import CacheLayout, EngineCard, FormerModel
 from llm_server.policy.launch_status import LaunchStatus
-from llm_server.policy.quirks import Quirk
 from llm_server.policy.validation import pick
 from llm_server.protocol.events import Json
 from llm_server.store.core import without_none
@@ -96,9 +94,8 @@ class Registry:
         store = self._queue.store
         store.call("SET", f"{store.prefix}restart:{engine_id}", secrets.token_hex(8), "EX", 3600)
 
-    def remember(self, model: Model, quirk: Quirk) -> None:
-        engines = [engine.id for engine in model.engines]
-        self._queue.run("remember_quirk", {"engines": engines, "entry": f"{quirk} {model.id}"})
+    def remember(self, engine_id: str, model: str, quirk: str) -> None:
+        self._queue.run("remember_quirk", {"engine": engine_id, "entry": f"{quirk} {model}"})
 
     def version(self) -> str | None:
         """A token that changes whenever `read` would return something new."""
@@ -107,6 +104,11 @@ class Registry:
         return version.decode() if version else None
 
     def read(self) -> tuple[list[EngineCard], str | None]:
+        return self.read_with_former_models()[:2]
+
+    def read_with_former_models(
+        self,
+    ) -> tuple[list[EngineCard], str | None, dict[str, FormerModel]]:
         result = self._queue.run("engines", {})
         cards = []
         for record in result["engines"].values():
@@ -132,7 +134,11 @@ class Registry:
                     message=hold.get("message", ""),
                 )
             )
-        return cards, result["version"] or None
+        former = {
+            name: msgspec.json.decode(text, type=FormerModel)
+            for name, text in result["former"].items()
+        }
+        return cards, result["version"] or None, former
 
 
 def _by_model(entries: list[str]) -> dict[str, list[str]]:

@@ -64,7 +64,12 @@ class KeptResponses:
         self._store = store
 
     def keep(
-        self, key: ResponseKey, output: bytes, given: bytes, limits: ResponsesSettings
+        self,
+        key: ResponseKey,
+        output: bytes,
+        given: bytes,
+        limits: ResponsesSettings,
+        continued: ResponseKey | None = None,
     ) -> bool:
         """Stores a response's sealed output and input (`given`). False if they are too large."""
         arguments = {
@@ -74,7 +79,12 @@ class KeptResponses:
             "user_bytes": limits.user_bytes,
             "total_bytes": limits.total_bytes,
         }
+        arguments |= {"continued": continued.request_id} if continued else {}
         return not self._store.run("keep_response", arguments, output, given)
+
+    def was_evicted(self, key: ResponseKey) -> bool:
+        evicted = f"{self._store.prefix}responses_evicted:{key.user}"
+        return bool(self._store.call("ZSCORE", evicted, key.request_id))
 
     def read(self, key: ResponseKey, part: Part) -> bytes | None:
         sealed = self._store.call(

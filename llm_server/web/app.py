@@ -9,6 +9,7 @@ from functools import partial
 from flask import Flask, Response, request
 from gevent import monkey
 from werkzeug.exceptions import HTTPException, MethodNotAllowed, NotFound
+from werkzeug.routing import WebsocketMismatch
 
 from llm_server.config.problems import ConfigError
 from llm_server.config.source import source_from_environment
@@ -92,6 +93,9 @@ def _on_error(failure: Exception) -> Response:
         error = failure
     elif isinstance(failure, NotFound) or lacking:
         error = ApiError(404, "not_found", _explain_unknown(request.path))
+    elif isinstance(failure, MethodNotAllowed | WebsocketMismatch) and _wants_a_websocket():
+        # On any other status, Codex tries five more times before it turns to HTTP.
+        error = ApiError(426, None, "WebSockets are not offered here. Send a POST.")
     elif isinstance(failure, MethodNotAllowed):
         allowed = ", ".join(sorted(failure.valid_methods or ()))
         error = ApiError(405, "method_not_allowed", f"This route takes {allowed}.")
@@ -107,6 +111,11 @@ def _on_error(failure: Exception) -> Response:
     return error_response(
         error, error.for_anthropic() if anthropic else error.for_openai(), headers
     )
+
+
+def _wants_a_websocket() -> bool:
+    # nginx takes the header Upgrade away, but not this one.
+    return "Sec-WebSocket-Key" in request.headers or request.headers.get("Upgrade") == "websocket"
 
 
 def _explain_unknown(path: str) -> str:

@@ -59,7 +59,7 @@ class JobRun:
             unrendered = job.operation.takes_messages and not job.as_chat
             if unrendered and (job.adapter or not engine.abilities.chat):
                 job = yield from while_ticking(partial(self._rendered, job), self._cancellation)
-            most = engine.abilities.max_stops
+            most = 0 if "stop" in job.withheld else engine.abilities.max_stops
             own_stops = job.stops[most:] if engine.abilities.cuts_at_stops else job.stops
             tracker = ChoiceTracker(job, own_stops, 0, usage)
             if job.exact_within:

@@ -4,6 +4,8 @@ import pytest
 
 from llm_server.accounts.roles import MODERATOR
 from llm_server.admin.table import OPERATIONS
+from llm_server.policy.catalog import Catalog
+from llm_server.policy.changes import Changes
 from llm_server.protocol.errors import ApiError
 from llm_server.store import archive
 
@@ -36,11 +38,14 @@ def aimed(office):
         "with_members": True,
         "leaked": True,
         "expires": "1h",
-        "batch": office.library(root).create_batch(fields)["id"],
+        "batch": office.library(root).create_batch(
+            fields, Catalog(office.config, [], {}), Changes()
+        )["id"],
         "csv": "user,tier\nroot,agent",
         "merge": True,
     }
     special = {
+        "batches/move_here": {},
         "users/move": {"tier": "default", "to": "agent"},
         "users/boost": {"user": "root", "limits": {"tokens_per_day": 99}, "until": "1d"},
         "redeem": {"invite": invite, "user": "new"},

@@ -184,14 +184,15 @@ def test_petals(site, client):
 )
 @pytest.mark.parametrize("encoding", ["float", "base64"])
 def test_embeddings(client, given, sizes, encoding):
-    reply = client.post("/v1/embeddings", {"input": given, "encoding_format": encoding}).json()
+    own = {"own_token_ids": True}
+    body = {"input": given, "encoding_format": encoding, **own}
+    reply = client.post("/v1/embeddings", body).json()
     spec.check("CreateEmbeddingResponse", reply)
     assert isinstance(reply["data"][0]["embedding"], str) == (encoding == "base64")
     assert client.usage()["today"]["charged_tokens"] == sum(sizes)
     sdk = openai.OpenAI(base_url=f"{client.url}/v1", api_key=client.key)
-    assert [
-        item.embedding[0] for item in sdk.embeddings.create(model="embedder", input=given).data
-    ] == sizes
+    made = sdk.embeddings.create(model="embedder", input=given, extra_body=own)
+    assert [item.embedding[0] for item in made.data] == sizes
 
 
 def test_a_model_on_the_wrong_route_names_the_right_ones(client):

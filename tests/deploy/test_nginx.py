@@ -96,6 +96,8 @@ def test_its_own_errors_have_openais_shape(front):
     assert moved.headers["Location"] == "https://llm.example.org/v1"
     server.stop()
     assert own_error(nginx.send("POST", CHAT, chat_body()), 503) == "overloaded"
+    assert nginx.send("GET", "/v1/responses/resp_hush?key=hush").status == 503
+    assert not any("hush" in log.read_text() for log in nginx.log.parent.glob("*.log"))
     preflight = nginx.send("OPTIONS", CHAT, Access_Control_Request_Headers="x-a")
     assert (preflight.status, preflight.headers["Access-Control-Allow-Headers"]) == (204, "x-a")
 

@@ -81,6 +81,22 @@ def test_formats_a_stream_a_translation_and_a_recording_of_several_clips(server,
     assert reply.usage.seconds > 30 and "world" in reply.text.lower()
 
 
+def test_subtitles_have_all_that_a_plain_transcript_has(server, member, say):
+    things = ["garden", "kitchen", "river", "morning", "table", "window", "letter", "market"]
+    file = say(
+        " ".join(f"I would like to tell you a long story about the {one}" for one in things * 2)
+    )
+    audio, asked = (
+        audio_of(member(server)),
+        {"model": "whisper-1", "file": file, "language": "english"},
+    )
+    plain = audio.transcriptions.create(**asked, prompt=", ".join(f"Xylo{n}" for n in range(100)))
+    assert plain.text
+    plain = audio.transcriptions.create(**asked)
+    timed = audio.transcriptions.create(**asked, response_format="verbose_json")
+    assert sum(len(one.text.split()) for one in timed.segments) >= len(plain.text.split()) > 80
+
+
 def test_a_recording_of_an_hour(server, member, say, tmp_path):
     def frames(text):
         with wave.open(str(say(text))) as said:

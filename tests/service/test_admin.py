@@ -166,3 +166,15 @@ def test_anonymous_callers_count_by_address(stack, server):
         reply = Client(open_server.url, key).chat(headers={"X-Forwarded-For": address})
         assert reply.status_code == status
     assert "192.0.2.1" not in str(open_server.admin("usage")) + open_server.log
+
+
+def test_arguments_in_the_query_are_used_or_refused(stack, member):
+    server = stack.server(stack.engine())
+    assert member(server, "ann").chat().ok and member(server, "bob").chat().ok
+    admin = member(server, role="admin")
+    wait_for(lambda: len(admin.get("/admin/api/usage").json()["data"]) == 2)
+    rows = admin.get("/admin/api/usage?user=bob&days=2").json()["data"]
+    assert [row["user"] for row in rows] == ["bob"]
+    assert error_of(admin.get("/admin/api/usage?usr=bob"), 400)["param"] == "usr"
+    twice = admin.post("/admin/api/usage?user=bob", {"user": "ann"})
+    assert "twice" in error_of(twice, 400)["message"]

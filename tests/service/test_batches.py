@@ -126,7 +126,7 @@ def test_a_bad_file_fails_with_its_lines_and_causes(server, member):
         (5, "mismatched_endpoint"),
         (6, "invalid_request"),
     ]
-    for text, words in (("\n", "no requests"), (line("a").encode("utf-16"), "UTF-8")):
+    for text, words in (("\n", "no requests"), (line("a").encode() + b"\xe9", "UTF-8")):
         assert words in ended(client, start(client, text))["errors"]["data"][0]["message"]
 
 

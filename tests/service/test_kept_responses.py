@@ -124,3 +124,20 @@ def test_a_long_conversation_by_references_does_not_evict_its_own_items(stack, m
         reply = client.post(PATH, {"input": history})
         assert reply.ok, reply.text
         history += [{"id": reply.json()["output"][0]["id"]}, {"role": "user", "content": "More"}]
+
+
+@pytest.mark.slow
+def test_agents_that_fill_the_room_do_not_evict_a_bystander(stack, member):
+    _, _, server = start(stack, user_bytes=100_000, total_bytes=120_000)
+
+    def turn(client, text, previous=None):
+        return client.post(PATH, {"input": text, "previous_response_id": previous})
+
+    bystander, agents = member(server), [member(server) for _ in range(3)]
+    small = turn(bystander, "A").json()["id"]
+    chains = [[None] for _ in agents]
+    for _ in range(14):
+        for agent, chain in zip(agents, chains, strict=True):
+            chain.append(turn(agent, os.urandom(800).hex(), chain[-1]).json()["id"])
+    assert turn(bystander, "B", small).ok
+    assert "deleted early" in error_of(turn(agents[0], "B", chains[0][1]), 400)["message"]

@@ -98,7 +98,7 @@ def test_one_persons_slow_uploads_and_large_bodies_hold_up_no_other(server, memb
 @pytest.mark.parametrize(("leaked", "status"), [(False, "completed"), (True, "cancelled")])
 def test_a_batch_outlasts_its_key_unless_that_has_leaked(server, member, leaked, status):
     client = member(server)
-    batch = batches.start(client, batches.lines(12, chat_body(script(first=0.3))))
+    batch = batches.start(client, batches.lines(60, chat_body(script(first=0.5))))
     wait_for(lambda: batches.done(client, batch))
     client.key = client.post("/member/api/rotate", {"leaked": leaked}).json()["key"]
     assert batches.ended(client, batch)["status"] == status

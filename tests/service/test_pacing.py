@@ -29,6 +29,8 @@ if mood == "broken" or (paced and mood == "unfit"):
     sys.exit("AttributeError: 'Scheduler' object has no attribute 'running'")
 if mood == "hybrid" and "--max-num-seqs" not in sys.argv:
     sys.exit("ValueError: max_num_seqs (256) exceeds available Mamba cache blocks (19).")
+if len((here / "starts").read_text().splitlines()) <= {"hiccup": 1, "hub": 2}.get(mood, 0):
+    sys.exit("OSError: ReadTimeout" if mood == "hub" else "KeyError: 'nobody knows'")
 if mood == "gated":
     sys.exit("GatedRepoError: no access")
 if paced and mood == "crashes":
@@ -93,17 +95,22 @@ def test_an_engine_that_dies_loses_the_pacer_only_if_it_died_in_it(launched, tmp
     wait_for(lambda: starts(tmp_path) == ["True 0", f"{paced} 0"])
 
 
-@pytest.mark.parametrize(("mood", "first"), [("broken", [True, False]), ("gated", [True])])
+@pytest.mark.parametrize("mood", ["hiccup", "hub"])
 @pytest.mark.slow
-def test_a_failure_with_another_cause_does_not_cost_the_pacer(launched, tmp_path, mood, first):
+def test_a_failure_that_passes_costs_no_flag(launched, tmp_path, mood):
+    assert pacer(launched(mood)) == "on" and set(starts(tmp_path)) == {"True 0"}
+
+
+@pytest.mark.parametrize("mood", ["broken", "gated"])
+@pytest.mark.slow
+def test_a_flag_with_which_it_has_served_is_never_given_up(launched, tmp_path, mood):
     server = launched("well")
     (tmp_path / "mood").write_text(mood)
     server.child("scripted_engine").kill()
     wait_for(lambda: "does not start" in server.log)
     (tmp_path / "mood").write_text("well")
     server.wait_for_engines("up")
-    assert starts(tmp_path)[1:][: len(first)] == [f"{one} 0" for one in first]
-    assert starts(tmp_path)[-1] == "True 0" and pacer(server) == "on"
+    assert set(starts(tmp_path)) == {"True 0"} and pacer(server) == "on"
 
 
 def test_switching_the_pacer_off_waits_for_a_restart(launched):

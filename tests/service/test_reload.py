@@ -147,6 +147,7 @@ def test_code_that_does_not_start_leaves_the_old_running_and_says_why(stack, mem
         assert refused.returncode == 1 and cause in refused.stderr, refused.stderr
         assert client.chat().ok and all(map(alive, [*web, janitor]))
         replace(source / "llm_server" / path, new, old)
+    server.path.touch()  # a file that has been open for a minute no longer counts as being written
     with server.path.open("a"):
         assert "still writing" in server.cli("reload", check=False).stderr
     server.write(processes=2)

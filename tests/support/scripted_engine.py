@@ -58,6 +58,13 @@ SETTINGS = {
     "sees_images": True,
     "reasoning_parser": True,
     "usage": {},  # replaces counts in the reply
+    "refuses": [],  # [field, its values or null for all, the error's message]
+    "ignores": [],  # fields
+    "root": "/v1",  # of its routes
+    "bare_list": False,  # /v1/models is an array, as Together's is
+    "list_status": 200,
+    "next": None,  # settings for the next chat that offers tools, and for that one alone
+    "drops_speech": False,  # verbose_json lacks a sentence, as when Whisper writes no end time
 }
 VOCABULARY = 49152
 SPEECH_ROUTES = {"/v1/audio/transcriptions", "/v1/audio/translations"}
@@ -98,7 +105,9 @@ class Engine:
         self.settings = {**SETTINGS, **orjson.loads(options.settings)}
         self.requests = deque(maxlen=2000)
         self.adapters = {}
-        self.counts = dict.fromkeys(("running", "peak", "aborted", "served", "tokens", "loads"), 0)
+        self.counts = dict.fromkeys(
+            ("running", "peak", "aborted", "served", "tokens", "loads", "listings"), 0
+        )
         self.failures = {}
         self.turn = asyncio.Lock()
 
@@ -109,7 +118,9 @@ class Engine:
         return {**self.settings, **orjson.loads(line)}
 
     async def handle(self, peer, method, path, headers, raw):
-        key = os.environ.get("VLLM_API_KEY")
+        key, root = os.environ.get("VLLM_API_KEY"), self.settings["root"]
+        if root != "/v1" and not path.startswith("/_"):
+            path = f"/v1{path.removeprefix(root)}" if path.startswith(root) else "/nowhere"
         if key and path.startswith("/v1") and headers.get("authorization") != f"Bearer {key}":
             return peer.reply({"error": "Unauthorized"}, 401)
         routes = (
@@ -141,6 +152,9 @@ class Engine:
             if body.get("model") not in (None, self.options.model, *self.adapters):
                 raise Refusal(f"The model `{body['model']}` does not exist.", "model", 404)
             self.check_template(body)
+            body = {name: one for name, one in body.items() if name not in self.settings["ignores"]}
+            if "max_completion_tokens" in body:
+                body["max_tokens"] = body["max_completion_tokens"]
             if path == "/tokenize":
                 text = body.get("messages") or body["prompt"] or " "
                 count = self.script(text_of(text))["prompt_tokens"] or size_of(text)
@@ -181,11 +195,17 @@ class Engine:
             loras = [
                 {"id": name, "parent": base["id"], "max_model_len": None} for name in self.adapters
             ]
-            return {"object": "list", "data": self.settings["models"] or [base, *loras]}, 200
+            listing = self.settings["models"] or [base, *loras]
+            listing = listing if self.settings["bare_list"] else {"object": "list", "data": listing}
+            self.counts["listings"] += 1
+            return listing, self.settings["list_status"]
         return {"detail": "Not Found"}, 405 if path in routes else 404
 
     def check_template(self, body):
         messages = body.get("messages", ())
+        for field, values, message in self.settings["refuses"]:
+            if field in body and (values is None or body[field] in values):
+                raise Refusal(message.replace("VALUE", str(body[field])))
         if self.settings["one_system"] and any(one["role"] == "system" for one in messages[1:]):
             raise Refusal("System message must be at the beginning.")
         if not self.settings["sees_images"] and b'"image_url"' in orjson.dumps(messages):
@@ -238,9 +258,9 @@ class Engine:
                 "no_speech_prob": None,
             }
             for at, text in enumerate([" One.", " Two."])
-        ]
+        ][: 1 if self.settings["drops_speech"] else 2]
         return {
-            "text": " One. Two.",
+            "text": "".join(one["text"] for one in segments),
             "duration": str(seconds),
             "language": "en",
             "segments": segments,
@@ -296,7 +316,12 @@ class Engine:
         check_like_vllm(body, chat)
         prompts = [body["messages"]] if chat else prompts_of(body["prompt"])
         script = self.script(text_of(prompts[0][-1:] if chat else prompts[0]))
+        if body.get("tools") and self.settings["next"]:
+            script, self.settings["next"] = script | self.settings["next"], None
         sizes = [script["prompt_tokens"] or size_of(prompt) for prompt in prompts]
+        sizes[0] += len(body.get("suffix", "")) // 4
+        if "response_format" in body and "Do not write JSON" in text_of(prompts[0]):
+            script = script | {"say": ['{"trial": true}'], "status": None, "calls": []}
         context, limit = (
             self.options.context,
             body.get("max_tokens", self.options.context if chat else 16),

@@ -3,6 +3,7 @@ import time
 import gevent
 import pytest
 
+from llm_server.accounts.who import Who
 from llm_server.protocol.errors import ApiError
 from llm_server.web.server.bodies import BodyBudget
 from llm_server.web.server.brakes import Brake, BrakedError
@@ -37,10 +38,10 @@ def test_a_request_that_waited_and_was_served_does_not_count(pauses):
 
 
 def test_a_users_large_replies_take_turns():
-    budget = BodyBudget()
-    for user in ("ann", "bob"):
+    budget, ann = BodyBudget(), Who.member("ann")
+    for user in (ann, Who.member("bob")):
         budget.await_reply_room(user, 2 * USER_REPLY_BYTES, 0)
     with pytest.raises(ApiError, match="too large"):
-        budget.await_reply_room("ann", 1, 0)
-    gevent.spawn_later(0.05, budget.free_reply_room, "ann", 2 * USER_REPLY_BYTES)
-    budget.await_reply_room("ann", 1, 30)
+        budget.await_reply_room(ann, 1, 0)
+    gevent.spawn_later(0.05, budget.free_reply_room, ann, 2 * USER_REPLY_BYTES)
+    budget.await_reply_room(ann, 1, 30)

@@ -160,3 +160,33 @@ def test_a_swarm_is_named_by_its_peers(load, given, peers):
 def test_an_engine_of_another_kind_that_cannot_work_is_refused(load, text, cause):
     with pytest.raises(ConfigError, match=cause):
         load(text)
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        (PLAIN.replace("10000", ""), "it has no value"),
+        ("engines: {main: {url: x, api_key: ${KEY}}}", 'as in "${KEY}"'),
+        (PLAIN.encode() + b"site: {name: caf\xe9}", ":7: save the file as UTF-8"),
+    ],
+)
+def test_what_is_ambiguous_names_its_cause(load, text, cause):
+    with pytest.raises(ConfigError) as refusal:
+        load(text)
+    assert cause in str(refusal.value)
+
+
+def test_what_is_plain_has_its_plain_meaning(load):
+    assert load(f"{PLAIN}batches:\n").batches == settings.BatchSettings()
+    for args in ("--max-model-len 4096", "[--max-model-len 4096]", "[--max-model-len, 4096]"):
+        config = load(f"engines:\n  main:\n    launch:\n      model: m\n      args: {args}\n")
+        assert config.engines["main"].launch.args == ["--max-model-len", "4096"]
+
+
+@pytest.mark.parametrize(
+    ("written", "meant"),
+    [("|\n      a:\n      \tb\n", "a:\n\tb\n"), ('"a:\xa0b,\xa0c\td"\n', "a:\xa0b,\xa0c\td")],
+)
+def test_tabs_and_spaces_inside_a_value_are_kept(load, written, meant):
+    config = load(f"{PLAIN}models:\n  m:\n    system_prompt: {written}")
+    assert config.models["m"].system_prompt == meant

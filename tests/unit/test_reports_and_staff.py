@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from llm_server.accounts.values import time_text
+from llm_server.accounts.who import FRONT_END_SHARES, Who
 from llm_server.admin.guard import CHANGES_PER_HOUR, INVITED_PER_DAY
 from llm_server.protocol.errors import ApiError
 from llm_server.reports.profiles import explain_recent
@@ -95,6 +96,6 @@ def test_a_slow_schema_pauses_its_sender_and_not_the_others_on_the_key(monkeypat
     monkeypatch.setattr(brakes, "gevent", clock)
     pauses, starts = brakes.SchemaPauses(), []
     for person in ("ann", "bob", "ann"):
-        pauses.take_turn(person, "webui", brakes.ENGINE_LOOP_SHARE)
+        pauses.take_turn(Who.behind("webui", person), brakes.ENGINE_LOOP_SHARE)
         starts.append(clock.now)
-    assert starts == pytest.approx([0, 1 / brakes.FRONT_END_SHARES, 1])
+    assert starts == pytest.approx([0, 1 / FRONT_END_SHARES, 1])

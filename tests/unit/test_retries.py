@@ -2,10 +2,10 @@ import pytest
 
 from llm_server.engines.control import EngineBusyError, EngineFaultError
 from llm_server.engines.refusals import ModelMissingError, engine_refusal
-from llm_server.policy.catalog import Abilities
+from llm_server.policy.model import Abilities
 from llm_server.protocol.errors import ApiError
 from llm_server.protocol.job import Job
-from llm_server.scheduling.retries import Retries, Retry
+from llm_server.scheduling.retries import MAX_REMEDIES, Retries, Retry
 
 JOB = Job("chat", "m", b'{"messages":[]}', max_tokens=500, min_tokens=400)
 
@@ -37,7 +37,7 @@ def test_all_that_fits_keeps_the_limit_that_the_timeout_is_made_from(retries):
 
 def test_remedies_end(retries):
     job = Job("chat", "m", b"{}", adapter="/a")
-    tries = [retries.after(ModelMissingError(), job) for _ in range(8)]
+    tries = [retries.after(ModelMissingError(), job) for _ in range(MAX_REMEDIES + 2)]
     assert tries[0].job.reload_adapter and tries[-1] is None
 
 

@@ -23,9 +23,10 @@ from llm_server.launch.children import Child, ChildState, Janitor, LaunchError
 from llm_server.launch.engines.diagnosis import diagnose
 from llm_server.launch.engines.engine_ram import EngineRam, RamState
 from llm_server.launch.engines.families import ModelTraits
-from llm_server.launch.engines.guesses import most_sequences, to_give_up
+from llm_server.launch.engines.guesses import is_passing, is_unexplained, most_sequences, to_give_up
 from llm_server.launch.engines.installation import find_vllm
 from llm_server.launch.engines.lifecycle import SERVES, Event, after, first_phase
+from llm_server.launch.engines.model_files import HubError
 from llm_server.launch.engines.pacing import METRICS_VARIABLE, python_path
 from llm_server.launch.engines.petals_command import petals_command
 from llm_server.launch.engines.ram_cache import Claim
@@ -41,6 +42,7 @@ from llm_server.telemetry.log import write_text
 
 START_SECONDS = 3600.0  # the first start downloads the model
 STOP_SECONDS = 10.0
+HUB_PAUSE_SECONDS = 5.0
 UNMEASURED_LOAD_SECONDS = 60.0
 _STALE_REPORT_SECONDS = 2.0  # until then, "up" may be said of the process before this one
 _WELL_AFTER_SECONDS = 3.0  # longer than the watch for alerts takes to look
@@ -86,6 +88,8 @@ class EngineState(msgspec.Struct):
     model: ModelTraits = ModelTraits()
     guesses: dict[str, list[str]] = {}  # those that its command has; see guesses.py
     given_up: dict[str, str] = {}  # those that it goes without, each with the failure to blame
+    has_served_with: list[str] = []  # guesses, which a failed start is then never blamed on
+    last_failed_start: str = ""  # its cause, unless the command has changed since
     most_sequences: int | None = None  # as it asked for, when a start failed
     ram: RamState = msgspec.field(default_factory=RamState)
 
@@ -201,6 +205,9 @@ class LaunchedEngine:
                     self._empty_metrics_folder()
                     self._size_ram_cache(rivals)
                     self.child.start()
+            except HubError as error:
+                self.child.state.restart_at = time.monotonic() + HUB_PAUSE_SECONDS
+                self._note_failure(str(error), hopeless=False)
             except (LaunchError, OSError) as error:
                 self._note_failure(str(error), hopeless=True)
 
@@ -272,6 +279,7 @@ class LaunchedEngine:
         elif answers and not state.ram.unchecked:
             state.note(Event.ANSWERED)
             state.load_seconds = running_for
+            state.has_served_with, state.last_failed_start = list(state.guesses), ""
             state.up_since = state.up_at = state.busy_at = now
             state.fallback, state.restarting, state.known_down = None, False, False
             return
@@ -301,13 +309,19 @@ class LaunchedEngine:
         cause, remedy = diagnose(self.child.output())
         cause, most = cause or f"It ended with status {status}.", most_sequences(cause)
         is_ours_to_set = self.launch.is_vllm and not self.launch.values_of("--max-num-seqs")
+        untried = [name for name in state.guesses if name not in state.has_served_with]
+        names = [] if is_passing(cause) else to_give_up(untried, cause, bool(remedy))
         if most and is_ours_to_set and most < (state.most_sequences or math.inf):
             _log.warning("%s is started again with --max-num-seqs %s", self.child.name, most)
             state.most_sequences, state.child.command = most, []
-        elif names := to_give_up(state.guesses, cause, bool(remedy)):
+        elif names and is_unexplained(names, cause) and not state.last_failed_start:
+            _log.warning("%s is started again as it was, after: %s", self.child.name, cause)
+            state.last_failed_start = cause
+        elif names:
             self._give_up(names, cause)
         else:
-            if state.given_up:  # it fails without them too, so they were not the cause
+            # It fails without them too, so they were not the cause.
+            if state.given_up and not state.up_since:
                 state.given_up, state.child.command = {}, []
             self._note_failure(cause + (remedy and f"\nTo mend: {remedy}"), hopeless=bool(remedy))
             return
@@ -315,6 +329,7 @@ class LaunchedEngine:
 
     def _give_up(self, guesses: list[str], cause: str) -> None:
         self.state.given_up |= dict.fromkeys(guesses, cause)
+        self.state.last_failed_start = ""
         self.state.child.command, names = [], " and ".join(guesses)
         _log.warning("%s is started again without %s: %s", self.child.name, names, cause)
 

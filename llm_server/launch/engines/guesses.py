@@ -22,6 +22,10 @@ _BLAMED_BY = {
     IMAGES: r"max_pixels|mm.processor|limit.mm",
     PACER: r"scheduler.cls|pacer|Scheduler",
 }
+_NETWORK = re.compile(
+    r"(Read|Connect)Timeout|HTTPS?ConnectionPool|HfHubHTTPError|LocalEntryNotFoundError|ConnectError"
+    r"|RemoteProtocolError|IncompleteRead|name resolution|couldn't connect to|read operation timed"
+)
 _MAMBA_BLOCKS = re.compile(r"exceeds available Mamba cache blocks \((\d+)\)")
 
 
@@ -43,6 +47,16 @@ def guesses_for(model: ModelTraits, launch: Launch) -> dict[str, list[str]]:
         if not any(word.replace("_", "-").startswith(flag) for word in launch.args):
             guesses.setdefault(IMAGES, []).extend([flag, json.dumps(value)])
     return guesses
+
+
+def is_passing(cause: str) -> bool:
+    """Whether a start failed on the network, which no flag is to blame for."""
+    return bool(_NETWORK.search(cause))
+
+
+def is_unexplained(names: Collection[str], cause: str) -> bool:
+    """Whether the cause points to none of these guesses. The same command then gets another try."""
+    return not any(re.search(_BLAMED_BY[name], cause) for name in names)
 
 
 def to_give_up(in_use: Collection[str], cause: str, has_remedy: bool) -> list[str]:

@@ -7,9 +7,10 @@ from contextlib import suppress
 from typing import Any
 
 from llm_server.config.settings import Launch
+from llm_server.launch.children import LaunchError
 from llm_server.launch.engines.families import ModelTraits, traits_of
 
-READ_SECONDS = 60
+READ_SECONDS, READ_TRIES = 60, 3
 # Runs beside vLLM, so it finds the model as vLLM will: in a folder, the hub's cache, or the hub.
 _READ_FILES = """
 import json, os, sys
@@ -21,8 +22,12 @@ def read(source, name, revision=None):
             path = huggingface_hub.hf_hub_download(source, name, revision=revision)
         text = open(path, encoding="utf-8").read()
         return json.loads(text) if name.endswith(".json") else text
-    except Exception:
-        return {}
+    except Exception as error:
+        kind = type(error).__name__
+        status = getattr(getattr(error, "response", None), "status_code", 0)
+        may_pass = "Timeout" in kind or "Connect" in kind or kind == "LocalEntryNotFoundError"
+        has_no_hub = os.environ.get("HF_HUB_OFFLINE") or os.environ.get("VLLM_USE_MODELSCOPE")
+        return None if (may_pass or status == 429 or status >= 500) and not has_no_hub else {}
 print(json.dumps([read(*file) for file in json.loads(sys.argv[1])]))
 """
 _NAMES = (
@@ -34,13 +39,30 @@ _NAMES = (
 )
 
 
+class HubError(LaunchError):
+    """The model hub did not answer. It may do so later."""
+
+
 def read_files(files: list[tuple[str, ...]], launch: Launch, python: str) -> list[Any]:
-    """Each is a folder or hub id, a name in it, and maybe a revision. Unreadable ones are empty."""
-    with suppress(subprocess.TimeoutExpired, ValueError):
-        command, env = [python, "-c", _READ_FILES, json.dumps(files)], {**os.environ, **launch.env}
-        output = subprocess.run(command, capture_output=True, env=env, timeout=READ_SECONDS).stdout
-        return list(json.loads(output))
-    return [{} for _ in files]
+    """Each is a folder or hub id, a name in it, and maybe a revision. A missing one is empty.
+
+    Without the first, the engine would be started with the wrong flags, so that raises HubError.
+    """
+    command, env = [python, "-c", _READ_FILES, json.dumps(files)], {**os.environ, **launch.env}
+    found: list[Any] = [None] * len(files)
+    for _ in range(READ_TRIES):
+        try:
+            done = subprocess.run(command, capture_output=True, env=env, timeout=READ_SECONDS)
+            found = json.loads(done.stdout)
+        except subprocess.TimeoutExpired:
+            continue
+        except ValueError:  # vLLM's own start will say what is wrong with this Python
+            found = [{}] * len(files)
+        if None not in found:
+            break
+    if found[0] is None:
+        raise HubError(f"The model hub did not answer for {files[0][0]}. It will be asked again.")
+    return [one or {} for one in found]
 
 
 def read_traits(launch: Launch, python: str) -> ModelTraits:

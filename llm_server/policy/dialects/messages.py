@@ -1,11 +1,14 @@
 """Anthropic's Messages API, read as a chat."""
 
+from collections.abc import Iterator
 from types import MappingProxyType
 
 from llm_server.policy.changes import Changes
-from llm_server.policy.content import as_parts
+from llm_server.policy.content import as_parts, string
 from llm_server.policy.dialects.base import PASSED_ON, Transcript, last_with_role
-from llm_server.policy.validation import pick
+from llm_server.policy.dialects.tool_list import ToolList
+from llm_server.policy.tools import drop_built_in
+from llm_server.policy.validation import note_dropped, pick
 from llm_server.protocol.errors import invalid, shorten
 from llm_server.protocol.events import Json
 from llm_server.protocol.replies.base import ReplyOptions
@@ -20,6 +23,8 @@ NAMES = MappingProxyType(
         "thinking_token_budget": "thinking.budget_tokens",
     }
 )
+_ABOUT_TOOLS = ("tool_addition", "tool_removal", "tool_reference")
+_HOLDS_BLOCKS = {"tool_result": "content", "compaction": "tool_changes"}
 _CHOICES = {"auto": "auto", "any": "required", "none": "none"}
 
 
@@ -31,8 +36,8 @@ def to_chat(body: Json, reply: ReplyOptions, changes: Changes) -> Json:
     chat["messages"] = _messages(body)
     if stops := body.get("stop_sequences"):
         chat["stop"] = reply.echo["stop_sequences"] = stops
-    if tools := body.get("tools"):
-        chat["tools"] = [_tool(index, tool) for index, tool in enumerate(tools)]
+    if tools := _tools(body, changes):
+        chat["tools"] = tools
     if choice := body.get("tool_choice"):
         chat["tool_choice"] = _CHOICES.get(choice["type"]) or {"function": pick(choice, "name")}
         if choice.get("disable_parallel_tool_use"):
@@ -45,8 +50,10 @@ def to_chat(body: Json, reply: ReplyOptions, changes: Changes) -> Json:
         if thinking.get("budget_tokens") is not None:
             chat["thinking_token_budget"] = thinking["budget_tokens"]
     output = body.get("output_config", {})
-    if output.get("effort"):
-        chat["reasoning_effort"] = output["effort"]
+    note_dropped(output, frozenset({"effort", "format"}), "output_config", changes)
+    for config in (output, *(one.get("output_config") or {} for one in body["messages"])):
+        if config.get("effort"):
+            chat["reasoning_effort"] = config["effort"]
     if output.get("format"):
         schema = pick(output["format"], "schema")
         if chat.get("response_format", {}).get("json_schema", schema)["schema"] != schema["schema"]:
@@ -58,13 +65,46 @@ def to_chat(body: Json, reply: ReplyOptions, changes: Changes) -> Json:
     return chat
 
 
-def _tool(index: int, tool: Json) -> Json:
+def _tools(body: Json, changes: Changes) -> list[Json]:
+    given, tools = body.get("tools", []), ToolList()
+    # Anthropic's server would search the deferred ones. Nobody here can, so they are all offered.
+    can_be_found = not any(string(one.get("type")).startswith("tool_search") for one in given)
+    for index, tool in enumerate(given):
+        if function := _function(f"tools[{index}]", tool, changes):
+            tools.declare(function, is_deferred=can_be_found and tool.get("defer_loading") is True)
+    for block in _blocks_about_tools(body["messages"]):
+        tool = {} if block["type"] == "tool_reference" else block["tool"]
+        name = string(block.get("tool_name") or tool.get("name"))
+        if block["type"] == "tool_removal":
+            tools.withdraw(name)
+        elif "definition" not in tool:
+            tools.load(name)
+        elif function := _function("messages", tool["definition"], changes):
+            tools.declare(function)
+    tools.load(string(body.get("tool_choice", {}).get("name")))
+    return tools.for_chat()
+
+
+def _blocks_about_tools(messages: list[Json]) -> Iterator[Json]:
+    for message in messages:
+        for block in message["content"] if isinstance(message.get("content"), list) else ():
+            inner = block.get(_HOLDS_BLOCKS.get(block["type"], ""))
+            blocks = (
+                inner if isinstance(inner, list) and block["type"] in _HOLDS_BLOCKS else [block]
+            )
+            yield from (one for one in blocks if one["type"] in _ABOUT_TOOLS)
+
+
+def _function(place: str, tool: Json, changes: Changes) -> Json | None:
     if tool.get("type") not in (None, "custom"):
-        return {"type": tool["type"]}  # a built-in tool, which chat's rules drop
+        drop_built_in(tool["type"], changes)
+        return None
     if not tool.get("name"):
-        raise invalid(f"tools[{index}].name", "a tool needs a name")
+        raise invalid(f"{place}.name", "a tool needs a name")
+    if tool.get("input_examples"):
+        changes.change("tools[].input_examples", "dropped")
     parameters = {"type": "object", **(tool.get("input_schema") or {})}
-    return {"function": {**pick(tool, "name", "description", "strict"), "parameters": parameters}}
+    return {**pick(tool, "name", "description", "strict"), "parameters": parameters}
 
 
 def _messages(body: Json) -> list[Json]:
@@ -72,11 +112,13 @@ def _messages(body: Json) -> list[Json]:
     if system := as_parts(body.get("system")):
         transcript.add("system", system)
     for index, message in enumerate(body["messages"]):
-        role, blocks = message["role"].lower(), as_parts(message["content"])
+        role, blocks = message["role"].lower(), as_parts(message.get("content"))
         role = "system" if role == "developer" else role
         if role not in ("user", "assistant", "system"):
             cause = f"'{shorten(role, 20)}' is not one of user, assistant or system"
             raise invalid(f"messages[{index}].role", cause)
+        if message.get("clear_at") == "next_user_message" and index < (latest or 0):
+            continue
         parts, past = [], index != latest
         for block in blocks:
             if block["type"] == "tool_result":
@@ -87,8 +129,10 @@ def _messages(body: Json) -> list[Json]:
                 transcript.add_call(block["id"], block["name"], block["input"])
             elif block["type"] == "thinking":
                 transcript.add_reasoning(block["thinking"])
-            else:
+            elif block["type"] not in ("tool_addition", "tool_removal"):
                 parts.append(block)
-        if parts or not blocks:
+        if parts or not (blocks or role == "system"):
             transcript.add(role, parts, past)
-    return transcript.messages()
+    if not (messages := transcript.messages()):
+        raise invalid("messages", "there is nothing to answer")
+    return messages

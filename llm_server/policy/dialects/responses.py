@@ -15,8 +15,8 @@ from llm_server.policy.content import (
     without_opaque,
 )
 from llm_server.policy.dialects.base import PASSED_ON, Transcript, last_with_role
+from llm_server.policy.dialects.response_tools import SEARCH, ResponseTools, flat_name
 from llm_server.policy.messages import has_failed
-from llm_server.policy.tools import MAX_TOOLS, custom_as_function, drop_built_in
 from llm_server.policy.validation import note_dropped, pick
 from llm_server.protocol.errors import invalid, shorten
 from llm_server.protocol.events import Json
@@ -32,10 +32,9 @@ NAMES = MappingProxyType(
 )
 _SAME_AS_CHAT = (
     *("stream", "service_tier", "parallel_tool_calls", "temperature", "top_p", "top_k", "min_p"),
-    *("frequency_penalty", "presence_penalty", "repetition_penalty", "seed"),
+    *("frequency_penalty", "presence_penalty", "repetition_penalty", "seed", "truncation"),
 )
 _ECHOED = ("instructions", "metadata", "temperature", "top_p", "parallel_tool_calls", "tool_choice")
-_TOOL_LISTS = ("additional_tools", "tool_search_output")  # items that bring more tools
 NOTHING_KEPT = "this server keeps no responses; send `store: false`, and the whole conversation"
 
 
@@ -47,6 +46,8 @@ def to_chat(body: Json, reply: ReplyOptions, changes: Changes) -> Json:
             raise invalid(name, "this is not offered here; send the whole conversation in `input`")
     if "input" not in body:
         raise invalid("input", '"input" is a required property')
+    items = input_items(body["input"])
+    body = _as_updated(body, items)
     if "message.output_text.logprobs" in body.get("include", ()):
         changes.change("include", "dropped: use /v1/chat/completions for logprobs")
     note_dropped(body.get("text", {}), frozenset({"format"}), "text", changes)
@@ -57,7 +58,6 @@ def to_chat(body: Json, reply: ReplyOptions, changes: Changes) -> Json:
         changes,
     )
     chat = pick(body, *_SAME_AS_CHAT, *PASSED_ON)
-    items = input_items(body["input"])
     chat["messages"] = _messages(body.get("instructions"), items, changes)
     if items[-1].get("prefix") is True:
         chat["messages"][-1]["prefix"] = True
@@ -69,71 +69,27 @@ def to_chat(body: Json, reply: ReplyOptions, changes: Changes) -> Json:
         if "response_format" in chat and wanted["type"] != "text":
             raise invalid("text.format", "only one output format can apply")
         chat.setdefault("response_format", {"type": wanted["type"], "json_schema": wanted})
-    tools = body.get("tools", [])
-    added = [
-        tool
-        for item in items
-        if item.get("type") in _TOOL_LISTS
-        for tool in item.get("tools") or ()
-    ]
-    if added:
-        changes.change("input", "its tools added to `tools`")
-    functions = {one["name"]: one for one in _functions([*tools, *added], "", reply, changes)}
-    if functions:
-        chat["tools"] = [{"function": function} for function in functions.values()]
+    tools, in_effect = body.get("tools", []), ResponseTools(reply, changes)
+    if functions := in_effect.for_chat(tools, items):
+        chat["tools"] = functions
     if choice := body.get("tool_choice"):
-        chat["tool_choice"] = choice if isinstance(choice, str) else _choice(choice, reply)
+        chat["tool_choice"] = choice if isinstance(choice, str) else in_effect.choice(choice)
     reply.echo = pick(body, *_ECHOED, "max_output_tokens")
     # As bytes: a waiting request keeps no parsed tree.
     reply.echo["tools"] = orjson.Fragment(orjson.dumps([_echoed(tool) for tool in tools]))
     return chat
 
 
-def _choice(choice: Json, reply: ReplyOptions) -> Json:
-    """With the names that the engine sees."""
-
-    def names(tool: Json) -> list[str]:
-        if tool.get("type") != "namespace":
-            return [_flat_name(string(tool.get("namespace")), string(tool.get("name")))]
-        return spaces.get(string(tool.get("name")), [])
-
-    spaces: dict[str, list[str]] = {}
-    for name, own in reply.tools.items():
-        spaces.setdefault(own.get("namespace", ""), []).append(name)
-    if choice["type"] != "allowed_tools":
-        return {"type": choice["type"], "name": "".join(names(choice))}
-    allowed = {name for tool in choice.get("tools", ()) for name in names(tool)}
-    return {**choice, "tools": [{"name": name} for name in allowed]}
-
-
 def _echoed(tool: Json) -> Json:
     return {"strict": None, "parameters": None, **tool} if tool["type"] == "function" else tool
 
 
-def _functions(tools: list[Json], space: str, reply: ReplyOptions, changes: Changes) -> list[Json]:
-    """Engines know only functions: namespaces are flattened, and a custom tool takes a text."""
-    functions = []
-    for tool in tools:
-        kind = tool["type"]
-        if kind == "namespace" and not space:
-            functions += _functions(tool["tools"], tool["name"], reply, changes)
-        elif kind in ("function", "custom"):
-            name = _flat_name(space, tool["name"])
-            function = pick(tool, "description", "parameters", "strict")
-            reply.tools[name] = {"namespace": space, "name": tool["name"]} if space else {}
-            if kind == "custom":
-                reply.tools[name]["type"] = "custom_tool_call"
-                function = custom_as_function(tool)
-            functions.append({**function, "name": name})
-            if len(reply.tools) > MAX_TOOLS:
-                raise invalid("tools", f"a request may hold at most {MAX_TOOLS:,} tools")
-        else:
-            drop_built_in(kind, changes)
-    return functions
-
-
-def _flat_name(space: str | None, name: str) -> str:
-    return f"{space}__{name}" if space else name
+def _as_updated(body: Json, items: list[Json]) -> Json:
+    """The request's settings, as the last `configuration_update` of each has left them."""
+    for item in (one for one in items if one.get("type") == "configuration_update"):
+        for name, update in pick(item, "reasoning", "text").items():
+            body = body | {name: body.get(name, {}) | pick(update, *update)}
+    return body
 
 
 def input_items(given: str | list[Json]) -> list[Json]:
@@ -165,14 +121,31 @@ def _messages(instructions: str | None, items: list[Json], changes: Changes) -> 
             arguments = (
                 item.get("arguments", "") if kind == "function_call" else {"input": item["input"]}
             )
-            transcript.add_call(call_id, _flat_name(item.get("namespace"), item["name"]), arguments)
+            transcript.add_call(call_id, flat_name(item.get("namespace"), item["name"]), arguments)
         elif kind in ("function_call_output", "custom_tool_call_output"):
             _add_output(transcript, item, call_id)
-        elif kind != "additional_tools":
+        elif kind == "tool_search_call" and call_id and item.get("execution") == "client":
+            arguments = item.get("arguments")
+            transcript.add_call(
+                call_id, SEARCH, arguments if isinstance(arguments, str | dict) else {}
+            )
+        elif kind == "tool_search_output" and call_id and item.get("execution") == "client":
+            transcript.add_result(call_id, as_parts(_found(item.get("tools") or [])))
+        elif kind not in ("additional_tools", "configuration_update"):
             changes.change("input", _add_other(transcript, item, kind, call_id))
     if not (messages := transcript.messages()):
         raise invalid("input", "there is nothing to answer")
     return messages
+
+
+def _found(tools: list[Json]) -> str:
+    """A tool search's result. The tools themselves go into the request's list."""
+    names = [
+        flat_name(tool["name"] if tool["type"] == "namespace" else None, string(inner.get("name")))
+        for tool in tools
+        for inner in (tool["tools"] if tool["type"] == "namespace" else [tool])
+    ]
+    return f"You can now call: {', '.join(names)}." if names else "No tool was found."
 
 
 def _role(index: int, item: Json) -> str:

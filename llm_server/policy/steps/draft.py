@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from llm_server.config.settings import Config, Limits
-from llm_server.policy.catalog import Model, tightest
 from llm_server.policy.changes import Changes
+from llm_server.policy.model import Model, tightest
 from llm_server.policy.prompt_size import PromptSizes
 from llm_server.protocol.events import Json
 from llm_server.protocol.job import Job

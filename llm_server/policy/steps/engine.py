@@ -4,6 +4,7 @@ import orjson
 
 from llm_server.policy import quirks
 from llm_server.policy.abilities import within_abilities
+from llm_server.policy.field_quirks import with_known_changes
 from llm_server.policy.formats import PLAIN, as_completion
 from llm_server.policy.quirks import Quirk
 from llm_server.policy.steps.draft import Draft
@@ -48,5 +49,7 @@ def write_job(draft: Draft) -> None:
     job.body = orjson.dumps({"model": model.id, **fields})
     if draft.prompt_format:
         draft.job = as_completion(job, draft.prompt_format, model.abilities)
+    if model.common_quirks:
+        draft.job = with_known_changes(draft.job, model.common_quirks, draft.changes)
     for name in echo.keys() & {"temperature", "top_p", "max_output_tokens"}:
         echo[name] = job.max_tokens if name == "max_output_tokens" else fields.get(name)

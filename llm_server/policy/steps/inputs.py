@@ -6,6 +6,7 @@ from llm_server.policy import tools
 from llm_server.policy.messages import Conversation
 from llm_server.policy.prompt_size import PromptSizes
 from llm_server.policy.steps.draft import Draft
+from llm_server.policy.truncation import TRUNCATED, without_oldest
 from llm_server.policy.validation import note_dropped, pick
 from llm_server.protocol.errors import invalid
 from llm_server.protocol.events import Json
@@ -36,6 +37,22 @@ def read_input(draft: Draft) -> None:
         _read_conversation(draft)
     else:
         _read_prompts(draft)
+
+
+def drop_oldest_turns(draft: Draft) -> None:
+    """For `truncation: auto`. A reply gets room for its limit, up to an eighth of the context."""
+    if draft.body.get("truncation") != "auto":
+        return
+    if not (context := draft.tightest("max_prompt_tokens", draft.model.context)):
+        return
+    rule, job = draft.model.image_rule, draft.job
+    job.truncation_step = max(context // 4, 1)
+    size = PromptSizes.of_chat(draft.fields, rule).likely[0]
+    excess = size + min(job.max_tokens, context // 8) - context
+    messages = draft.fields["messages"]
+    if excess > 0 and (kept := without_oldest(messages, excess, job.truncation_step, rule)):
+        draft.fields["messages"] = kept
+        draft.changes.note("messages", TRUNCATED)
 
 
 def _read_prompts(draft: Draft) -> None:

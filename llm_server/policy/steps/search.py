@@ -3,9 +3,23 @@
 from llm_server.policy.prompt_size import likely_tokens
 from llm_server.policy.steps.draft import Draft
 from llm_server.policy.validation import note_dropped
+from llm_server.protocol.errors import invalid
 from llm_server.protocol.job import Operation
 
 TEMPLATE_TOKENS = 128  # about the most that a ranking model's template puts around a pair
+
+
+def refuse_foreign_ids(draft: Draft) -> None:
+    """LangChain sends the ids of OpenAI's tokenizer, which mean other words to any other model."""
+    given = draft.body.get("input")
+    has_ids = isinstance(given, list) and not isinstance(given[0], str)
+    if has_ids and not draft.body.get("own_token_ids"):
+        raise invalid(
+            "input",
+            "these token ids may be another model's, which would give meaningless vectors. Send "
+            "text: in LangChain, set check_embedding_ctx_length=False. If they are this model's "
+            "own ids, add `own_token_ids: true`",
+        )
 
 
 def fill_blanks(draft: Draft) -> None:

@@ -4,6 +4,7 @@ from typing import Any
 
 from llm_server.protocol.errors import ApiError
 from llm_server.protocol.events import Delta, Json
+from llm_server.protocol.json_body import object_or_none
 from llm_server.protocol.replies.base import Reply, custom_input
 from llm_server.protocol.replies.blocks import Block, BlockReply
 from llm_server.protocol.sse import comment, named_event
@@ -47,7 +48,7 @@ class ResponsesReply(BlockReply):
     def extend_block(self, block: Block, text: str) -> bytes:
         if block.kind != "call":
             return self._text_event("delta", block, delta=text)
-        if self._is_custom(block):
+        if self._call_type(block) != "function_call":
             return b""  # its input can be read only from the whole arguments
         return self._item_event("function_call_arguments.delta", block, delta=text)
 
@@ -56,7 +57,9 @@ class ResponsesReply(BlockReply):
         if block.kind != "call":
             out = self._text_event("done", block, text=block.text)
             out += self._part_event("content_part.done", block, part=_part(block))
-        elif self._is_custom(block):
+        elif self._call_type(block) == "tool_search_call":
+            out = b""
+        elif self._call_type(block) == "custom_tool_call":
             out = self._item_event("custom_tool_call_input.delta", block, delta=item["input"])
             out += self._item_event("custom_tool_call_input.done", block, input=item["input"])
         else:
@@ -137,8 +140,8 @@ class ResponsesReply(BlockReply):
             f"{_ID_PREFIXES[block.kind]}_{self.request_id}{self.options.secret}{block.position:02x}"
         )
 
-    def _is_custom(self, block: Block) -> bool:
-        return self.options.tools.get(block.call["name"], {}).get("type") == "custom_tool_call"
+    def _call_type(self, block: Block) -> str:
+        return str(self.options.tools.get(block.call["name"], {}).get("type", "function_call"))
 
     def _item(self, block: Block, status: str) -> Json:
         item: Json = {"id": self._id(block), "status": status}
@@ -147,9 +150,12 @@ class ResponsesReply(BlockReply):
         if block.kind == "reasoning":
             return {**item, "type": "reasoning", "summary": [], "content": [_part(block)]}
         name = block.call["name"]
+        if self._call_type(block) == "tool_search_call":
+            search = {"call_id": block.call["id"], "arguments": object_or_none(block.text) or {}}
+            return {**item, "type": "tool_search_call", "execution": "client", **search}
         item.update(type="function_call", call_id=block.call["id"], name=name)
         item.update(self.options.tools.get(name, {}))
-        if not self._is_custom(block):
+        if self._call_type(block) == "function_call":
             return {**item, "arguments": block.text or ("{}" if status == "completed" else "")}
         return {**item, "input": custom_input(block.text)}
 

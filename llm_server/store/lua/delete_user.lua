@@ -33,7 +33,7 @@ for _, identity in pairs({record.identity and record.identity.id, record.parted_
 end
 for _, hash in ipairs({'sign_in_tokens', 'users', 'versions'}) do redis.call('HDEL', prefix .. hash, args.user) end
 redis.call('ZREM', prefix .. 'rechecks', args.user)
-redis.call('DEL', prefix .. 'user_keys:' .. args.user)
+redis.call('DEL', prefix .. 'user_keys:' .. args.user, prefix .. 'responses_evicted:' .. args.user)
 for _, id in ipairs({args.user, args.scope, args.scope and args.scope .. ':search'}) do delete_scope(id) end
 require('handovers').add(args.user, '')
 return '{}'

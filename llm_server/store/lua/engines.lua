@@ -1,5 +1,5 @@
 -- Reads every published engine.
--- Out: engines {id: {card, up, workers, hold, quirks, launch, restart}}, version
+-- Out: engines {id: {card, up, workers, hold, quirks, launch, restart}}, former {model: JSON}, version
 
 local call, registry = require('call'), require('registry')
 local prefix = call.prefix
@@ -10,4 +10,6 @@ for _, record in pairs(engines) do
   record.launch, record.restart = registry.launch_of(record.id), redis.call('GET', prefix .. 'restart:' .. record.id)
   record.quirks = redis.call('SMEMBERS', prefix .. 'quirks:' .. record.id)
 end
-return cjson.encode({engines = engines, version = redis.call('GET', prefix .. 'engines_version')})
+local former, flat = {}, redis.call('HGETALL', prefix .. 'former_models')
+for i = 1, #flat, 2 do former[flat[i]] = flat[i + 1] end
+return cjson.encode({engines = engines, former = former, version = redis.call('GET', prefix .. 'engines_version')})

@@ -110,12 +110,8 @@ if may_reap() then
     registry.remove_worker(process)
     redis.call('ZREM', prefix .. 'processes', process)
   end
-  for id, record in pairs(registry.read()) do
-    if record.left_at and now - record.left_at > FORGET_ENGINE_AFTER then
-      registry.leave_pool(record)
-      redis.call('HDEL', prefix .. 'engines', id)
-      registry.announce()
-    end
+  for _, record in pairs(registry.read()) do
+    if record.left_at and now - record.left_at > FORGET_ENGINE_AFTER then registry.forget(record, false) end
   end
 end
 -- All pools, in case the process that was told when to wake the queue has died.

@@ -2,14 +2,10 @@
 -- In:  id; forget, if the engine was removed from the config
 
 local call, dispatch, records, registry = require('call'), require('dispatch'), require('records'), require('registry')
-local prefix, caller, args = call.prefix, call.caller, call.args
+local caller, args = call.caller, call.args
 
 registry.remove_worker(caller, args.id)
 local record = registry.read()[args.id]
-if args.forget and record and record.left_at then
-  registry.leave_pool(record)
-  redis.call('HDEL', prefix .. 'engines', args.id)
-  registry.announce()
-end
+if args.forget and record and record.left_at then registry.forget(record, true) end
 dispatch.run()
 return records.finish({})

@@ -21,13 +21,13 @@ end
 record.workers[caller] = record.up
 if old and (record.pool == '' or (not record.up and registry.is_up(record))) then
   for name in LAST_SEEN:gmatch('%S+') do record[name] = old[name] end
-elseif old and old.pool ~= record.pool then
-  registry.leave_pool(old)
+elseif old then
+  if old.card ~= record.card then registry.note_former_models(old, true, record) end
+  if old.pool ~= record.pool then registry.leave_pool(old) end
 end
 for id, other in pairs(published) do
   if id ~= record.id and other.name == record.name and other.left_at then
-    registry.leave_pool(other) -- the same engine, before its address changed
-    redis.call('HDEL', prefix .. 'engines', id)
+    registry.forget(other, record.pool ~= '') -- the same engine, before its address changed
   end
 end
 redis.call('ZADD', prefix .. 'processes', now + args.lease, caller)

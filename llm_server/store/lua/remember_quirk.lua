@@ -1,10 +1,8 @@
--- Records what a model's engines refuse, for every process.
--- In:  engines (ids), entry ("QUIRK MODEL")
+-- Records what an engine refuses, for every process.
+-- In:  engine (id), entry ("QUIRK MODEL")
 
 local call, registry = require('call'), require('registry')
 local prefix, args = call.prefix, call.args
 
-for _, id in ipairs(args.engines) do
-  if redis.call('SADD', prefix .. 'quirks:' .. id, args.entry) == 1 then registry.announce() end
-end
+if redis.call('SADD', prefix .. 'quirks:' .. args.engine, args.entry) == 1 then registry.announce() end
 return '{}'

@@ -1,7 +1,5 @@
 """/v1/files and /v1/batches."""
 
-import os
-from collections.abc import Iterator
 from contextlib import ExitStack
 from weakref import WeakValueDictionary
 
@@ -9,11 +7,13 @@ import gevent
 from flask import Blueprint, Response, request
 from gevent.lock import Semaphore
 
-from llm_server.batches.folder import off_loop
-from llm_server.batches.library import Library, Upload
+from llm_server.batches.library import Library
 from llm_server.batches.records import MAX_FILE_BYTES, Batch, File
+from llm_server.batches.room import Upload, too_large
+from llm_server.policy.changes import Changes
 from llm_server.protocol.errors import ApiError, invalid
 from llm_server.protocol.events import Json
+from llm_server.web.inference.planning import is_strict
 from llm_server.web.server.addresses import client_address
 from llm_server.web.server.forms import MAX_FORM_BYTES, read_form
 from llm_server.web.server.middleware import context_of
@@ -45,7 +45,7 @@ class _BoundedInput:
                 ) from None
         self._left -= len(piece)
         if self._left < 0:
-            raise _too_large()
+            raise too_large()
         gevent.sleep(0.0001)  # else a fast sender would keep the loop to itself
         return piece
 
@@ -68,7 +68,7 @@ def batch_routes(service: Service) -> Blueprint:
         caller, declared = service.batch_caller(request.environ), request.content_length or 0
         who = service.authenticator.who_by_headers(caller, request.environ)
         if declared > MAX_FILE_BYTES + MAX_FORM_BYTES:
-            raise _too_large()
+            raise too_large()
 
         def read(file: Upload) -> tuple[Json, str | None]:
             body = _BoundedInput(service.config.http.read_timeout_seconds)
@@ -78,7 +78,6 @@ def batch_routes(service: Service) -> Blueprint:
         def library_for(fields: Json) -> Library:
             return service.library_of(caller, request.environ, fields)
 
-        # Room is looked at only now and then, so many uploads at once could overshoot it by far.
         with ExitStack() as turns:
             for one, shares in who.bounds.items():
                 turns.enter_context(uploads.setdefault(one, Semaphore(shares * UPLOADS_AT_ONCE)))
@@ -104,23 +103,15 @@ def batch_routes(service: Service) -> Blueprint:
 
     @routes.get("/files/<identifier>/content")
     def content(identifier: str) -> Response:
-        opened = service.library(request.environ).open_content(identifier)
-
-        def pieces() -> Iterator[bytes]:
-            while piece := off_loop(opened.read, _PIECE):
-                yield piece
-
+        library = service.library(request.environ)
+        file = library.file(identifier)
+        context_of(request.environ).client.allow_for(file.bytes / MAX_FILE_BYTES * UPLOAD_SECONDS)
         headers = [
             *PRIVATE,
             ("X-Content-Type-Options", "nosniff"),
-            ("Content-Length", str(os.fstat(opened.fileno()).st_size)),
+            ("Content-Length", str(file.bytes)),
         ]
-        response = Response(pieces(), headers=headers, mimetype="application/octet-stream")
-        response.call_on_close(opened.close)
-        context_of(request.environ).client.allow_for(
-            os.fstat(opened.fileno()).st_size / MAX_FILE_BYTES * UPLOAD_SECONDS
-        )
-        return response
+        return Response(library.content(file), headers=headers, mimetype="application/octet-stream")
 
     @routes.post("/batches")
     def create() -> Response:
@@ -130,7 +121,11 @@ def batch_routes(service: Service) -> Blueprint:
         library = service.library_of(caller, request.environ, fields)
         fields.pop("user", None)
         address = client_address(request.environ, service.config.trusted_networks)
-        return answer(library.create_batch(fields, service.network_of(address)))
+        changes, network = Changes(is_strict(request.environ)), service.network_of(address)
+        response = answer(library.create_batch(fields, service.catalog, changes, network))
+        if changes.fields:
+            response.headers["X-Changed-Fields"] = changes.header()
+        return response
 
     @routes.get("/batches")
     def list_batches() -> Response:
@@ -158,7 +153,3 @@ def _limit(default: int, most: int) -> int:
 
 def _too_slow() -> ApiError:
     return ApiError(408, "request_timeout", "The file took too long to arrive.")
-
-
-def _too_large() -> ApiError:
-    return ApiError(413, "request_too_large", f"A file may have {MAX_FILE_BYTES:,} bytes.")

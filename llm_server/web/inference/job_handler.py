@@ -14,7 +14,7 @@ from llm_server.engines.control import ClientGoneError, Events
 from llm_server.policy.dialects.base import Dialect
 from llm_server.policy.validation import request_schema
 from llm_server.protocol import bulk
-from llm_server.protocol.errors import ApiError, engine_unavailable
+from llm_server.protocol.errors import ApiError
 from llm_server.protocol.events import Delta, Json
 from llm_server.protocol.job import Operation
 from llm_server.protocol.receipt import Receipt, free_receipt
@@ -23,7 +23,8 @@ from llm_server.protocol.replies.responses import ResponsesReply
 from llm_server.scheduling.refusals import duration_text
 from llm_server.scheduling.request import BULKY_BYTES, QueuedRequest
 from llm_server.store.connection import StoreUnavailableError
-from llm_server.web.inference.admission import Admitter
+from llm_server.store.queue import Allowance
+from llm_server.web.inference.admission import Admitter, State
 from llm_server.web.server.brakes import BrakedError
 from llm_server.web.server.middleware import context_of
 from llm_server.web.server.responses import (
@@ -55,30 +56,34 @@ class JobHandler:
         self._context = context_of(environ)
         self._context.route = dialect.path
         self._context.on_close = self._close
-        self._admitter = Admitter(service, dialect, environ)
+        self._admitter: Admitter | None = None  # from when the caller is known
         self._unsettled: QueuedRequest | None = None
         self._events: Events | None = None
         self._queued_seconds = 0.0
         # The name under which the brake on refusals counts this request, if it is refused.
         self._sender: str | None = None
         self._bulk_bytes = 0
+        self._left: Allowance = {}  # of the caller's limits, as the request's end has shown them
 
     def respond(self) -> WSGIApplication:
         try:
-            caller, admitter = self._service.caller(self._environ, cached=True), self._admitter
+            caller = self._service.caller(self._environ, cached=True)
+            admitter = self._admitter = Admitter(
+                self._service, self._dialect, self._environ, caller
+            )
             self._brake(caller)
-            admitter.admit(caller, self._write_refusal)
-            self._unsettled, plan = admitter.request, admitter.plan
-            usage = admitter.request.usage
-            reply = self._dialect.reply(self._context.id, int(time.time()), plan.reply, usage)
+            request = self._unsettled = admitter.admit(self._write_refusal)
+            options, now = request.plan.reply, int(time.time())
+            reply = self._dialect.reply(self._context.id, now, options, request.usage)
             self._context.client.watch_for_leaving(
                 lambda: admitter.cancellation.cancel(ClientGoneError())
             )
-            self._events = (
-                self._pieces_from_any_model(reply) if admitter.may_move else self._pieces()
-            )
-            if plan.job.stream:
-                return self._begin_stream(self._events, reply)
+            if admitter.state is State.FIXED:
+                self._events = self._pieces(admitter, request)
+            else:
+                self._events = self._pieces_from_any_model(admitter, request, reply)
+            if request.plan.job.stream:
+                return self._begin_stream(self._events, request, reply)
             payload = reply.whole([choice for choices in self._events for choice in choices])
             self._keep(reply)
             self._finish(None)
@@ -96,38 +101,35 @@ class JobHandler:
             self._finish(error)
             return error_response(error, self._dialect.reply.error_body(error), self._headers())
 
-    def _pieces(self) -> Events:
-        admitter, plan = self._admitter, self._admitter.plan
+    def _pieces(self, admitter: Admitter, request: QueuedRequest) -> Events:
+        plan = request.plan
         compacts = plan.bulk_bytes > BULKY_BYTES or plan.job.operation is Operation.EMBEDDINGS
-        return admitter.request.events(self._check_caller, self._compact if compacts else bool)
+        return request.events(admitter.check_caller, self._compact if compacts else None)
 
-    def _pieces_from_any_model(self, reply: Reply) -> Events:
+    def _pieces_from_any_model(
+        self, admitter: Admitter, request: QueuedRequest, reply: Reply
+    ) -> Events:
         """The request may move to another model for as long as nothing of its reply has come."""
-        admitter, first, cause = self._admitter, self._admitter.request, None
-        with closing(self._pieces()) as events:
-            try:
-                deltas: list[Delta] = []
-                for deltas in events:
-                    if deltas:
-                        break
-                    if admitter.is_due_to_move() and admitter.move():
-                        cause = engine_unavailable()
-                        break
-                    yield deltas
-            except ApiError as error:
-                if not admitter.move(cause := error):
-                    raise
-            if cause is None:
-                yield deltas
-                yield from events
-                return
-        first.settle_quietly(first.bill(cause))
-        self._unsettled, reply.usage = admitter.request, admitter.request.usage
-        reply.options.model = admitter.plan.model.id
-        yield from self._pieces()
+        has_begun = False
+        while True:
+            reply.options.model = request.plan.model.id
+            with closing(self._pieces(admitter, request)) as events:
+                try:
+                    for deltas in events:
+                        has_begun = has_begun or bool(deltas)
+                        if not has_begun and admitter.move_if_due(request):
+                            break
+                        yield deltas
+                    else:
+                        return
+                except ApiError as error:
+                    if has_begun:
+                        raise
+                    admitter.move_after(request, error)
 
-    def _check_caller(self) -> None:
-        self._admitter.check_caller()
+    @property
+    def _changed(self) -> dict[str, str]:
+        return self._admitter.changes.fields if self._admitter else {}
 
     def _brake(self, caller: Caller) -> None:
         """Delays or refuses a sender who has had too many requests refused lately.
@@ -151,7 +153,7 @@ class JobHandler:
                 400, None, f"The reply is over {MAX_PLAIN_REPLY_BYTES:,} bytes; {advice}."
             )
 
-    def _begin_stream(self, events: Events, reply: Reply) -> Response:
+    def _begin_stream(self, events: Events, request: QueuedRequest, reply: Reply) -> Response:
         """The status line waits for the engine's first event, so that its refusal is a real 400."""
         first: list[Delta] = []
         for first in events:
@@ -159,16 +161,16 @@ class JobHandler:
                 break
         self._context.stream = True
         self._context.client.watch_writes()
-        self._queued_seconds = self._admitter.request.queued_seconds
+        self._queued_seconds = request.queued_seconds
         return Response(
-            self._stream(events, reply, first),
+            self._stream(events, request, reply, first),
             headers=[*_STREAM_HEADERS, *self._headers()],
             content_type="text/event-stream; charset=utf-8",
             direct_passthrough=True,
         )
 
     def _stream(
-        self, events: Events, reply: Reply, deltas: list[Delta] | None
+        self, events: Events, request: QueuedRequest, reply: Reply, deltas: list[Delta] | None
     ) -> Generator[bytes, None, None]:
         client = self._context.client
         written_at = 0.0
@@ -177,7 +179,7 @@ class JobHandler:
                 now = time.monotonic()
                 out = b"".join(map(reply.piece, deltas))
                 if not out and now - written_at >= KEEP_ALIVE_SECONDS:
-                    out = reply.keep_alive(_status(self._admitter.request))
+                    out = reply.keep_alive(_status(request))
                 if out:
                     written_at, client.writing = now, True
                     yield out
@@ -197,8 +199,9 @@ class JobHandler:
         yield last
 
     def _keep(self, reply: Reply) -> None:
-        if self._admitter.memory and isinstance(reply, ResponsesReply) and reply.options.secret:
-            self._admitter.memory.keep(reply.finished())
+        memory = self._admitter and self._admitter.planner.memory
+        if memory and isinstance(reply, ResponsesReply) and reply.options.secret:
+            memory.keep(reply.finished())
 
     def _as_api_error(self, failure: Exception) -> ApiError:
         if isinstance(failure, ApiError):
@@ -222,7 +225,7 @@ class JobHandler:
         if request is None:
             return
         self._queued_seconds = request.queued_seconds
-        self._admitter.left = request.settle(error, receipt)
+        self._left = request.settle(error, receipt)
         self._record(request.receipt or receipt)
 
     def _record(self, receipt: Receipt) -> None:
@@ -239,7 +242,7 @@ class JobHandler:
             counters.add(f"audio_seconds\t{receipt.model}", receipt.audio_seconds)
         if receipt.cached_tokens:
             counters.add(f"cached_tokens\t{receipt.model}", receipt.cached_tokens)
-        for field in self._admitter.changes.fields:
+        for field in self._changed:
             known = field in request_schema(self._dialect.schema).fields
             counters.add(f"policy_changes\t{field if known else 'other'}")
 
@@ -247,7 +250,7 @@ class JobHandler:
         # A stream whose write failed, or that never started, ends only here.
         if self._unsettled:
             self._finish(ClientGoneError())
-        if self._admitter.body:
+        if self._admitter:
             self._admitter.body.release()
 
     def _write_refusal(self, caller: Caller, error: ApiError) -> bool:
@@ -258,7 +261,7 @@ class JobHandler:
         """
         receipt, queue = self._receipt(error).encode(), self._service.queue
         if not self._context.braked:
-            sender = self._admitter.caller or caller  # it may know the person by now
+            sender = self._admitter.planner.caller if self._admitter else caller  # or its person
             key_limits = sender.key_limits and sender.key_limits.numbers
             limits: Json = {
                 "actor": sender.who.person,
@@ -269,7 +272,7 @@ class JobHandler:
             left = queue.refuse_with_limits(
                 caller.who.payer, caller.version, receipt, limits | {"scopes": sender.scopes}
             )
-            self._admitter.left = self._admitter.left or left or {}
+            self._left = left or {}
             return left is not None
 
         def write(count: int) -> None:
@@ -283,15 +286,18 @@ class JobHandler:
 
     def _receipt(self, error: Exception | None) -> Receipt:
         context, route = self._context, self._dialect.path
-        model, changed = context.model, self._admitter.changes.fields
-        receipt = free_receipt(context.id, int(time.time()), route, model, changed, error)
+        now, changed = int(time.time()), self._changed
+        receipt = free_receipt(context.id, now, route, context.model, changed, error)
         return structs.replace(receipt, key_id=context.key_id, person=context.person)
 
     def _headers(self) -> list[tuple[str, str]]:
-        headers = rate_limit_headers(self._admitter.left)
+        admitter = self._admitter
+        at_admission = admitter.left if admitter else {}
+        left = self._left if self._context.receipt else at_admission or self._left
+        headers = rate_limit_headers(left)
         headers.append(("X-Queue-Time-Ms", str(round(self._queued_seconds * 1000))))
-        if self._admitter.changes.fields:
-            headers.append(("X-Changed-Fields", self._admitter.changes.header()))
+        if admitter and self._changed:
+            headers.append(("X-Changed-Fields", admitter.changes.header()))
         if self._dialect.schema == "messages":
             headers.append(("Request-Id", self._context.id))
         return headers

@@ -9,9 +9,10 @@ from flask import Blueprint, Response, request
 
 from llm_server.accounts.values import time_text
 from llm_server.config.settings import Limits
-from llm_server.policy.catalog import Model, not_found
+from llm_server.policy.catalog import not_found
 from llm_server.policy.dialects.base import Dialect
 from llm_server.policy.engine_card import EngineCard
+from llm_server.policy.model import Model
 from llm_server.policy.model_list import limits_and_capabilities
 from llm_server.protocol.errors import engine_unavailable
 from llm_server.protocol.events import Json

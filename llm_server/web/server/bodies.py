@@ -1,5 +1,6 @@
 """Reads a request's body, within limits on its size and on the time that it takes to arrive."""
 
+import io
 from wsgiref.types import WSGIEnvironment
 
 import gevent
@@ -46,10 +47,10 @@ class Body:
         late = ApiError(
             408, "request_timeout", f"The request body took over {seconds:g} s to arrive."
         )
-        pieces, size = [], 0
+        received, size = io.BytesIO(), 0
         with gevent.Timeout(seconds, late):
             while (not declared or size < declared) and (piece := self._read_piece()):
-                pieces.append(piece)
+                received.write(piece)
                 size += len(piece)
                 if size > limit:
                     raise _too_large(limit)
@@ -58,7 +59,7 @@ class Body:
                     gevent.sleep(TURN_SECONDS)
         if size < declared:
             raise ClientGoneError
-        return b"".join(pieces)
+        return received.getvalue()  # which takes no second copy
 
     def decoded(self, raw: bytes, limit: int | None = None) -> bytes:
         limit = limit or self._settings.max_body_bytes

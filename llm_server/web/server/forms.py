@@ -1,6 +1,7 @@
 """Reads multipart forms, which bring a file."""
 
 import io
+import re
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -13,7 +14,8 @@ from llm_server.protocol.errors import ApiError, invalid
 from llm_server.protocol.events import Json
 
 MAX_FORM_BYTES = 256 * 1024  # beside the file
-_MAX_PARTS = 32
+_MAX_PARTS = 1000  # each word of a dictation app's dictionary is one
+_SPEECH_LISTS = ("timestamp_granularities", "languages", "keywords")
 
 
 def read_form(
@@ -21,7 +23,8 @@ def read_form(
 ) -> tuple[Json, str | None]:
     """The form's fields, and the name of its `file`, if it has one. `new_file` takes that file.
 
-    A field whose name ends in [] becomes a list.
+    A field whose name ends in [] or [0] becomes a list, and so does one that a speech form has as
+    a list.
     """
     kind, options = parse_options_header(content_type)
     if kind != "multipart/form-data":
@@ -37,10 +40,13 @@ def read_form(
         ) from None
     if len(list(files.items(multi=True))) > ("file" in files):
         raise invalid("file", "a form may have only this one file")
-    fields = {
-        name.removesuffix("[]"): form.getlist(name) if name.endswith("[]") else form[name]
-        for name in form
-    }
+    fields: Json = {}
+    for name, value in form.items(multi=True):
+        bare = re.sub(r"\[\d*\]$", "", name)
+        if bare == name and name not in _SPEECH_LISTS:
+            fields.setdefault(name, value)
+        elif isinstance(values := fields.setdefault(bare, []), list):
+            values.append(value)
     return fields, (files["file"].filename or "") if files else None
 
 

@@ -104,7 +104,8 @@ class ResponseMemory:
             key, given = self._to_keep
             output, kept = key.seal("output", orjson.dumps(response)), False
             with suppress(StoreUnavailableError):
-                kept = self._kept.keep(key, output, given, self._settings)
+                continued = ResponseKey.of(self._user, self._previous)
+                kept = self._kept.keep(key, output, given, self._settings, continued)
             if not kept:
                 _log.warning("the response of request %s could not be kept", key.request_id)
 
@@ -149,4 +150,6 @@ class ResponseMemory:
     def _gone(self, what: str, identifier: object) -> str:
         # The end of the id is a secret. Cut it off, because this message is stored in a receipt.
         shown, seconds = shorten(str(identifier), 26), self._settings.keep_seconds
+        if (key := ResponseKey.of(self._user, identifier)) and self._kept.was_evicted(key):
+            return f"your {what} '{shown}' was deleted early, since the room for responses was full"
         return f"you have no {what} '{shown}'; one ends {seconds:g} s after its last use"

@@ -13,8 +13,9 @@ from llm_server.accounts.values import missing
 from llm_server.accounts.who import FRONT_END_SHARES, Who
 from llm_server.admin.operations import Admin
 from llm_server.batches.folder import BatchFolder
+from llm_server.batches.keeper import Keeper
 from llm_server.batches.library import Library
-from llm_server.batches.runner import LOOK_SECONDS, BatchRunner, host_name
+from llm_server.batches.runner import LOOK_SECONDS, BatchRunner
 from llm_server.config.settings import BatchSettings, Config
 from llm_server.engines.control import Cancellation
 from llm_server.policy.catalog import Catalog
@@ -26,9 +27,8 @@ from llm_server.reports.overview import keep_history
 from llm_server.reports.profiles import Profiles
 from llm_server.reports.request_ids import tagged
 from llm_server.runtime.process import Process, shutting_down
-from llm_server.scheduling.request import QueuedRequest
+from llm_server.scheduling.request import QueuedRequest, Terms
 from llm_server.store.accounts import Accounts
-from llm_server.store.batches import BatchBooks
 from llm_server.store.connection import StoreUnavailableError
 from llm_server.store.health import check_writable
 from llm_server.store.queue import TicketSpec
@@ -89,10 +89,10 @@ class Service:
         return self._store.today()
 
     def new_request(
-        self, plan: Plan, spec: TicketSpec, cancellation: Cancellation
+        self, plan: Plan, spec: TicketSpec, cancellation: Cancellation, terms: Terms
     ) -> QueuedRequest:
         self.refuse_if_draining()
-        return QueuedRequest(self._process, plan, spec, cancellation)
+        return QueuedRequest(self._process, plan, spec, cancellation, terms)
 
     def response_memory(self, caller: Caller) -> ResponseMemory:
         return ResponseMemory(KeptResponses(self._store), caller.who, caller.config)
@@ -108,7 +108,7 @@ class Service:
             raise ApiError(404, "not_found", f"Files and batches are not offered here. {advice}")
         if not (caller := self.caller(environ)).key:
             raise ApiError(401, "invalid_api_key", "Files and batches need an API key.")
-        if BatchBooks(self._store).claim_host(own := host_name(self.config)) != own:
+        if Keeper(self._store, self.config.data_dir).other_host():
             message = "Another host keeps the files. The operator must send these routes there."
             raise ApiError(503, "overloaded", message, retry_after=5)
         return caller

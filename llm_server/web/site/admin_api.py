@@ -1,6 +1,7 @@
 """The admin API. Under /staff, which nginx leaves open, no key is more than a moderator."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import chain
 
 import orjson
@@ -10,9 +11,10 @@ from werkzeug.exceptions import MethodNotAllowed, NotFound
 from llm_server.accounts.callers import Caller
 from llm_server.accounts.roles import tiers_of_moderators
 from llm_server.accounts.values import Rows
+from llm_server.admin.operation import Operation
 from llm_server.admin.table import OPERATIONS
 from llm_server.config.settings import MIB
-from llm_server.protocol.errors import ApiError
+from llm_server.protocol.errors import ApiError, invalid, shorten
 from llm_server.protocol.events import Json
 from llm_server.reports.tables import as_csv, csv_pieces, json_pieces
 from llm_server.web.server.responses import PRIVATE, in_turns, json_response
@@ -41,6 +43,7 @@ def account_routes(service: Service) -> Blueprint:
             raise MethodNotAllowed(["POST"])
         most = 8 * MIB if role == "admin" else 65536
         arguments = service.small_body(request.environ, caller.who, most)
+        arguments = _with_query(arguments, row)
         actor = f"{caller.name} ({caller.key.id})"
         seed = retry_seed(service, caller.key.id, arguments)
         result = service.admin().asked_by(caller.key, seed).start(operation, arguments, actor, role)
@@ -56,6 +59,23 @@ def account_routes(service: Service) -> Blueprint:
     routes.register_blueprint(member_routes(service))
     routes.register_blueprint(sign_in_routes(service))
     return routes
+
+
+def _with_query(arguments: Json, operation: Operation) -> Json:
+    """Adds the arguments in the URL, each as the type that the operation wants."""
+    known = {one.name: one for one in operation.arguments}
+    for name, texts in request.args.lists():
+        if name not in known or known[name].secret:
+            where = "belongs in the body" if name in known else "is unknown"
+            raise invalid(shorten(name), f"this argument {where}")
+        kind = known[name].schema.get("type")
+        if name in arguments or (len(texts) > 1 and kind != "array"):
+            raise invalid(name, "this argument is given twice")
+        arguments[name] = ",".join(texts).split(",") if kind == "array" else texts[0]
+        if kind in ("integer", "boolean", "object"):
+            with suppress(orjson.JSONDecodeError):  # the schema will say what is wrong with it
+                arguments[name] = orjson.loads(texts[0])
+    return arguments
 
 
 def _streamed(rows: Iterator[Json]) -> Response:

@@ -8,12 +8,14 @@ from werkzeug.exceptions import NotFound
 from llm_server.accounts.keys import KEY_PREFIX
 from llm_server.accounts.own_keys import made_before, may_manage, member_schemas
 from llm_server.accounts.who import Who
+from llm_server.policy.client_settings import Connection, settings_for, shortfalls_for_agents
 from llm_server.policy.validation import pick
 from llm_server.protocol.errors import ApiError, invalid
+from llm_server.protocol.job import Operation
 from llm_server.web.server.authentication import offered_keys
 from llm_server.web.server.responses import PRIVATE, json_response
 from llm_server.web.server.service import Service
-from llm_server.web.site.pages import base_url, model_statuses
+from llm_server.web.site.pages import base_url, model_statuses, site_url
 
 ROTATIONS_PER_HOUR = 10
 KEY_CHANGES_PER_HOUR = 60
@@ -59,6 +61,15 @@ def member_routes(service: Service) -> Blueprint:
             "models": model_statuses(service, caller.limits, caller.tier.may_swap),
         }
         return json_response(report, headers=PRIVATE)
+
+    @routes.get("/member/api/settings")
+    def settings() -> Response:
+        limits = service.caller(request.environ).limits
+        model = service.catalog.resolve(request.args.get("model", ""), Operation.CHAT, limits)
+        connection = Connection.to(site_url(service), model, limits)
+        tools = [one._asdict() for one in settings_for(connection)]
+        shortfalls = shortfalls_for_agents(model, limits)
+        return json_response({"tools": tools, "shortfalls": shortfalls}, headers=PRIVATE)
 
     @routes.post("/member/api/redeem")
     def redeem() -> Response:

@@ -80,9 +80,9 @@ def openapi_document() -> bytes:
     schemas: Json = {}
     for dialect in DIALECTS:
         place = f"#/components/schemas/{dialect.schema}"
-        text = orjson.dumps(bundled_schema(dialect.schema)).replace(
-            b"#/$defs/", f"{place}.".encode()
-        )
+        text = orjson.dumps(bundled_schema(dialect.schema))
+        text = text.replace(b"#/properties/", f"{place}/properties/".encode())
+        text = text.replace(b"#/$defs/", f"{place}.".encode())
         schema = schemas[dialect.schema] = orjson.loads(text)
         del schema["$schema"]
         schemas |= {
@@ -98,6 +98,7 @@ def openapi_document() -> bytes:
         paths[path] = {"post": _operation(name, arguments)}
     paths["/member/api/rotate"] = {"post": _operation("Replace the caller's key")}
     paths["/member/api/account"] = {"get": _operation("The caller's usage, keys and models")}
+    paths["/member/api/settings"] = {"get": _operation("Settings for tools, for `?model=`")}
     for name, arguments in member_schemas().items():
         paths[f"/member/api/{name}"] = {"post": _operation(f"{name}, of one's own", arguments)}
     for path in ("/healthz", "/readyz", "/member/api/redeem"):

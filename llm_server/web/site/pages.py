@@ -10,7 +10,7 @@ from flask import Blueprint, Response, render_template, request
 from prometheus_client import CONTENT_TYPE_LATEST
 
 from llm_server.config.settings import Limits
-from llm_server.policy.catalog import Model, generates
+from llm_server.policy.model import Model, generates
 from llm_server.protocol.events import Json
 from llm_server.scheduling.refusals import duration_text
 from llm_server.store.connection import StoreUnavailableError
@@ -109,7 +109,7 @@ def _status(model: Model, pools: Json | None) -> Json:
     return {
         "id": model.id,
         "aliases": model.settings.aliases,
-        "context": model.context,
+        "context": model.lasting.context,
         "task": {"embed": "Embeddings", "rerank": "Reranking", "speech": "Speech to text"}.get(
             model.task or "", "Text"
         ),

@@ -28,8 +28,8 @@ function books.add_usage(ticket, bill)
   add_to(key, row, bill)
   if not ticket.details then return end
   row = row .. '\t' .. ticket.details
-  if ticket.person and redis.call('HEXISTS', details_key, 'requests ' .. row) == 0 and redis.call('HLEN', details_key) > MOST_DETAILS then
-    row = row:gsub('[^\t]*$', '', 1)
+  if ticket.actor and redis.call('HEXISTS', details_key, 'requests ' .. row) == 0 and redis.call('HLEN', details_key) > MOST_DETAILS then
+    row = row:gsub('[^\t]*$', 'others', 1)
   end
   local sum = add_to(details_key, row, bill)
   sum.audio_seconds = sum.audio_seconds + (bill.audio_seconds or 0)

@@ -6,7 +6,7 @@ local receipts = {}
 
 -- Behind a front end, it also goes to the list of the `actor`, which others' requests cannot push it out of.
 function receipts.add(user_id, receipt, actor)
-  if receipt == '' then return end -- the request goes on, under another ticket
+  if receipt == '' then return end -- a batch's rows have none
   for _, id in ipairs({user_id, actor}) do
     local key = prefix .. 'receipts:' .. id
     redis.call('LPUSH', key, receipt)

@@ -44,6 +44,7 @@
 --   job:ID                    string  a job on its way to a remote worker
 -- ENGINES
 --   engines                   hash    id -> engine record
+--   former_models             hash    model -> JSON of FormerModel (policy/engine_card.py), for 30 days
 --   engines_version           string  changes with every engine record
 --   holds                     hash    engine name -> JSON of the operator's pause or drain
 --   launch:ENGINE             string  JSON of its supervisor's word on it (policy/launch_status.py)
@@ -54,10 +55,14 @@
 -- KEPT RESPONSES (ENTRY is "USER:ID:PART", and PART is input or output)
 --   response:ENTRY            string  compressed and encrypted
 --   responses, responses:USER zset    entry, by when it ends
+--   responses_continued:USER  zset    the inputs of those that a later response has continued
+--   responses_evicted:USER    zset    the ids of the last that were deleted to make room
+--   response_users            zset    users, by their size
 --   response_bytes            hash    entry, USER or "all" -> its size
 -- BATCHES (their files and journals are on disk; see batches/folder.py)
 --   batch_paid:BATCH          bitmap  the lines that have been charged
---   batches:host              string  the folder and host that serve them, while that host runs
+--   batches:folder            string  "ID HOST" of the folder that has the files (batches/keeper.py)
+--   batches:host              string  the host that runs them, for as long as it does
 --   handovers                 zset    "OWNER HEIR", by time: whose files go where (store/belongings.py)
 -- THE QUEUE (LANE is main or idle)
 --   queue_version             string  of the processes, the engines and the queue (version.lua)
@@ -76,7 +81,7 @@
 --
 -- TICKET: one request. TicketSpec in store/queue.py describes what its process gives:
 --     id user key version model pool prompt output sequences width limits key_limits weight lane
---     only attempt size exact_size prefix_hashes parts counts_as_one least_output scopes person actor
+--     only avoided attempt size exact_size prefix_hashes parts counts_as_one least_output scopes person actor
 --     stoppable in_batch audio_seconds details
 --   and the scripts add:
 --   process         the process that owns it
@@ -310,11 +315,16 @@ function records.engine_of(ticket)
   return records.pool(ticket.pool).engines[ticket.engine]
 end
 
-function records.serves(ticket, engine_id)
-  if not ticket.only then return true end
-  for _, id in ipairs(ticket.only) do
-    if id == engine_id then return true end
+local function has(list, wanted)
+  for _, one in ipairs(list) do
+    if one == wanted then return true end
   end
+  return false
+end
+
+function records.serves(ticket, engine_id)
+  if ticket.avoided and has(ticket.avoided, engine_id) then return false end
+  return not ticket.only or has(ticket.only, engine_id)
 end
 
 -- The user's standing in the ticket's lane and pool, and the user.

@@ -4,6 +4,8 @@ local cache, call, records = require('cache'), require('call'), require('records
 local prefix, caller, now, time = call.prefix, call.caller, call.now, call.time
 local registry = {}
 
+local REMEMBER_MODELS, MOST_FORMER_MODELS = 30 * call.DAY, 2000
+
 function registry.read()
   local found, flat = {}, redis.call('HGETALL', prefix .. 'engines')
   for i = 1, #flat, 2 do found[flat[i]] = cmsgpack.unpack(flat[i + 1]) end
@@ -24,6 +26,33 @@ function registry.leave_pool(record)
   else
     engines[record.id] = nil
   end
+end
+
+-- Remembers the models that an engine had, except those that its `successor` record has too.
+function registry.note_former_models(record, was_replaced, successor)
+  local key, card = prefix .. 'former_models', cjson.decode(record.card)
+  local kept = successor and cjson.decode(successor.card).models or {}
+  local has_noted = false
+  for name in pairs(card.models or {}) do
+    if kept[name] == nil then
+      local former = {engine = record.name, was_replaced = was_replaced, task = card.task, at = now}
+      redis.call('HSET', key, name, cjson.encode(former))
+      has_noted = true
+    end
+  end
+  local flat = has_noted and redis.call('HGETALL', key) or {}
+  for i = 1, #flat, 2 do
+    local at = cjson.decode(flat[i + 1]).at
+    local is_old = now - at > REMEMBER_MODELS or (#flat > 2 * MOST_FORMER_MODELS and at < now)
+    if is_old then redis.call('HDEL', key, flat[i]) end
+  end
+end
+
+function registry.forget(record, was_replaced)
+  registry.note_former_models(record, was_replaced)
+  registry.leave_pool(record)
+  redis.call('HDEL', prefix .. 'engines', record.id)
+  registry.announce()
 end
 
 function registry.is_up(record)

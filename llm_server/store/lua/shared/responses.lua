@@ -12,15 +12,19 @@ function responses.kept_bytes(name)
 end
 
 function responses.count_bytes(entry, change)
-  for _, name in ipairs({entry, entry:match('^[^:]*'), 'all'}) do
+  local user = entry:match('^[^:]*')
+  for _, name in ipairs({entry, user, 'all'}) do
     if redis.call('HINCRBY', sizes, name, change) <= 0 then redis.call('HDEL', sizes, name) end
   end
+  local size, index = responses.kept_bytes(user), prefix .. 'response_users'
+  if size > 0 then redis.call('ZADD', index, size, user) else redis.call('ZREM', index, user) end
 end
 
 function responses.forget(entry)
   responses.count_bytes(entry, 0 - responses.kept_bytes(entry))
   redis.call('ZREM', prefix .. 'responses', entry)
   redis.call('ZREM', prefix .. 'responses:' .. entry:match('^[^:]*'), entry)
+  redis.call('ZREM', prefix .. 'responses_continued:' .. entry:match('^[^:]*'), entry)
   redis.call('DEL', prefix .. 'response:' .. entry)
 end
 

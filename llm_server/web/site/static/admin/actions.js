@@ -135,32 +135,23 @@ export const revokeKey = (key) => perform("keys/revoke", { key: key.id }, {
   text: key.id === session.key ? "You are signed in with it." : "It stops working at once.",
 });
 
-// Null if the bytes are not text in that encoding. With none, they must be Unicode.
-function decoded(bytes, encoding) {
-  const wide = { 0xfffe: "utf-16le", 0xfeff: "utf-16be" }[(bytes[0] << 8) | bytes[1]];
-  try {
-    return new TextDecoder(encoding || wide || "utf-8", { fatal: true }).decode(bytes);
-  } catch {
-    return null;
-  }
-}
+const base64Of = (file) => new Promise((resolve, reject) => {
+  const reader = Object.assign(new FileReader(), { onload: () => resolve(reader.result.split(",").pop()), onerror: reject });
+  reader.readAsDataURL(file);
+});
 
 export function importMembers() {
-  const csv = fields.text("csv", "Or paste it", { tag: "textarea", rows: 6, required: true, placeholder: "user,tier,label,expires" });
+  const csv = fields.text("csv", "Or paste it", { tag: "textarea", rows: 6, placeholder: "user,tier,label,expires" });
   const file = fields.text("file", "CSV file", { type: "file", accept: ".csv,.tsv,.txt" });
   const encoding = fields.choice("encoding", "Its encoding", [["", "Unicode (UTF-8 or UTF-16)"], ...options(ENCODINGS)]);
-  const unreadable = el("p.problem", { role: "alert", hidden: true }, "This file is not Unicode. Save it as CSV UTF-8, or choose its encoding, such as windows-1252.");
-  file.input.onchange = encoding.input.onchange = async () => {
-    if (!file.input.files[0]) return;
-    const text = decoded(new Uint8Array(await file.input.files[0].arrayBuffer()), encoding.input.value);
-    unreadable.hidden = text !== null;
-    csv.input.value = text ?? "";
-  };
+  // The server reads the bytes, so a file gives the same result here as on the command line.
+  let bytes;
+  file.input.onchange = async () => { bytes = file.input.files[0] && await base64Of(file.input.files[0]); };
   const cell = (value) => `"${String(value ?? "").replace(/(^|[;\t\r\n])(?=[\s"]*[=+@-])/g, "$1'").replaceAll('"', '""')}"`;
   const asCsv = (rows) => [["user", "tier", "expires", "key"], ...rows.map(Object.values)].map((row) => row.map(cell).join(",")).join("\n");
   perform("keys/import", {}, {
     title: "Import members", verb: "Import", text: "Each row gets a new key, unless it brings one in a sha256 or key column.",
-    fields: [{ node: el("div", file.node, encoding.node, unreadable), read: () => ({}) }, csv, fields.choice("tier", "Tier, for rows that name none", [["", "Unchanged, or the default"], ...tierOptions()]),
+    fields: [{ node: file.node, read: () => (bytes ? { file: bytes } : {}) }, encoding, csv, fields.choice("tier", "Tier, for rows that name none", [["", "Unchanged, or the default"], ...tierOptions()]),
       fields.tick("merge", "Rows with the name of a member, or of one another, are that same person")],
     done: ({ data, notices }) => showSecret(`${data.length} imported`, asCsv(data), { file: "keys.csv", notices }),
   });

@@ -1,4 +1,4 @@
-"""Cuts a list of prompts, or of embedding inputs, into the batches that its grants allow."""
+"""Cuts a list of prompts, or of embedding inputs, into the slices that its grants allow."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -6,7 +6,7 @@ from dataclasses import replace
 from llm_server.protocol.job import Job
 
 
-class Batches:
+class Slices:
     """What is left of one request's prompts. A single prompt is a list of one."""
 
     def __init__(self, job: Job, sizes: Sequence[int]) -> None:
@@ -17,7 +17,7 @@ class Batches:
 
     @property
     def parts(self) -> int:
-        """The most that the next batch may hold."""
+        """The most that the next slice may hold."""
         return min(self.job.prompts - self.done, self.job.prompts_at_once)
 
     @property
@@ -29,7 +29,7 @@ class Batches:
         job, name = self.job, self.job.operation.input_field
         if parts >= job.prompts or not job.operation.uses_model:
             return job
-        if not self._items:  # the body is split once, however many batches follow
+        if not self._items:  # the body is split once, however many slices follow
             self._items = job.items_of(name)
             job = self.job = job.edited(**{name: None})
         chosen = slice(self.done, self.done + parts)
