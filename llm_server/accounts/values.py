@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from itertools import product
 
 from llm_server.config.problems import nearest
@@ -14,6 +14,7 @@ from llm_server.protocol.events import Json
 
 Clock = Callable[[], float]  # gives the seconds since 1970, as time.time does
 
+_LATEST = datetime(9999, 12, 31, tzinfo=UTC).timestamp()
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
 # As spreadsheets write them. Among numbers alone, a year of two digits could be a day.
 _DATES = (
@@ -70,18 +71,21 @@ def _known(what: str, name: str | None, names: Collection[str]) -> str | None:
     return alike[0]
 
 
-def parse_time(text: str | None, field: str, *, now: float) -> int | None:
-    """`30d`, a date or time (UTC by default), or `never`."""
+def parse_time(text: str | None, field: str, *, now: float, is_local: bool = False) -> int | None:
+    """`30d`, a date or time, or `never`. With no zone named, it is UTC, or else the host's."""
     text = (text or "").strip()
     if text.lower() in ("", "never"):
         return None
     if found := re.fullmatch(r"([0-9]{1,7}) ?([smhdw])", text):
         return round(now + int(found[1]) * _SECONDS[found[2]])
-    readings = {one.replace(tzinfo=one.tzinfo or UTC) for one in _readings(text)}
+    readings = {
+        one if one.tzinfo or is_local else one.replace(tzinfo=UTC) for one in _readings(text)
+    }
     if len(readings) > 1:
         raise invalid(field, f"'{text}' has no clear day and month; write it as 2030-01-31")
     if not readings:
-        raise invalid(field, f"'{text}' is neither a duration (30d) nor a date (2030-01-31)")
+        clock = " nor a time of day (20:00)" if is_local else ""
+        raise invalid(field, f"'{text}' is neither a duration (30d) nor a date (2030-01-31){clock}")
     return round(readings.pop().timestamp())
 
 
@@ -94,11 +98,30 @@ def _readings(text: str) -> Iterator[datetime]:
             yield datetime.strptime(text.replace(",", ""), date + clock)
 
 
-def future_time(text: str | None, field: str, *, now: float) -> int | None:
-    moment = parse_time(text, field, now=now)
-    if moment is not None and not now < moment < 253402214400:
-        raise invalid(field, f"'{text}' is not between now and the year 9999")
+def future_time(text: str | None, field: str, *, now: float, is_local: bool = False) -> int | None:
+    moment = parse_time(text, field, now=now, is_local=is_local)
+    if moment is not None and moment <= now:
+        raise invalid(field, f"'{text}' is in the past")
+    if moment is not None and moment >= _LATEST:
+        raise invalid(field, f"'{text}' is too far in the future")
     return moment
+
+
+def on_the_clock(text: str, *, day_of: float) -> float | None:
+    """A time such as `20:00` or `8 pm`, on that day in the host's zone. None for any other text."""
+    text = re.sub(r"^24:00$", "0:00", text.replace(" ", ""))
+    for clock in ("%H:%M", "%H.%M", "%H:%M:%S", "%I:%M%p", "%I%p"):
+        with suppress(ValueError):
+            time = datetime.strptime(text, clock).time()
+            return datetime.combine(datetime.fromtimestamp(day_of), time).timestamp()
+    return None
+
+
+def next_local_time(text: str | None, field: str, *, after: float) -> float | None:
+    """As `future_time`, in the host's zone. A bare `08:00` is the next time that it is eight."""
+    if (moment := on_the_clock(text or "", day_of=after)) is None:
+        return future_time(text, field, now=after, is_local=True)
+    return moment if moment > after else (datetime.fromtimestamp(moment) + timedelta(1)).timestamp()
 
 
 def time_text(seconds: float | None) -> str | None:

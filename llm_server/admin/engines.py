@@ -1,6 +1,6 @@
 """Lists, pauses, drains and restarts engines."""
 
-from llm_server.accounts.values import missing
+from llm_server.accounts.values import Clock, missing, next_local_time, time_text
 from llm_server.config.settings import Config
 from llm_server.policy.engine_card import EngineCard
 from llm_server.policy.launch_status import Phase
@@ -11,6 +11,11 @@ from llm_server.store.registry import Registry, engine_load
 
 
 def engine_status(card: EngineCard, running: int) -> str:
+    if card.hold == "stop":
+        has_process = card.workers and card.phase is not Phase.STOPPED
+        return "stopping" if has_process else "stopped"
+    if card.absence and not card.hold:
+        return "lent" if card.phase is Phase.STOPPED else "stopping"
     if card.hold == "drain":
         return "draining" if running else "drained"
     if card.hold:
@@ -32,7 +37,8 @@ def _ram_status(card: EngineCard) -> str:
 class Engines:
     """The operations on engines."""
 
-    def __init__(self, queue: Queue, config: Config) -> None:
+    def __init__(self, queue: Queue, config: Config, clock: Clock) -> None:
+        self._clock = clock
         self._queue = queue
         self._registry = Registry(queue)
         self._config = config
@@ -59,7 +65,12 @@ class Engines:
                     "reading_prompts": load.long_lanes + load.short_lanes,
                     "waiting": pools.get(card.pool, {}).get("waiting", 0),
                     "workers": len(card.workers),
-                    "message": card.message,
+                    "message": card.absence.message if card.absence else "",
+                    "hold": card.hold,
+                    "until": time_text(card.absence.end) if card.absence else None,
+                    "gpus": list(launch.gpus) if launch else [],
+                    "gpu_memory": (launch and launch.gpu_memory) or None,
+                    "short_of_memory": launch.short_of_memory if launch else "",
                     "id": card.id,
                     "launched": bool(launch),
                     "swap_group": launch and launch.swap_group,
@@ -70,24 +81,40 @@ class Engines:
             )
         return rows
 
+    def stop(self, engine: str, message: str = "", until: str | None = None) -> list[Json]:
+        """Only asks, as `restart` does. It can be given while `serve` is not running."""
+        settings = self._config.engines.get(engine)
+        if not (settings and settings.launch):
+            self._launched(engine, "stopped")
+        ends = next_local_time(until, "until", after=self._clock())
+        self._registry.hold(engine, "stop", message, ends)
+        return [row for row in self.listing() if row["engine"] == engine]
+
     def restart(self, engine: str) -> list[Json]:
         """Only asks. The engine's supervisor does it, on whichever host that runs."""
-        cards = [card for card in self._registry.read()[0] if card.name == engine and card.workers]
-        if not cards and engine not in self._config.engines:
-            raise missing(f"engine '{engine}'")
-        if not (launched := [card for card in cards if card.launch]):
-            cause = "llm-server does not launch it" if cards else "its `serve` is not running"
-            raise ApiError(409, None, f"The engine '{engine}' cannot be restarted: {cause}.")
-        for card in launched:
+        for card in self._launched(engine, "restarted"):
             if card.phase is not Phase.LEAVING:
                 self._registry.ask_for_restart(card.id)
         return [row for row in self.listing() if row["engine"] == engine]
 
     def hold(self, hold: str | None, engine: str, message: str = "") -> list[Json]:
-        """`hold` is pause or drain, or None to end either."""
+        """`hold` is pause or drain, or None to end any hold."""
         if engine not in self._config.engines and all(
             row["engine"] != engine for row in self.listing()
         ):
             raise missing(f"engine '{engine}'")
+        if hold and engine in self._registry.stopped():
+            raise ApiError(409, None, f"The engine '{engine}' is stopped. Resume it first.")
         self._registry.hold(engine, hold, message)
         return [row for row in self.listing() if row["engine"] == engine]
+
+    def _launched(self, engine: str, verb: str) -> list[EngineCard]:
+        """The cards of this engine, if a supervisor of ours runs it."""
+        cards = [card for card in self._registry.read()[0] if card.name == engine and card.workers]
+        if not cards and engine not in self._config.engines:
+            raise missing(f"engine '{engine}'")
+        if not (launched := [card for card in cards if card.launch]):
+            is_ours = not cards and self._config.engines[engine].launch
+            cause = "its `serve` is not running" if is_ours else "llm-server does not launch it"
+            raise ApiError(409, None, f"The engine '{engine}' cannot be {verb}: {cause}.")
+        return launched

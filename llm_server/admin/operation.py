@@ -12,6 +12,7 @@ from llm_server.accounts.people import People
 from llm_server.accounts.users import Users
 from llm_server.accounts.values import Clock
 from llm_server.admin.engines import Engines
+from llm_server.admin.gpus import Gpus
 from llm_server.batches.folder import BatchFolder
 from llm_server.batches.handovers import Handovers
 from llm_server.batches.keeper import Keeper
@@ -26,6 +27,7 @@ from llm_server.reports.usage import UsageReport
 from llm_server.store.accounts import Accounts, Key
 from llm_server.store.belongings import Belongings
 from llm_server.store.core import Store
+from llm_server.store.gpus import GpuStore
 from llm_server.store.ledger import Ledger
 from llm_server.store.queue import Queue
 
@@ -51,7 +53,8 @@ class Parts:
         self.queue = QueueReport(self.accounts, queue)
         self.batches = AllBatches(config.data_dir, self.accounts)
         self.keeper = Keeper(store, config.data_dir)
-        self.engines = Engines(queue, config)
+        self.engines = Engines(queue, config, clock)
+        self.gpus = Gpus(GpuStore(store), config, clock)
 
 
 @dataclass(frozen=True)

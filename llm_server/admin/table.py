@@ -1,6 +1,6 @@
 """Every admin operation. The API, the commands, the role check and the audit trail all read this.
 
-To add an operation, add its row, here or in account_rows.py.
+To add an operation, add its row, here, in account_rows.py or in engine_rows.py.
 It gets a route and a command, and its result is printed as a table unless cli/presenters.py has
 another way.
 """
@@ -23,6 +23,7 @@ from llm_server.accounts.arguments import (
 from llm_server.accounts.roles import ADMIN, MODERATOR, VIEWER
 from llm_server.admin import affects
 from llm_server.admin.account_rows import ACCOUNT_ROWS
+from llm_server.admin.engine_rows import ENGINE_ROWS
 from llm_server.admin.operation import Operation
 from llm_server.reports.audit import OTHER_SENTENCES
 from llm_server.reports.overview import overview
@@ -30,8 +31,6 @@ from llm_server.reports.usage import COLUMNS
 
 _USER = USER.needed()
 _INVITE = Argument("invite", text(512, 1), required=True, metavar="CODE_ID_OR_LABEL", secret=True)
-_ENGINE = Argument("engine", text(64, 1), required=True)
-_MESSAGE = Argument("message", text(500), "Users see it in their errors and on the front page.")
 _OFFSET = Argument("offset", number(0, 10**7), flags=[])
 
 
@@ -93,50 +92,7 @@ _ROWS = (
         arguments=[_INVITE, _USER],
         command=None,
     ),
-    # Engines
-    Operation(
-        "engines/list",
-        "List the engines that workers have published.",
-        role=VIEWER,
-        audit=None,
-        function=lambda parts: parts.engines.listing,
-    ),
-    Operation(
-        "engines/pause",
-        "Start nothing more on an engine. Waiting requests keep their place.",
-        role=ADMIN,
-        audit="paused the engine {engine}",
-        affects=affects.nobody,
-        function=lambda parts: partial(parts.engines.hold, "pause"),
-        arguments=[_ENGINE, _MESSAGE],
-    ),
-    Operation(
-        "engines/drain",
-        "Take no new request for an engine, and finish those that were taken.",
-        role=ADMIN,
-        audit="drained the engine {engine}",
-        affects=affects.nobody,
-        function=lambda parts: partial(parts.engines.hold, "drain"),
-        arguments=[_ENGINE, _MESSAGE],
-    ),
-    Operation(
-        "engines/resume",
-        "End a pause or a drain.",
-        role=ADMIN,
-        audit="resumed the engine {engine}",
-        affects=affects.nobody,
-        function=lambda parts: partial(parts.engines.hold, None),
-        arguments=[_ENGINE],
-    ),
-    Operation(
-        "engines/restart",
-        "Drain a launched engine, and start it with its present settings, or else its old ones.",
-        role=ADMIN,
-        audit="restarted the engine {engine}",
-        affects=affects.nobody,
-        function=lambda parts: parts.engines.restart,
-        arguments=[_ENGINE],
-    ),
+    *ENGINE_ROWS,
     # Batches
     Operation(
         "batches/list",

@@ -20,7 +20,7 @@ from llm_server.protocol import bulk
 from llm_server.protocol.errors import ApiError, invalid
 from llm_server.protocol.json_body import parse_object
 from llm_server.runtime.process import Process
-from llm_server.scheduling.refusals import explain
+from llm_server.scheduling.refusals import explain, model_away
 from llm_server.scheduling.request import QueuedRequest, Terms
 from llm_server.store.queue import TicketSpec
 
@@ -87,7 +87,7 @@ def model_for(batch: Batch, name: str, caller: Caller, catalog: Catalog, changes
         raise ModelAwayError(name, error.message) if error.status == 503 else error from None
     is_usable = model.serving or (model.coming and (caller.may_swap or not model.needs_swap))
     if not is_usable and catalog.find(model.id, caller.limits):
-        told = model.stopped_engine.message if model.stopped_engine else ""
+        told = model_away(model).message if model.absence else ""
         cause = f"The model `{model.id}` is not available right now. {told}"
         raise ModelAwayError(name, cause.strip())
     return model.id

@@ -9,6 +9,7 @@ import click
 from llm_server.accounts.arguments import Argument
 from llm_server.admin.operation import Operation
 from llm_server.admin.table import OPERATIONS
+from llm_server.cli import engines
 from llm_server.cli.common import listing_options
 from llm_server.cli.presenters import PRESENTERS, Call, as_a_table
 from llm_server.config.reader import parse_number
@@ -19,7 +20,8 @@ _GROUPS = {
     "users": "List, show, move, boost, ban and delete users.",
     "invites": "Codes with which people make their own key.",
     "batches": "List and cancel members' batches.",
-    "engines": "List, pause, drain, resume and restart engines.",
+    "engines": "List, pause, drain, stop, resume and restart engines.",
+    "gpus": "List the cards, plan which engine runs where, and lend a card.",
 }
 
 
@@ -31,6 +33,9 @@ def operation_commands() -> list[click.Command]:
             parent = top.commands[group] if group else top
             assert isinstance(parent, click.Group)
             parent.add_command(_command(name, operation))
+    gpus = top.commands["gpus"]
+    assert isinstance(gpus, click.Group)
+    gpus.add_command(engines.plan)
     return list(top.commands.values())
 
 
@@ -49,7 +54,8 @@ def _command(name: str, operation: Operation) -> click.Command:
 def _parameter(argument: Argument) -> click.Parameter:
     schema, name = argument.schema, argument.name
     if argument.required and not argument.flags:
-        return click.Argument([name], metavar=argument.metavar)
+        kind = int if schema.get("type") == "integer" else str
+        return click.Argument([name], metavar=argument.metavar, type=kind)
     flags = argument.flags or [f"--{name.replace('_', '-')}"]
     option = partial(click.Option, [*flags, name], help=argument.help, metavar=argument.metavar)
     if "enum" in schema:

@@ -1,9 +1,7 @@
 """The commands that do more than to print their operation's result as a table."""
 
 import base64
-import re
 import sys
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,7 +15,6 @@ from llm_server.admin.operations import Admin
 from llm_server.cli.common import load, perform, show
 from llm_server.launch.redis.private import open_store
 from llm_server.policy.validation import pick
-from llm_server.protocol.errors import shorten
 from llm_server.protocol.events import Json
 from llm_server.reports.tables import as_lines, as_table, csv_pieces, json_pieces, table_pieces
 
@@ -54,7 +51,7 @@ def presents(operation: str, *parameters: click.Parameter) -> Callable[[Presente
     return register
 
 
-def _flag(name: str, help: str) -> click.Option:
+def own_flag(name: str, help: str) -> click.Option:
     return click.Option([name], is_flag=True, help=help)
 
 
@@ -134,7 +131,7 @@ def _boost(call: Call) -> None:
     show(pick(call.perform(), "user", "tier", "boosts"), call.layout)
 
 
-@presents("users/delete", _flag("--yes", "Do not ask."))
+@presents("users/delete", own_flag("--yes", "Do not ask."))
 def _delete_user(call: Call, yes: bool) -> None:
     if not yes:
         people = perform(call.path, "users/show", **call.arguments)["people"]
@@ -144,7 +141,7 @@ def _delete_user(call: Call, yes: bool) -> None:
     as_a_table(call)
 
 
-@presents("users/join", _flag("--yes", "Do not ask."))
+@presents("users/join", own_flag("--yes", "Do not ask."))
 def _join(call: Call, yes: bool) -> None:
     person, user = call.arguments["person"], call.arguments["user"]
     if not yes and sys.stdin.isatty():
@@ -170,7 +167,7 @@ def _new_invites(call: Call) -> None:
     _as_text(call, lambda made: "\n".join(invite["code"] for invite in made))
 
 
-@presents("invites/list", _flag("--batches", "By batch, with who joined."))
+@presents("invites/list", own_flag("--batches", "By batch, with who joined."))
 def _invites(call: Call, batches: bool) -> None:
     show(perform(call.path, "invites/batches") if batches else call.perform(), call.layout)
 
@@ -188,7 +185,7 @@ def _usage(call: Call) -> None:
     click.echo(nl=call.layout != "csv")
 
 
-@presents("queue", _flag("--by-user", "Count each user's requests."))
+@presents("queue", own_flag("--by-user", "Count each user's requests."))
 def _queue(call: Call, by_user: bool) -> None:
     show(perform(call.path, "queue/users") if by_user else call.perform(), call.layout)
 
@@ -202,70 +199,3 @@ def _request(call: Call) -> None:
 def _audit(call: Call) -> None:
     columns = "time", "by", "action", "text"
     _as_text(call, lambda rows: as_table([pick(row, *columns) for row in rows]))
-
-
-@presents("engines/list")
-@presents("engines/pause")
-@presents("engines/resume")
-def _engines(call: Call) -> None:
-    _show_engines(call.perform(), call.layout)
-
-
-def _show_engines(rows: list[Json], layout: str | None) -> None:
-    """The table fits a terminal. Longer remarks go below it, and --json has all."""
-    if layout:
-        show(rows, layout)
-        return
-    table = [
-        pick(row, "engine", "status")
-        | {
-            "model": shorten(", ".join(row["models"]), 28),
-            "slots": f"{row['running']}/{row['slots']}",
-            "cache": f"{row['kv_tokens_used'] / row['kv_tokens']:.0%}" if row["kv_tokens"] else "",
-        }
-        | pick(row, "waiting", "pacer")
-        | {"ram": re.split("[,:]", row["ram_cache"])[0]}
-        for row in rows
-    ]
-    click.echo(as_table(table))
-    for row in rows:
-        remarks = {
-            name: row.get(name) for name in ("message", "swap_group", "pending", "last_failure")
-        }
-        if row["ram_cache"] not in ("on", "off"):
-            remarks["ram_cache"] = row["ram_cache"]
-        if any(remarks.values()):
-            click.echo(f"\n{as_lines({'engine': row['engine']} | remarks)}")
-
-
-def _look_again(call: Call) -> list[Json]:
-    time.sleep(0.5)
-    rows = perform(call.path, "engines/list")
-    return [row for row in rows if row["engine"] == call.arguments["engine"]]
-
-
-@presents("engines/drain", _flag("--wait", "Return only when it is empty."))
-def _drain(call: Call, wait: bool) -> None:
-    rows = call.perform()
-    while wait and any(row["status"] == "draining" for row in rows):
-        rows = _look_again(call)
-    _show_engines(rows, call.layout)
-
-
-@presents("engines/restart", _flag("--no-wait", "Return at once."))
-def _restart(call: Call, no_wait: bool) -> None:
-    rows, said = call.perform(), ""
-    while not no_wait and any(row["restarting"] and row["workers"] for row in rows):
-        now = ", ".join(f"{', '.join(row['models'])} is {row['status']}" for row in rows)
-        if now != said:
-            click.echo(said := now, err=True)
-        if not (rows := _look_again(call)):
-            raise click.ClickException(f"The engine '{call.arguments['engine']}' is gone.")
-    failures = [row.pop("last_failure") for row in rows]
-    _show_engines(rows, call.layout)
-    if not no_wait and (any(failures) or not any(row["workers"] for row in rows)):
-        advice = "Correct or undo the edit, since the next start of `serve` will use it."
-        cause = max(failures) or "Its host stopped."
-        raise click.ClickException(f"The restart failed.\n{cause}\n{advice}")
-    if any(row["status"] == "asleep" for row in rows):
-        click.echo("Note: it is asleep. Send it a request to see that it starts.", err=True)

@@ -17,6 +17,7 @@ from llm_server.config.source import ConfigSource
 from llm_server.config.starter import starter_config
 from llm_server.diagnostics.checkup import findings
 from llm_server.diagnostics.doctor import check_open_doors
+from llm_server.diagnostics.gpu_plan import preview
 from llm_server.diagnostics.load_report import members_are_active, run_load
 from llm_server.launch.children import LaunchError
 from llm_server.launch.redis.private import open_store
@@ -64,8 +65,13 @@ def check(path: Path | None) -> None:
         raise ConfigError(f"{path}:1: engines: name at least one engine")
     if problems := _orphans_in_store(loaded):
         raise ConfigError("\n".join(f"{path}: {text}." for text in problems))
+    placing = preview(loaded, offline=True)
+    if placing.errors:
+        raise ConfigError("\n".join(f"{path}: {text}" for text in placing.errors))
     engines, tiers = ", ".join(loaded.engines) or "none", ", ".join(loaded.tiers)
     click.echo(f"{path} is valid. Engines: {engines}. Tiers: {tiers}.")
+    for note in placing.notes:
+        click.echo(f"Warning: {note}")
     for finding in check_open_doors(loaded):
         click.echo(f"Warning: {finding.text}. To mend: {finding.remedy}.")
 

@@ -12,6 +12,7 @@ from urllib.parse import parse_qs, urlsplit
 
 from jinja2 import TemplateSyntaxError
 
+from llm_server.config.gpu_checks import check_gpus, check_placing
 from llm_server.config.problems import Place, Problems, nearest
 from llm_server.config.reader import parse_number
 from llm_server.config.settings import MIB, MOST_DEFAULT_SLOTS, Document, has_version
@@ -41,6 +42,7 @@ class Checker:
     def check(self, document: Document) -> None:
         document["data_dir"] = str(self._path(document.get("data_dir", "data")))
         self._addresses(document)
+        check_gpus(document, self._fail)
         urls: dict[str, str] = {}
         for name, engine in document.get("engines", {}).items():
             self._engine(name, engine)
@@ -171,12 +173,7 @@ class Checker:
             self._fail((*place, "chat_speed"), "it needs the pacer; remove `pacing: false`")
         if "ram_cache" in engine:
             self._ram_cache(engine, (*place, "ram_cache"))
-        if "swap_group" in engine and not launch:
-            self._fail((*place, "swap_group"), "only an engine with `launch` can be swapped")
-        if "unload_after_seconds" in engine and not launch:
-            self._fail((*place, "unload_after_seconds"), "only an engine with `launch` can unload")
-        if "min_stay_seconds" in engine and "swap_group" not in engine:
-            self._fail((*place, "min_stay_seconds"), "goes with `swap_group`")
+        check_placing(engine, place, self._fail)
         if engine.get("reserved_slots", 0) >= engine.get("slots", MOST_DEFAULT_SLOTS):
             self._fail((*place, "reserved_slots"), "must be less than `slots`")
         if engine.get("kind") == "petals" and launch and not launch.get("command"):

@@ -1,5 +1,6 @@
 """The settings and their defaults. schemas/config.json describes each one."""
 
+import math
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -38,6 +39,8 @@ class Launch:
     command: Sequence[str] = ()
     initial_peers: Sequence[str] = ()  # of a Petals swarm, or only "public"
     dht_prefix: str | None = None
+    gpus: Sequence[int] = ()  # empty: the planner chooses
+    gpu_memory: int | None = None  # bytes on each of its cards; None: the planner chooses
 
     def values_of(self, flag: str) -> list[str] | None:
         """What follows this flag in `args`. None if the flag is not there."""
@@ -48,6 +51,19 @@ class Launch:
     def number_of(self, flag: str) -> int | None:
         values = self.values_of(flag)
         return int(values[0]) if values and values[0].isdecimal() else None
+
+    @property
+    def copies(self) -> int | None:
+        """Of the model, if `args` asks for several."""
+        return self.number_of("--data-parallel-size") or self.number_of("-dp")
+
+    @property
+    def width(self) -> int | None:
+        """The number of cards that `args` spreads it over, if it says."""
+        tensor = self.number_of("--tensor-parallel-size") or self.number_of("-tp")
+        pipeline = self.number_of("--pipeline-parallel-size") or self.number_of("-pp")
+        factors = list(filter(None, (tensor, pipeline, self.copies)))
+        return math.prod(factors) if factors else None
 
     @property
     def is_vllm(self) -> bool:
@@ -85,6 +101,7 @@ class EngineSettings:
     long_prompts_at_once: int = 1
     slots_follow_cache: bool = False  # the operator gave no `slots`
     swap_group: str | None = None
+    on_demand: bool = False  # it gives way to another such engine when memory is short
     min_stay_seconds: float | None = None  # None: by its load time
     unsupported_fields: Sequence[str] = ()
     supported_fields: Sequence[str] = ()
@@ -101,6 +118,10 @@ class EngineSettings:
         Petals has two: that of its web server, and that of the client process that we launch.
         """
         return "petals_client" if self.launch and self.launch.initial_peers else self.kind
+
+    @property
+    def starts_on_demand(self) -> bool:
+        return self.on_demand or bool(self.swap_group)
 
     @property
     def ram_cache_bytes(self) -> int | None:
@@ -335,6 +356,7 @@ class Config:
     trusted_proxies: Sequence[str] = ()
     public_url: str | None = None
     site: Site = Site()
+    gpus: Sequence[int] = ()  # each card's bytes; empty: as the driver tells
     engines: Mapping[str, EngineSettings] = field(default_factory=dict)
     models: Mapping[str, ModelSettings] = field(default_factory=dict)
     default_model: str | None = None

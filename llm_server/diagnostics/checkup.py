@@ -7,8 +7,9 @@ from llm_server.config.problems import ConfigError
 from llm_server.config.settings import Config, EngineSettings
 from llm_server.config.source import ResolvedSource
 from llm_server.diagnostics import doctor
-from llm_server.diagnostics.engines import check_engine, check_launches, check_shared_cards
+from llm_server.diagnostics.engines import check_engine, check_launches
 from llm_server.diagnostics.findings import Finding
+from llm_server.diagnostics.gpu_plan import check_plan
 from llm_server.launch.children import LaunchError
 from llm_server.launch.redis.private import open_store
 from llm_server.launch.supervisor import resolved_path
@@ -36,7 +37,7 @@ def findings(config: Config) -> Iterator[Finding]:
         card = launched.get(name)
         if not card or card.up:  # else it is not meant to answer now
             yield from check_engine(engine, config, card.launch if card else None)
-    yield from check_shared_cards(config)
+    yield from check_plan(config)
     yield from doctor.check_sign_in(config)
     yield from doctor.check_port(config)
     if config.public_url:

@@ -33,10 +33,19 @@ def check_launches(cards: list[EngineCard]) -> Iterator[Finding]:
         cause, _, remedy = launch.failure.partition("\nTo mend: ")
         if card.phase is Phase.FAILED:
             yield Finding("FAIL", f"{name} does not start: {cause}", remedy or "see its log")
+        elif card.phase is Phase.WAITING:
+            yield Finding("warn", f"{name} is not started. {cause}", "end that program, or wait")
         elif cause:
             yield Finding("warn", f"{name} last failed with: {cause}", remedy)
-        if card.asleep:
-            yield Finding("ok", f"{name} starts on demand, in swap group {launch.swap_group}")
+        if launch.short_of_memory:
+            text = f"{name} has less cache than planned, and perhaps a shorter context."
+            remedy = "end that program; the engine then starts again by itself"
+            yield Finding("warn", f"{text} {launch.short_of_memory}", remedy)
+        if card.phase is Phase.STOPPED:
+            yield Finding("ok", f"{name} is {'stopped' if card.hold else 'away: its card is lent'}")
+        elif card.asleep:
+            group = f", in swap group {launch.swap_group}" if launch.swap_group else ""
+            yield Finding("ok", f"{name} starts on demand{group}")
         elif card.coming:
             yield Finding("warn", f"{name} is loading", "run this again when it is up")
         for guess, failure in launch.given_up.items():
@@ -49,26 +58,6 @@ def check_launches(cards: list[EngineCard]) -> Iterator[Finding]:
         if launch.pending:
             text = f"{name} has pending changes: {', '.join(launch.pending)}"
             yield Finding("warn", text, f"run `llm-server engines restart {card.name}`")
-
-
-def check_shared_cards(config: Config) -> Iterator[Finding]:
-    """By default the first vLLM on a card takes all of its memory."""
-    by_card: dict[str | None, list[EngineSettings]] = {}
-    for engine in config.engines.values():
-        if engine.launch and engine.launch.is_vllm:
-            by_card.setdefault(engine.launch.env.get("CUDA_VISIBLE_DEVICES"), []).append(engine)
-    for engines in by_card.values():
-        unbounded = [
-            one.name
-            for one in engines
-            if one.launch and not one.launch.values_of("--gpu-memory-utilization")
-        ]
-        if unbounded and len({one.swap_group or id(one) for one in engines}) > 1:
-            text = f"engines share a GPU, and {', '.join(unbounded)} may take all of its memory"
-            remedy = (
-                "give each a --gpu-memory-utilization, or a CUDA_VISIBLE_DEVICES in `launch.env`"
-            )
-            yield Finding("warn", text, remedy)
 
 
 def check_engine(

@@ -202,9 +202,8 @@ class EngineMonitor:
         self._lone_failures = self._lone_failures + 1 if shared and shared.up and trouble else 0
         listed = shared and self._process in shared.workers
         if shared and listed and was_up == card.up == (self._process in shared.healthy):
-            seen = replace(
-                shared, workers=(), healthy=(), hold=None, message="", quirks={}, launch=None
-            )
+            seen = replace(shared, workers=(), healthy=(), quirks={}, launch=None)
+            seen = replace(seen, hold=None, message="", held_until=None)
             if seen == card or (trouble and (seen.up or not card.pool)):
                 return
         self._registry.publish(card)

@@ -5,6 +5,7 @@ import json
 import logging
 import os
 import signal
+import socket
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
@@ -20,6 +21,7 @@ from llm_server.config.source import FIXED_SETTINGS, ConfigSource
 from llm_server.engines import ABILITIES
 from llm_server.launch.children import Child, Janitor, LaunchError
 from llm_server.launch.engines.engine_set import EngineSet
+from llm_server.launch.engines.lifecycle import Trouble
 from llm_server.launch.redis.private import PrivateRedis, make_data_dir, open_lock, try_lock
 from llm_server.launch.reload.control import ControlSocket
 from llm_server.launch.reload.generations import Generations, GenerationsState, try_generation
@@ -32,6 +34,7 @@ from llm_server.runtime.reloading import reloaded
 from llm_server.store.belongings import Belongings
 from llm_server.store.connection import StoreUnavailableError
 from llm_server.store.core import Store
+from llm_server.store.gpus import GpuStore
 from llm_server.store.ledger import Ledger
 from llm_server.store.queue import Queue
 from llm_server.store.registry import Registry
@@ -165,6 +168,7 @@ class Supervisor:
         self._store = Store(self._redis_url, self._config.redis_prefix)
         cleanup.callback(self._store.close)
         self._registry = Registry(Queue(self._store))
+        self._gpus = GpuStore(self._store)
         self._alerts = AlertWatch(self._store, self._source)
         self._alerts.told_alone.update(self._before.told_alone if self._before else ())
         try:
@@ -174,13 +178,16 @@ class Supervisor:
 
     def _check_store(self) -> None:
         check_store(self._store, self._config, is_reload=bool(self._before))
+        if self._with_workers and not self._before:
+            owner = f"{socket.gethostname()} {self._role} {self._config.listen} {self._source.path}"
+            self._registry.forget_removed(owner, self._config.engines)
         self._store_checked = True
 
     def _start_generation(self) -> None:
         try:
             self._configure_engines(self._config)
             with suppress(StoreUnavailableError):
-                self._engines.publish(self._registry)
+                self._engines.publish(self._registry, self._gpus)
             self._generations.start(self._write_resolved(), self._config.processes)
         except Exception as error:  # after a reload, no fault may end what is serving
             if not self._before:
@@ -245,7 +252,7 @@ class Supervisor:
         cards: list[EngineCard] = []
         if list(self._engines) or not self._ready or not self._names_checked:
             with suppress(StoreUnavailableError):
-                self._engines.publish(self._registry)
+                self._engines.publish(self._registry, self._gpus)
                 cards = [card for card in self._registry.read()[0] if card.workers]
         self._hand_out_config()
         self._engines.tend(cards)
@@ -328,9 +335,11 @@ class Supervisor:
     def _is_ready(self, cards: list[EngineCard]) -> bool:
         launched = self._engines.current
         failures = [
-            f"{one.child.name} does not start.\n{one.state.failure}\nSee {one.child.state.log}"
+            f"{one.child.name} does not start.\n{one.state.failure}"
+            + (f"\nSee {one.child.state.log}" if one.child.started_at else "")
             for one in launched.values()
-            if one.state.hopeless or one.child.failures >= FAILURES_BEFORE_GIVING_UP
+            if one.state.trouble in (Trouble.HOPELESS, Trouble.NO_PLACE)
+            or one.child.failures >= FAILURES_BEFORE_GIVING_UP
         ]
         if failures and len(failures) == len(self._config.engines):
             raise LaunchError("\n".join(failures))
@@ -342,7 +351,7 @@ class Supervisor:
         if len(launched) == len(self._config.engines):  # not those of an earlier run
             own = [card for card in own if card.id in {engine.id for engine in launched.values()}]
         return not self._with_workers or any(
-            card.up or card.asleep or card.optional for card in own
+            card.up or card.resting or card.optional for card in own
         )
 
     def _progress(self) -> str:

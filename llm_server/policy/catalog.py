@@ -108,7 +108,7 @@ class Catalog:
     def complete(self) -> bool:
         """Every engine has said what it serves."""
         return bool(self.cards) and all(
-            (card.pool and not card.unheard) or card.asleep or card.optional or not card.workers
+            (card.pool and not card.unheard) or card.resting or card.optional or not card.workers
             for card in self.cards
         )
 

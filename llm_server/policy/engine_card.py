@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from llm_server.policy.costs import Prices
-from llm_server.policy.launch_status import PACER, RAM_CACHE, LaunchStatus, Phase
+from llm_server.policy.launch_status import PACER, RAM_CACHE, Absence, LaunchStatus, Phase
 
 
 @dataclass(frozen=True)
@@ -44,8 +44,9 @@ class EngineCard:
     workers: Sequence[str] = ()
     # The workers whose health checks of this engine succeed.
     healthy: Sequence[str] = ()
-    hold: str | None = None  # pause or drain
+    hold: str | None = None  # pause, drain or stop
     message: str = ""
+    held_until: float | None = None  # seconds since 1970
     kv_tokens: int | None = None  # its KV cache's size; None if it works by slots alone
     long_prompts: int = 1
     quirks: Mapping[str, Sequence[str]] = field(default_factory=dict)  # by model
@@ -80,9 +81,22 @@ class EngineCard:
         return self.phase in (Phase.ASLEEP, Phase.YIELDING)
 
     @property
+    def resting(self) -> bool:
+        """It is not expected to answer until something changes: a request, a time, or its card."""
+        return self.asleep or self.phase in (Phase.STOPPED, Phase.WAITING)
+
+    @property
     def stopping(self) -> bool:
         """Whether its supervisor is stopping it, or has. It may still be finishing requests."""
-        return self.asleep or self.phase is Phase.LEAVING
+        return self.asleep or self.phase in (Phase.LEAVING, Phase.STOPPING, Phase.STOPPED)
+
+    @property
+    def absence(self) -> Absence | None:
+        """Its present one, if the operator has held it or lent its card."""
+        if self.hold:
+            return Absence(0, self.held_until, self.message)
+        is_lent = self.launch and self.phase in (Phase.STOPPING, Phase.STOPPED)
+        return self.launch.lent if self.launch and is_lent else None
 
     @property
     def serving(self) -> bool:
@@ -92,4 +106,6 @@ class EngineCard:
     def coming(self) -> bool:
         """Requests may wait for it to load."""
         loads = self.asleep or (self.phase is Phase.LOADING and not self.up)
+        # Between a `resume` and its supervisor's next look.
+        loads = loads or (self.phase is Phase.STOPPED and not self.absence)
         return loads and bool(self.workers) and not self.hold

@@ -17,6 +17,17 @@ class Phase(StrEnum):
     ASLEEP = "asleep"  # not running, until a request wakes it
     LEAVING = "leaving"  # replaced or removed. It finishes what it has, and takes no more
     FAILED = "failed"  # its last start did. Requests are refused
+    WAITING = "waiting"  # for memory that another program holds. Requests are refused
+    STOPPING = "stopping"  # by the operator, or for a loan. It finishes what it has
+    STOPPED = "stopped"
+
+
+class Absence(msgspec.Struct, frozen=True):
+    """A time for which an engine is away, or will be. Times are seconds since 1970."""
+
+    start: float
+    end: float | None  # None: until further notice
+    message: str = ""  # the operator's, for members
 
 
 class LaunchStatus(msgspec.Struct, frozen=True):
@@ -26,6 +37,11 @@ class LaunchStatus(msgspec.Struct, frozen=True):
     models: Sequence[str]  # the names that it should have, before it has said so itself
     load_seconds: float
     swap_group: str | None = None
+    on_demand: bool = False
+    gpus: Sequence[int] = ()  # where it runs, or would; empty if that is not known
+    gpu_memory: int = 0  # in bytes, on each
+    short_of_memory: str = ""  # why it has less than that, if it has
+    lent: Absence | None = None  # the present or next loan for which it has no card
     needs_swap: bool = False  # to serve, it would have to take the GPU from another
     pending: Sequence[str] = ()  # the changed settings that a restart would apply
     restarting: bool = False

@@ -1,5 +1,6 @@
 """A model. It lasts, while its engines come and go, each with its own context and abilities."""
 
+import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, reduce
@@ -8,7 +9,7 @@ from operator import and_
 from llm_server.config.settings import ModelSettings
 from llm_server.policy.engine_card import EngineCard
 from llm_server.policy.images import ImageRule, image_rule
-from llm_server.policy.launch_status import LaunchStatus, Phase
+from llm_server.policy.launch_status import Absence, LaunchStatus, Phase
 from llm_server.policy.quirks import Quirk
 from llm_server.protocol.job import Operation
 
@@ -121,9 +122,22 @@ class Model:
         return all(engine.phase is Phase.LEAVING for engine in self.engines)
 
     @property
-    def stopped_engine(self) -> EngineCard | None:
-        """An engine of its that the operator has paused or drained."""
-        return next((engine for engine in self.engines if engine.hold), None)
+    def absence(self) -> Absence | None:
+        """Of the engines that the operator has held or lent away, that of the first to be back."""
+        absences = filter(None, (engine.absence for engine in self.engines))
+        return min(absences, key=lambda one: one.end or math.inf, default=None)
+
+    @property
+    def next_absence(self) -> Absence | None:
+        """The next loan for which none of its lasting engines will have a card."""
+        loans = [one.launch.lent if one.launch else None for one in self.lasting.engines]
+        known = [loan for loan in loans if loan]
+        if not known or len(known) < len(loans):
+            return None
+        start = max(loan.start for loan in known)
+        first_back = min(known, key=lambda loan: loan.end or math.inf)
+        is_covered = first_back.end is not None and first_back.end <= start
+        return None if is_covered else Absence(start, first_back.end, first_back.message)
 
     @cached_property
     def down(self) -> bool:

@@ -117,7 +117,7 @@ class AlertWatch:
             return [Condition("redis", "", True, text)]
         watched = [card for card in cards if not card.optional]
         engines = [*_engines(watched), *_removed_engines(map(bytes.decode, told), watched)]
-        engines += _ram_caches(cards)
+        engines += [*_ram_caches(cards), *_gpu_memory(cards)]
         return [Condition("redis", "", False, "Redis works again."), *engines, waits]
 
     def _waits(self, limit: float, cards: list[EngineCard]) -> Condition:
@@ -148,7 +148,7 @@ def _removed_engines(told: Iterable[str], cards: list[EngineCard]) -> Iterator[C
 def _engines(cards: list[EngineCard]) -> Iterator[Condition]:
     """An engine that the operator holds, or that its supervisor stops or loads, is not trouble."""
     for name, group in groupby(sorted(cards, key=lambda card: card.name), lambda card: card.name):
-        own = [card for card in group if not card.hold]
+        own = [card for card in group if not card.absence]
         own = [card for card in own if card.workers] or own
         crashes = [card.launch.failure for card in own if card.launch and card.launch.crashed]
         if crashes:
@@ -167,3 +167,12 @@ def _ram_caches(cards: list[EngineCard]) -> Iterator[Condition]:
             trouble = f"{name} runs without its cache in RAM, so agents are slower. {failure}"
             text = trouble if failure else f"{name} has no trouble with its cache in RAM now."
             yield Condition("ram_cache", card.name, bool(failure), text, 0)
+
+
+def _gpu_memory(cards: list[EngineCard]) -> Iterator[Condition]:
+    for card in cards:
+        if card.launch and card.serving:
+            name, cause = f"The engine {card.name}", card.launch.short_of_memory
+            trouble = f"{name} has less cache than planned, and perhaps a shorter context. {cause}"
+            text = trouble if cause else f"{name} has all of its GPU memory now."
+            yield Condition("gpu_memory", card.name, bool(cause), text, 0)

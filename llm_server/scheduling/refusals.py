@@ -1,9 +1,12 @@
 """Says in words why the queue refused a request."""
 
 import math
+import time
 
 from llm_server.policy.changes import strict_refusal
+from llm_server.policy.model import Model
 from llm_server.policy.plan import Plan
+from llm_server.policy.times import clock_text, duration_text
 from llm_server.protocol.errors import ApiError, engine_unavailable, invalid
 from llm_server.store.queue import Refusal
 
@@ -45,14 +48,6 @@ _WAIT_AND_RETRY = {
 }
 
 
-def duration_text(seconds: float) -> str:
-    """A duration in words, such as "3 hours", always rounded up."""
-    for size, unit in ((86400, "days"), (3600, "hours"), (60, "minutes")):
-        if seconds > 2 * size:
-            return f"{math.ceil(seconds / size)} {unit}"
-    return f"{math.ceil(seconds)} s"
-
-
 def _whose(refusal: Refusal, key: str) -> str:
     words = {
         "group": " Your group shares that limit.",
@@ -62,6 +57,19 @@ def _whose(refusal: Refusal, key: str) -> str:
         "model": " All members share that limit on this model.",
     }
     return words.get(refusal.scope or "", "")
+
+
+def model_away(model: Model | None) -> ApiError:
+    """For a model that no engine serves. It says until when, if the operator has."""
+    if not (absence := model and model.absence):
+        return engine_unavailable()
+    until = f" until {clock_text(absence.end)}" if absence.end else ""
+    error = engine_unavailable(
+        f"The operator has stopped this model{until}. {absence.message}".strip()
+    )
+    if absence.end:
+        error.retry_after = max(absence.end - time.time(), 1)
+    return error
 
 
 def not_loaded() -> ApiError:
@@ -92,10 +100,7 @@ def explain(refusal: Refusal, plan: Plan, key: str = "") -> ApiError:
             "This model is no longer offered. /v1/models lists those that are."
         )
     if cause == "no_engine":
-        stopped = plan.model.stopped_engine
-        return engine_unavailable(
-            f"The operator has stopped this model. {stopped.message}".strip() if stopped else ""
-        )
+        return model_away(plan.model)
     if cause == "never_fits":
         message = (
             f"This request can never run: it needs about {refusal.needed} tokens of the engine's "

@@ -10,7 +10,7 @@ from llm_server.protocol.errors import ApiError, engine_error, engine_unavailabl
 from llm_server.protocol.events import Delta
 from llm_server.scheduling.deadline import WaitDeadline
 from llm_server.scheduling.host import Host
-from llm_server.scheduling.refusals import not_loaded
+from llm_server.scheduling.refusals import model_away, not_loaded
 from llm_server.scheduling.tickets import Ticket
 from llm_server.scheduling.timing import Timing
 from llm_server.store.connection import StoreUnavailableError
@@ -90,7 +90,7 @@ class Waiting:
         """Returns whether the request waits for its model to load. Raises if that is in vain."""
         model = self.model
         if not (model and model.coming):
-            if was_loading and not (model and (model.serving or model.stopped_engine)):
+            if was_loading and not (model and (model.serving or model.absence)):
                 raise engine_unavailable(f"The model could not be loaded. {self.cost_so_far}")
             if not (model and model.engines) and self._host.catalog.complete:
                 raise engine_unavailable(f"This model is no longer offered. {self.cost_so_far}")
@@ -111,7 +111,7 @@ class Waiting:
                 cause = f"The model is still loading. {self.cost_so_far}"
                 raise ApiError(503, "model_loading", cause, retry_after=10)
         elif not (model and model.serving):
-            raise engine_unavailable()
+            raise model_away(model)
         if timed_out:
             cause = f"The engine had no room for this request within {self._deadline.limit:.4g} s."
             raise ApiError(503, "queue_timeout", f"{cause} {self.cost_so_far}", retry_after=5)

@@ -1,7 +1,7 @@
 """The engines that workers have published, and the operator's holds on them."""
 
 import secrets
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 import msgspec
@@ -12,7 +12,7 @@ from llm_server.policy.engine_card import CacheLayout, EngineCard, FormerModel
 from llm_server.policy.launch_status import LaunchStatus
 from llm_server.policy.validation import pick
 from llm_server.protocol.events import Json
-from llm_server.store.core import without_none
+from llm_server.store.core import as_dict, without_none
 from llm_server.store.queue import LEASE_SECONDS, Queue
 
 _READ_BY_SCRIPTS = (
@@ -74,10 +74,22 @@ class Registry:
         """This process runs no more jobs on that engine. With `forget`, it is gone for good."""
         self._queue.run("leave_engine", {"id": engine_id, "forget": forget})
 
-    def hold(self, name: str, hold: str | None, message: str = "") -> None:
-        self._queue.run(
-            "hold_engine", without_none({"name": name, "hold": hold, "message": message})
-        )
+    def hold(
+        self, name: str, hold: str | None, message: str = "", until: float | None = None
+    ) -> None:
+        """`hold` is pause, drain or stop, or None to end any. `until` is in seconds since 1970."""
+        arguments = {"name": name, "hold": hold, "message": message, "ends": until}
+        self._queue.run("hold_engine", without_none(arguments))
+
+    def stopped(self) -> set[str]:
+        """The names of the engines that the operator has stopped."""
+        store = self._queue.store
+        holds = as_dict(store.call("HGETALL", f"{store.prefix}holds"))
+        return {name for name, hold in holds.items() if orjson.loads(hold)["hold"] == "stop"}
+
+    def forget_removed(self, owner: str, names: Collection[str]) -> None:
+        """Forgets the engines that this supervisor had when it last ran, and has no longer."""
+        self._queue.run("forget_removed", {"owner": owner, "names": dict.fromkeys(names, True)})
 
     def launches(
         self, statuses: Mapping[str, tuple[LaunchStatus, str | None]]
@@ -132,6 +144,7 @@ class Registry:
                     quirks=_by_model(record["quirks"]),
                     hold=hold.get("hold"),
                     message=hold.get("message", ""),
+                    held_until=hold.get("ends"),
                 )
             )
         former = {

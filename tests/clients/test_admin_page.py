@@ -3,7 +3,7 @@
 import pytest
 from selenium.webdriver import ActionChains, Keys
 
-from tests.support.browser import HOSTILE
+from tests.support.browser import HOSTILE, row
 from tests.support.client import Client
 from tests.support.launched import launch
 from tests.support.nginx import Nginx
@@ -150,3 +150,22 @@ def test_a_moderator_works_through_nginx_where_admin_is_closed(
     assert pest.chat().status_code == 403 and "New key" not in browser.text()
     browser.act("Unban")
     assert pest.chat().ok
+
+
+def test_an_engine_is_stopped_and_a_card_is_lent_and_reclaimed(browser, stack):
+    engines = {"main": {"launch": launch() | {"gpus": [1], "gpu_memory": "20GiB"}}}
+    server = stack.server(engines=engines, gpus=[48, 48])
+    open_as_admin(browser, server, "engines")
+    browser.shows("main, 20.0 GiB", "#gpus")
+    browser.act("Stop", message="New fans.", until="2h")
+    browser.shows("stopped", "#engines")
+    browser.act("Resume")
+    browser.press("Lend", row("Card 1"))
+    browser.submit("dialog", start="tonight")
+    browser.shows("time of day", "dialog")
+    browser.submit("dialog", start="now", until="2h", message=HOSTILE)
+    browser.shows("lent", "#engines")
+    browser.shows(HOSTILE, "#engines")
+    browser.check_looks("admin-cards")
+    browser.act("Reclaim")
+    server.wait_for_engines("up")

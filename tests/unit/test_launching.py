@@ -6,7 +6,6 @@ import pytest
 
 from llm_server.launch.children import LaunchError
 from llm_server.launch.engines.diagnosis import diagnose
-from llm_server.launch.engines.swapping import Loaded, Wanted, next_engine, stay_seconds
 from llm_server.runtime.folding import Trouble
 from tests.support.processes import ROOT
 from tests.support.real_engines import gpu_command
@@ -115,25 +114,16 @@ def test_lora_flags_follow_from_the_adapters(tmp_path):
     assert "--max-loras" not in gpu_command(tmp_path, models=models, args=["--max-loras", "2"])
 
 
-@pytest.mark.parametrize(("driver", "passes"), [("570.195.03", False), ("580.65.06", True)])
-def test_the_driver_is_checked_before_anything_is_installed(tmp_path, monkeypatch, driver, passes):
-    (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\necho {driver}")
+@pytest.mark.parametrize(
+    ("driver", "card", "passes"),
+    [("570.1", 8.9, False), ("580.6", 8.9, True), ("580.6", 12.0, False), ("595.4", 12.0, True)],
+)
+def test_the_driver_is_checked_before_any_download(tmp_path, monkeypatch, driver, card, passes):
+    (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\necho {driver}, {card}")
     (tmp_path / "nvidia-smi").chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path))
     problem = runpy.run_path(ROOT / "scripts/environments.py")["driver_problem"]()
     assert problem is None if passes else f"is {driver}" in problem
-
-
-def test_whose_turn_it_is():
-    old, new, flex = Wanted("old", 9, False), Wanted("new", 1, False), Wanted("flex", 99, True)
-    stay = stay_seconds(load_seconds=50)
-    assert next_engine(None, [new, old, flex]) == "old"
-    assert next_engine(Loaded(99, 0, stay), [old]) is None
-    assert next_engine(Loaded(100, 0, stay), [old]) == "old"
-    assert next_engine(Loaded(60, 50, stay), [old]) == "old"
-    assert next_engine(Loaded(999, 0, stay), [flex]) is None
-    assert next_engine(Loaded(999, 50, stay), [flex]) == "flex"
-    assert next_engine(Loaded(999, 999, stay), []) is None
 
 
 def messages(states):

@@ -17,6 +17,9 @@ _REMEDIES = {
     r"driver on your system is too old|driver version is insufficient|Error 80[34]:": (
         "install NVIDIA's driver 580 or later: vLLM is built for CUDA 13"
     ),
+    r"compiled with an unsupported toolchain|cudaErrorUnsupportedPtxVersion": (
+        "install NVIDIA's driver 595 or later: on this card, it must compile CUDA 13.2 kernels"
+    ),
     r"Failed to infer device type|no NVIDIA driver|No CUDA GPUs|CUDA unknown error": (
         "check that `nvidia-smi` works for this user, and run `nvidia-modprobe -u -c=0` as root"
     ),
@@ -28,8 +31,8 @@ _REMEDIES = {
         "lower --max-model-len in `launch.args`, or leave it out"
     ),
     r"(?i:out of memory)|No available memory for the cache|Cannot auto-fit max_model_len": (
-        "the model is too large for this memory: take a quantized or smaller one. Engines that "
-        "share a card each need a --gpu-memory-utilization, as the first takes all by default"
+        "the model is too large for this memory: take a quantized or smaller one. If engines share "
+        "a card, `llm-server gpus plan` shows what each gets"
     ),
     r"exceeds available Mamba cache blocks": "lower --max-num-seqs in `launch.args`",
     r"Chunked MM input disabled": "raise --max-num-batched-tokens in `launch.args`",

@@ -8,25 +8,25 @@ import shlex
 import shutil
 import socket
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-import msgspec
-
 from llm_server.config.settings import Config, Document, EngineSettings, Launch, engine_settings
 from llm_server.fleet.monitor import engine_id
-from llm_server.launch.children import Child, ChildState, Janitor, LaunchError
+from llm_server.gpus.sizes import ModelSize, corrected
+from llm_server.launch.children import Child, Janitor, LaunchError
 from llm_server.launch.engines.diagnosis import diagnose
-from llm_server.launch.engines.engine_ram import EngineRam, RamState
-from llm_server.launch.engines.families import ModelTraits
+from llm_server.launch.engines.engine_ram import EngineRam
+from llm_server.launch.engines.engine_state import EngineState
 from llm_server.launch.engines.guesses import is_passing, is_unexplained, most_sequences, to_give_up
 from llm_server.launch.engines.installation import find_vllm
-from llm_server.launch.engines.lifecycle import SERVES, Event, after, first_phase
+from llm_server.launch.engines.lifecycle import Observed, Trouble, Wanted
 from llm_server.launch.engines.model_files import HubError
+from llm_server.launch.engines.model_sizes import ModelSizes
 from llm_server.launch.engines.pacing import METRICS_VARIABLE, python_path
 from llm_server.launch.engines.petals_command import petals_command
 from llm_server.launch.engines.ram_cache import Claim
@@ -34,7 +34,7 @@ from llm_server.launch.engines.ram_check import Verdict
 from llm_server.launch.engines.threads import in_a_thread
 from llm_server.launch.engines.vllm_command import VllmStart, adapter_sources, plan_start
 from llm_server.policy.engine_card import EngineCard
-from llm_server.policy.launch_status import PACER, RAM_CACHE, Phase
+from llm_server.policy.launch_status import PACER, RAM_CACHE
 from llm_server.policy.validation import pick
 from llm_server.protocol.events import Json
 from llm_server.standalone.pacer.contract import SCHEDULER
@@ -43,7 +43,6 @@ from llm_server.telemetry.log import write_text
 START_SECONDS = 3600.0  # the first start downloads the model
 STOP_SECONDS = 10.0
 HUB_PAUSE_SECONDS = 5.0
-UNMEASURED_LOAD_SECONDS = 60.0
 _STALE_REPORT_SECONDS = 2.0  # until then, "up" may be said of the process before this one
 _WELL_AFTER_SECONDS = 3.0  # longer than the watch for alerts takes to look
 # By default Linux gives outgoing connections no port in this range, so an engine's port stays free
@@ -60,44 +59,6 @@ _DIED_IN = {
 }
 
 _log = logging.getLogger(__name__)
-
-
-class EngineState(msgspec.Struct):
-    """All that is known of a launched engine, as a reload hands it on."""
-
-    name: str
-    document: Document  # its entry of `engines:`, with its address and the `launch` that it runs
-    adapters: list[str]  # the sources of those that its flags allow for
-    child: ChildState
-    phase: Phase = Phase.LOADING
-    up_since: float = 0
-    up_at: float = 0  # the last time that it was known to be well
-    busy_at: float = 0
-    wanted_since: float | None = None
-    load_seconds: float = UNMEASURED_LOAD_SECONDS
-    known_down: bool = True  # no report about an earlier process is left
-    crashed: bool = False
-    failure: str = ""
-    failed_at: float = 0
-    hopeless: bool = False  # the cause of the failure is known, and trying again will not help
-    restart_seen: str | None = None
-    restarting: bool = False
-    replaced: bool = False  # it leaves as soon as its successor takes requests
-    fallback: "EngineState | None" = None  # what comes back if this one does not start
-    # Of a vLLM. Its command is empty until the model's files have been read.
-    model: ModelTraits = ModelTraits()
-    guesses: dict[str, list[str]] = {}  # those that its command has; see guesses.py
-    given_up: dict[str, str] = {}  # those that it goes without, each with the failure to blame
-    has_served_with: list[str] = []  # guesses, which a failed start is then never blamed on
-    last_failed_start: str = ""  # its cause, unless the command has changed since
-    most_sequences: int | None = None  # as it asked for, when a start failed
-    ram: RamState = msgspec.field(default_factory=RamState)
-
-    def note(self, event: Event) -> None:
-        self.phase = after(self.phase, event)
-
-    def fail(self, cause: str) -> None:
-        self.failure, self.failed_at = cause, time.monotonic()
 
 
 class LaunchedEngine:
@@ -120,6 +81,8 @@ class LaunchedEngine:
         self.id = engine_id(self.settings)
         self.child = Child.resume(self.state.child, janitor)
         self._planning: Future[VllmStart] | None = None
+        self._sizing: Future[ModelSize] | None = None
+        self._sizes = ModelSizes(config.data_dir)
         self._ram = EngineRam(
             self.state.ram, replace(self.settings, api_key=self.api_key), config.data_dir
         )
@@ -143,7 +106,7 @@ class LaunchedEngine:
 
     def published_traits(self) -> Json:
         """What the web processes cannot learn from the engine itself; see LaunchStatus."""
-        model, words = self.state.model, " ".join(self.state.child.command).replace("_", "-")
+        model, words = self.state.model, " ".join(self.state.command).replace("_", "-")
         if not model.model_type:
             return {}
         pixels = re.findall(r"max-pixels\W+(\d+)", words)
@@ -185,31 +148,57 @@ class LaunchedEngine:
             return None
         if state.ram.unsuited or RAM_CACHE in state.given_up:
             return None
-        return Claim(self.settings.ram_cache_bytes, state.ram.size if state.phase in SERVES else 0)
+        held = state.ram.size if state.observed is Observed.SERVING else 0
+        return Claim(self.settings.ram_cache_bytes, held)
 
-    def tend(self, card: EngineCard | None, may_start: bool, rivals: Sequence[Claim]) -> None:
-        """Looks after the process once: notes its end, checks its health, or starts it if due.
+    def observe(self, card: EngineCard | None) -> None:
+        """Notes the end of its process, or checks its health.
 
         `card` is what workers have published about the engine, or None if that is not known.
-        `rivals` are the claims on RAM of the engines that can run beside it.
         """
         state = self.state
         state.known_down = state.known_down or bool(card and not card.up)
         if (status := self.child.reap()) is not None:
             self._note_end(status)
-        elif state.phase not in (Phase.ASLEEP, Phase.LEAVING) and self.child.running:
+        elif state.observed in (Observed.STARTING, Observed.SERVING):
             self._check_health(card)
-        elif may_start and self.child.due and state.phase in (Phase.LOADING, Phase.FAILED):
-            try:
-                if state.child.command or self._has_planned():
-                    self._empty_metrics_folder()
-                    self._size_ram_cache(rivals)
-                    self.child.start()
-            except HubError as error:
-                self.child.state.restart_at = time.monotonic() + HUB_PAUSE_SECONDS
-                self._note_failure(str(error), hopeless=False)
-            except (LaunchError, OSError) as error:
-                self._note_failure(str(error), hopeless=True)
+
+    def read_size(self) -> None:
+        """Goes on with reading its model's size, which a thread does, since a hub can be slow."""
+        if self._sizing is None and time.monotonic() >= self.child.state.restart_at:
+            self._sizing = in_a_thread(partial(self._sizes.read, self.launch))
+        if self._sizing and self._sizing.done():
+            sizing, self._sizing = self._sizing, None
+            with self._noting_failure():
+                self.state.size = sizing.result()
+
+    def is_ready_to_start(self) -> bool:
+        with self._noting_failure():
+            return self.child.due and (bool(self.state.command) or self._has_planned())
+        return False
+
+    def start(self, flags: list[str], env: Mapping[str, str], rivals: Sequence[Claim]) -> None:
+        """`flags` and `env` put it in its place.
+
+        `rivals` are the claims on RAM of the engines that can run beside it.
+        """
+        state = self.state
+        with self._noting_failure():
+            state.child.command = [*state.command, *flags, *self._ram_flags(rivals)]
+            state.child.env = state.env | dict(env)
+            state.has_answered = False
+            self._empty_metrics_folder()
+            self.child.start()
+
+    @contextmanager
+    def _noting_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except HubError as error:
+            self.child.state.restart_at = time.monotonic() + HUB_PAUSE_SECONDS
+            self._note_failure(str(error), Trouble.START_FAILED)
+        except (LaunchError, OSError) as error:
+            self._note_failure(str(error), Trouble.HOPELESS)
 
     def _has_planned(self) -> bool:
         """Returns whether vLLM's command line is ready, and starts working it out if needed.
@@ -226,31 +215,28 @@ class LaunchedEngine:
             return False
         planning, self._planning = self._planning, None
         start = planning.result()
-        state.model, state.guesses = start.model, start.guesses
+        state.model, state.guesses, state.on_cpu = start.model, start.guesses, start.on_cpu
         state.ram.unsuited = start.ram_unsuited
-        state.child.command = [*start.command, *self.launch.args]
-        state.child.env |= start.env | dict(self.launch.env)
-        state.child.env["PYTHONPATH"] = python_path(self.launch)
-        if SCHEDULER in state.child.command:
-            metrics = _metrics_folder(self._config, state.name)
-            state.child.env.setdefault(METRICS_VARIABLE, str(metrics))
+        state.command = [*start.command, *self.launch.args]
+        state.env |= start.env | dict(self.launch.env) | {"PYTHONPATH": python_path(self.launch)}
+        if SCHEDULER in state.command:
+            state.env.setdefault(METRICS_VARIABLE, str(_metrics_folder(self._config, state.name)))
         for name, flags in start.guesses.items():
             write_text(f"{self.child.name}: for {name}, it gets {shlex.join(flags)}")
         return True
 
-    def _size_ram_cache(self, rivals: Sequence[Claim]) -> None:
-        """Its flags end the command, and are made anew for each start, by what is free then."""
+    def _ram_flags(self, rivals: Sequence[Claim]) -> list[str]:
+        """They are made anew for each start, by what is free then."""
         state = self.state
         if not self.launch.is_vllm:
-            return
-        if earlier := state.guesses.pop(RAM_CACHE, None):
-            del state.child.command[-len(earlier) :]
+            return []
+        state.guesses.pop(RAM_CACHE, None)
         if flags := self._ram.flags_for_start(rivals, RAM_CACHE in state.given_up):
             state.guesses[RAM_CACHE] = flags
-            state.child.command += flags
             write_text(f"{self.child.name}: for {RAM_CACHE}, it gets {shlex.join(flags)}")
         elif state.ram.off_because:
             write_text(f"{self.child.name} has no cache in RAM, because {state.ram.off_because}")
+        return flags
 
     def _follow_check(self, verdict: Verdict) -> None:
         if verdict.fault:
@@ -266,19 +252,20 @@ class LaunchedEngine:
         state, now = self.state, time.monotonic()
         running_for = now - self.child.started_at
         answers = card and card.up and (state.known_down or running_for > _STALE_REPORT_SECONDS)
-        if state.phase in SERVES:
+        if state.has_answered:
             if card is None or card.up:
                 state.up_at = now
-                state.crashed = state.crashed and now - state.up_since < _WELL_AFTER_SECONDS
+                if now - state.up_since > _WELL_AFTER_SECONDS and state.trouble is Trouble.CRASHED:
+                    state.trouble = Trouble.NONE
             hangs = now - state.up_at > self.settings.restart_after_seconds
-        elif self.child.state.kill_at is not None:
-            return  # it has been asked to stop
         elif state.ram.unchecked and (verdict := self._ram.verdict()):
             self._follow_check(verdict)
             return
         elif answers and not state.ram.unchecked:
-            state.note(Event.ANSWERED)
-            state.load_seconds = running_for
+            state.has_answered, state.load_seconds = True, running_for
+            if state.trouble is not Trouble.NONE:
+                state.trouble = Trouble.CRASHED
+            self._measure()
             state.has_served_with, state.last_failed_start = list(state.guesses), ""
             state.up_since = state.up_at = state.busy_at = now
             state.fallback, state.restarting, state.known_down = None, False, False
@@ -290,18 +277,27 @@ class LaunchedEngine:
             _log.error("%s hangs; killing it", self.child.name)
             self.child.kill()
 
+    def _measure(self) -> None:
+        """Corrects its model's size by the log of this start."""
+        state = self.state
+        if state.size and state.place and self.launch.is_vllm and not state.on_cpu:
+            memory = None if state.shortage else state.place.memory
+            width = max(len(state.place.gpus) // (self.launch.copies or 1), 1)
+            state.size = corrected(state.size, self.child.output(), width, memory)
+            self._sizes.remember(self.launch, state.size)
+
     def _note_end(self, status: int) -> None:
         state = self.state
-        if state.phase in SERVES:
+        if state.has_answered:
             # Not its output: once it has served, that could quote a prompt.
-            state.crashed = True
-            state.fail(f"It ended with status {status}.")
-            state.note(Event.DIED_ON_DEMAND if self.settings.swap_group else Event.DIED)
+            state.fail(f"It ended with status {status}.", Trouble.CRASHED)
+            state.has_turn = not self.settings.starts_on_demand
             for guess, (trace, cause) in _DIED_IN.items():
                 if guess in state.guesses and re.search(trace, self.child.output()):
                     self._give_up([guess], cause)
                     break
-        elif state.phase is not Phase.LEAVING:
+        elif not state.replaced:
+            self._measure()
             self._note_failed_start(status)
 
     def _note_failed_start(self, status: int) -> None:
@@ -313,7 +309,7 @@ class LaunchedEngine:
         names = [] if is_passing(cause) else to_give_up(untried, cause, bool(remedy))
         if most and is_ours_to_set and most < (state.most_sequences or math.inf):
             _log.warning("%s is started again with --max-num-seqs %s", self.child.name, most)
-            state.most_sequences, state.child.command = most, []
+            state.most_sequences, state.command = most, []
         elif names and is_unexplained(names, cause) and not state.last_failed_start:
             _log.warning("%s is started again as it was, after: %s", self.child.name, cause)
             state.last_failed_start = cause
@@ -322,15 +318,16 @@ class LaunchedEngine:
         else:
             # It fails without them too, so they were not the cause.
             if state.given_up and not state.up_since:
-                state.given_up, state.child.command = {}, []
-            self._note_failure(cause + (remedy and f"\nTo mend: {remedy}"), hopeless=bool(remedy))
+                state.given_up, state.command = {}, []
+            trouble = Trouble.HOPELESS if remedy else Trouble.START_FAILED
+            self._note_failure(cause + (remedy and f"\nTo mend: {remedy}"), trouble)
             return
         state.child.failures -= 1  # this one does not count, as the next start is a different one
 
     def _give_up(self, guesses: list[str], cause: str) -> None:
         self.state.given_up |= dict.fromkeys(guesses, cause)
         self.state.last_failed_start = ""
-        self.state.child.command, names = [], " and ".join(guesses)
+        self.state.command, names = [], " and ".join(guesses)
         _log.warning("%s is started again without %s: %s", self.child.name, names, cause)
 
     def _empty_metrics_folder(self) -> None:
@@ -340,12 +337,10 @@ class LaunchedEngine:
             shutil.rmtree(folder, ignore_errors=True)
             folder.mkdir(parents=True)
 
-    def _note_failure(self, failure: str, hopeless: bool) -> None:
+    def _note_failure(self, failure: str, trouble: Trouble) -> None:
         state = self.state
-        state.note(Event.START_FAILED)
-        state.hopeless = hopeless
-        state.fail(failure)
-        state.crashed, state.restarting = True, False
+        state.fail(failure, trouble)
+        state.restarting, state.has_turn = False, not self.settings.starts_on_demand
         _log.error("%s does not start. %s", self.child.name, failure)
 
 
@@ -377,12 +372,15 @@ def _new_state(
         command = []
     name, log = settings.name, Path(config.data_dir) / f"engine-{settings.name}.log"
     command += launch.args if command else ()
-    child = Child(f"engine {name}", command, janitor, env | dict(launch.env), log)
+    child = Child(f"engine {name}", [], janitor, log=log)
     document = config.document.get("engines", {}).get(name, {})
     return EngineState(
         name,
         document | {"url": f"http://127.0.0.1:{port}", "api_key": key},
         adapter_sources(launch, config, settings),
         child.state,
-        first_phase(bool(settings.swap_group)),
+        wanted=Wanted.ASLEEP if settings.starts_on_demand else Wanted.RUNNING,
+        has_turn=not settings.starts_on_demand,
+        command=command,
+        env=env | dict(launch.env),
     )

@@ -1,34 +1,41 @@
-"""The launched engines of one supervisor: added, removed, replaced and swapped while it serves.
+"""The launched engines of one supervisor: added, removed, replaced and moved while it serves.
+
+Each `tend` observes the processes, works out what is wanted of each engine, and takes the step that
+lifecycle.py names for that pair.
 
 A restart makes a second engine of the same name. The new one takes requests into its line at once,
 and starts when the old one has finished its own and left the GPU.
 """
 
 import logging
-import math
+import socket
 import time
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 
 from llm_server.config.settings import Config, Document
+from llm_server.gpus.gpu import Place
+from llm_server.gpus.needs import is_planned
 from llm_server.launch.children import Janitor, LaunchError
-from llm_server.launch.engines.engine import STOP_SECONDS, EngineState, LaunchedEngine
-from llm_server.launch.engines.lifecycle import HAS_GPU, Event
-from llm_server.launch.engines.ram_cache import Claim
-from llm_server.launch.engines.swapping import Loaded, Wanted, next_engine, stay_seconds
+from llm_server.launch.engines.engine import STOP_SECONDS, LaunchedEngine
+from llm_server.launch.engines.engine_state import EngineState
+from llm_server.launch.engines.lifecycle import Observed, Step, Trouble, Wanted, next_step
+from llm_server.launch.engines.placement import Placement
+from llm_server.launch.engines.starts import is_card_busy, is_room_taken, start_if_free
+from llm_server.launch.engines.taking_turns import TakingTurns
 from llm_server.policy.engine_card import EngineCard
 from llm_server.policy.launch_status import LaunchStatus, Phase
+from llm_server.store.gpus import GpuStore
 from llm_server.store.registry import Demand, Registry
 
 QUIET_SECONDS = 0.5  # with nothing running, before an engine that gets no more work is stopped
-FAILED_SWAP_SECONDS = 60.0  # for each failure, before it may take the GPU from another again
 FAILURE_SHOWN_SECONDS = 600.0  # once it is well again, and no failed edit is pending
+KILL_AHEAD_SECONDS = 2.0  # of a loan, so that the driver has freed the memory by then
 
 _log = logging.getLogger(__name__)
 
 
 class EngineSet:
-    """Keeps the launched engines in line with the config and with what requests wait for."""
+    """Keeps the launched engines in line with the config, the cards, and what requests wait for."""
 
     def __init__(
         self, config: Config, janitor: Janitor, states: Sequence[EngineState] = ()
@@ -36,7 +43,10 @@ class EngineSet:
         self._config = config
         self._janitor = janitor
         self._engines = [LaunchedEngine.resume(state, config, janitor) for state in states]
+        self._placement = Placement(config)
         self._demands: Mapping[str, Demand] = {}
+        # By the operator. None until Redis has said which are, and which cards are lent.
+        self._stopped: set[str] | None = None
 
     def __iter__(self) -> Iterator[LaunchedEngine]:
         return iter(self._engines)
@@ -65,14 +75,14 @@ class EngineSet:
         added = [self._new(name, config) for name in wanted if name not in current]
         self._config = config
         self._engines += added
+        self._placement.look(config, at_once=True)
         for name, engine in current.items():
             if name not in wanted:
                 engine.state.replaced = True
                 continue
             engine.configure(config.document["engines"][name])
-            if not (engine.settings.swap_group or engine.settings.unload_after_seconds):
-                engine.state.note(Event.WANTED)
-                engine.state.note(Event.TURN_RESUMED)
+            if not (engine.settings.starts_on_demand or engine.settings.unload_after_seconds):
+                engine.state.has_turn = True
             if pending := engine.pending(config):
                 if engine.state.phase is Phase.FAILED:  # there is nothing to lose
                     self._restart(engine)
@@ -80,12 +90,18 @@ class EngineSet:
                     text = "config: `llm-server engines restart %s` applies %s"
                     _log.warning(text, name, ", ".join(pending))
 
-    def publish(self, registry: Registry) -> None:
-        """Publishes each engine's status to Redis, and reads back the demand for each."""
+    def publish(self, registry: Registry, gpus: GpuStore) -> None:
+        """Publishes each engine's status and the cards', and reads back what is asked of them."""
         self._demands = {}
-        statuses = {one.id: (self._status(one), one.state.restart_seen) for one in self._engines}
-        if statuses:
-            self._demands = registry.launches(statuses)
+        if not self._engines:
+            return
+        turns = TakingTurns(list(self.current.values()), {}, self._placement)
+        statuses = {one.id: (self._status(one, turns), one.state.restart_seen) for one in self}
+        self._demands = registry.launches(statuses)
+        if self._placement.gpus:
+            gpus.publish(self._placement.report(one.state for one in self))
+            self._placement.loans = gpus.loans(socket.gethostname())
+        self._stopped = registry.stopped()
 
     def asked_to_restart(self) -> list[LaunchedEngine]:
         return [
@@ -108,27 +124,18 @@ class EngineSet:
             self._restart(engine)
 
     def tend(self, cards: Sequence[EngineCard]) -> None:
-        by_id, now = {card.id: card for card in cards}, time.monotonic()
+        by_id = {card.id: card for card in cards}
         for engine in list(self._engines):
-            demand = self._demands.get(engine.id)
-            if demand is None or demand.running:  # without Redis, nobody can say that it is idle
-                engine.state.busy_at = now
-            engine.tend(by_id.get(engine.id), self._may_start(engine), self._rivals_for_ram(engine))
-            if engine.state.replaced:
-                self._see_off(engine, by_id)
-            elif (
-                engine.state.phase is Phase.UP
-                and now - engine.state.failed_at > FAILURE_SHOWN_SECONDS
-            ):
-                engine.state.failure = engine.state.failure if engine.pending(self._config) else ""
-            elif engine.state.phase is Phase.FAILED and engine.state.fallback:
-                self._fall_back(engine, engine.state.fallback)
-        groups = defaultdict[str, list[LaunchedEngine]](list)
-        for engine in self.current.values():
-            if engine.settings.swap_group or engine.settings.unload_after_seconds:
-                groups[engine.settings.swap_group or engine.id].append(engine)  # or one of its own
-        for members in groups.values():
-            self._take_turns(members, by_id)
+            self._observe(engine, by_id.get(engine.id))
+        if self._stopped is None or not self._plan(self._stopped):
+            return
+        current = list(self.current.values())
+        yielding = TakingTurns(current, self._demands, self._placement).settle(by_id)
+        for engine in self._engines:
+            engine.state.wanted = self._wanted(engine, self._stopped, yielding, by_id)
+        # Small models first, as they are up soonest.
+        for engine in sorted(self, key=lambda one: one.state.size.weights if one.state.size else 0):
+            self._reconcile(engine)
 
     def stop(self, hurry: Callable[[], bool]) -> None:
         for engine in self._engines:
@@ -151,127 +158,174 @@ class EngineSet:
         _log.info("restarting %s with %s", old.child.name, new.launch.model)
         has_worked = old.state.up_since and old.state.phase is not Phase.FAILED
         new.state.fallback = old.state if has_worked else old.state.fallback
-        new.state.load_seconds, new.state.crashed = old.state.load_seconds, old.state.crashed
-        if old.state.phase in HAS_GPU:
-            new.state.note(Event.WANTED)
-        new.state.restarting = new.state.phase is Phase.LOADING
+        new.state.load_seconds = old.state.load_seconds
+        if old.state.trouble is not Trouble.NONE:
+            new.state.trouble = Trouble.CRASHED
+        if old.state.has_turn:
+            new.state.has_turn, new.state.wanted = True, Wanted.RUNNING
+        if old.state.home:  # it stays on its cards, but their memory is divided anew
+            new.state.home, new.state.place = Place(old.state.home.gpus, 0), old.state.place
+        new.state.restarting = new.state.has_turn
         old.state.replaced = old.state.restarting = True
         self._engines.append(new)
 
     def _fall_back(self, failed: LaunchedEngine, state: EngineState) -> None:
         if any(one.url == state.document["url"] for one in self._engines):
             return  # it has not left yet
-        # A reload may have left us a copy from before it had left.
-        state.note(Event.SUCCEEDED)
-        state.child.pid = state.child.kill_at = None
-        state.note(Event.BROUGHT_BACK)
-        state.replaced, state.known_down = False, True
-        state.crashed, state.restarting = True, True
-        state.fail(failed.state.failure)
+        state.child.pid = state.child.kill_at = None  # a reload may have left us an older copy
+        state.wanted, state.has_turn, state.replaced = Wanted.RUNNING, True, False
+        state.known_down = state.restarting = True
+        state.fail(failed.state.failure, Trouble.CRASHED)
         old = LaunchedEngine.resume(state, self._config, self._janitor)
         old.configure(self._config.document["engines"][state.name])
         _log.warning("%s goes back to %s", old.child.name, old.launch.model)
-        failed.state.note(Event.EDIT_FAILED)
-        failed.state.fallback = None
+        # Its requests now wait for the old one, and are not refused.
+        failed.state.trouble, failed.state.fallback = Trouble.CRASHED, None
+        failed.state.wanted = Wanted.HANDING_OVER
         failed.state.replaced = failed.state.restarting = True
         self._engines.append(old)
 
-    def _see_off(self, engine: LaunchedEngine, cards: Mapping[str, EngineCard]) -> None:
-        state, successor = engine.state, self.current.get(engine.state.name)
-        if state.phase is not Phase.LEAVING:
-            if successor is None or successor.id in cards:
-                state.note(Event.SUCCEEDED)
-                state.busy_at = time.monotonic()
-        elif not engine.child.state.pid:
-            self._engines.remove(engine)
-        elif time.monotonic() - state.busy_at >= QUIET_SECONDS:
-            engine.child.ask_to_stop(STOP_SECONDS)
+    def _observe(self, engine: LaunchedEngine, card: EngineCard | None) -> None:
+        state, demand, now = engine.state, self._demands.get(engine.id), time.monotonic()
+        if demand is None or demand.running:  # without Redis, nobody can say that it is idle
+            state.busy_at = now
+        engine.observe(card)
+        is_old_news = state.phase is Phase.UP and now - state.failed_at > FAILURE_SHOWN_SECONDS
+        if is_old_news and not engine.pending(self._config):
+            state.failure = ""
+        if state.phase is Phase.FAILED and state.fallback and not state.replaced:
+            self._fall_back(engine, state.fallback)
+        waits_for_memory = state.trouble is Trouble.NO_MEMORY
+        if waits_for_memory and not self._lacks_memory(state):
+            state.trouble, state.failure = Trouble.NONE, ""
 
-    def _may_start(self, engine: LaunchedEngine) -> bool:
-        """Whether this engine's process may be started now.
-
-        It must wait while the GPU's memory may still be held by another engine: one of its swap
-        group, the one that it replaces, or (on its first start) one that was removed from the
-        config.
-        """
-        group, current = engine.settings.swap_group, self.current
-        if engine.state.replaced or (engine.state.phase is Phase.FAILED and group):
+    def _lacks_memory(self, state: EngineState) -> bool:
+        place = state.place
+        if not place or place not in self._placement.choices(state.name):
             return False
-        return not any(
-            (group and other.settings.swap_group == group and other.child.state.pid)
-            or (other.state.name not in current and not engine.state.up_since)
-            or (other.state.name == engine.state.name and other.state.replaced)
-            for other in self._engines
-            if other is not engine
-        )
+        return not self._placement.can_start(state.name, place)
 
-    def _rivals_for_ram(self, engine: LaunchedEngine) -> list[Claim]:
-        """One claim for each engine, or swap group, that can run beside this engine."""
-        groups = defaultdict[str, list[Claim]](list)
-        for other in self.current.values():
-            if claim := other.ram_claim:
-                groups[other.settings.swap_group or other.id].append(claim)
-        groups.pop(engine.settings.swap_group or engine.id, None)
-        return [
-            max(claims, key=lambda one: (one.held, one.size or 0)) for claims in groups.values()
-        ]
+    def _plan(self, stopped: Collection[str]) -> bool:
+        """Returns False while there is no plan, because a model's size is still being read."""
+        self._placement.look(self._config)
+        planned = [one for one in self.current.values() if self._is_planned(one)]
+        for engine in planned:
+            if not engine.state.size:
+                engine.read_size()
+        states = [one.state for one in planned]
+        if any(not (one.size or one.trouble.is_failure) for one in states):
+            # Those that run need looking after meanwhile, by the plan that there is.
+            return bool(self._placement.needs)
+        # In the config's order, so that the same config always gives the same plan.
+        planned.sort(key=lambda one: list(self._config.engines).index(one.state.name))
+        sized = [(one.settings, one.state.size) for one in planned if one.state.size]
+        self._placement.update(sized, {one.name: one.home for one in states if one.home}, stopped)
+        for state in states:
+            self._follow_plan(state)
+        return True
 
-    def _take_turns(self, members: list[LaunchedEngine], cards: Mapping[str, EngineCard]) -> None:
-        now = time.monotonic()
-        wanted = [one for engine in members if (one := self._wanted(engine, cards, now))]
-        holders = [one for one in members if one.state.phase in HAS_GPU]
-        if not holders and (chosen := next_engine(None, wanted)):
-            engine = next(one for one in members if one.id == chosen)
-            engine.state.note(Event.WANTED)
-            _log.info("loading %s, which requests wait for", engine.child.name)
-        # There are several only when an edit has put running engines into one group.
-        for position, holder in enumerate(holders):
-            state = holder.state
-            if state.phase is Phase.LOADING:
-                if position and not holder.child.running:
-                    state.note(Event.EMPTIED)
-            elif not position and self._may_stay(holder, wanted, now):
-                state.note(Event.TURN_RESUMED)
-            elif state.phase is Phase.UP:
-                state.note(Event.TURN_ENDED)
-            elif now - state.busy_at >= QUIET_SECONDS:
-                state.note(Event.EMPTIED)
-                state.child.failures = 0
-                holder.child.ask_to_stop(STOP_SECONDS)
+    def _is_planned(self, engine: LaunchedEngine) -> bool:
+        return bool(self._placement.gpus) and is_planned(engine.launch)
+
+    def _follow_plan(self, state: EngineState) -> None:
+        state.home = self._placement.usual.places.get(state.name)
+        if refusal := self._placement.usual.refused.get(state.name):
+            if state.trouble is not Trouble.NO_PLACE:
+                _log.error("%s", refusal)
+            state.fail(refusal, Trouble.NO_PLACE)
+            state.restarting = False
+        elif state.trouble is Trouble.NO_PLACE:
+            state.trouble, state.failure = Trouble.NONE, ""
 
     def _wanted(
-        self, engine: LaunchedEngine, cards: Mapping[str, EngineCard], now: float
-    ) -> Wanted | None:
-        state, demand, card = engine.state, self._demands.get(engine.id), cards.get(engine.id)
-        pause = FAILED_SWAP_SECONDS * min(engine.child.failures, 10)
-        if now > state.child.restart_at + pause:
-            state.note(Event.PAUSE_ENDED)
-        if state.phase is not Phase.ASLEEP or not (demand and demand.waiting and card) or card.hold:
-            state.wanted_since = None
-            return None
-        state.wanted_since = state.wanted_since or now
-        return Wanted(engine.id, now - state.wanted_since, demand.waiting == demand.idle_waiting)
+        self,
+        engine: LaunchedEngine,
+        stopped: Collection[str],
+        yielding: Collection[str],
+        cards: Mapping[str, EngineCard],
+    ) -> Wanted:
+        """The first of these reasons that holds decides."""
+        state, choices = engine.state, self._placement.choices(engine.state.name)
+        if state.replaced:
+            successor = self.current.get(state.name)
+            if successor and successor.id not in cards:
+                return Wanted.HANDING_OVER
+            if state.wanted is not Wanted.GONE:
+                state.busy_at = time.monotonic()  # requests may be on their way to it
+            return Wanted.GONE
+        is_lent_away = state.name in self._placement.usual.places and not choices
+        if state.name in stopped or is_lent_away:
+            return Wanted.STOPPED
+        if not state.has_turn or state.name in yielding:
+            return Wanted.ASLEEP
+        is_misplaced = self._is_planned(engine) and state.place not in choices
+        if state.observed is not Observed.ABSENT and (is_misplaced or self._can_regain(state)):
+            return Wanted.MOVED
+        return Wanted.RUNNING
 
-    def _may_stay(self, engine: LaunchedEngine, wanted: list[Wanted], now: float) -> bool:
-        state, demand = engine.state, self._demands.get(engine.id)
-        idle = min(now - state.busy_at, demand.idle_seconds) if demand and not demand.waiting else 0
-        stay = engine.settings.min_stay_seconds or stay_seconds(state.load_seconds)
-        is_unused = idle >= (engine.settings.unload_after_seconds or math.inf)
-        return not is_unused and not next_engine(Loaded(now - state.up_since, idle, stay), wanted)
+    def _can_regain(self, state: EngineState) -> bool:
+        """Whether the memory that another program held at its start is free now."""
+        shortage, place = state.shortage, state.place
+        if not (shortage and place and state.observed is Observed.SERVING):
+            return False
+        if shortage.free_then is None:
+            self._placement.look(self._config, at_once=True)
+            shortage.free_then = self._placement.free(place) or 0
+        return (self._placement.free(place) or 0) - shortage.free_then >= shortage.missing
 
-    def _status(self, engine: LaunchedEngine) -> LaunchStatus:
-        state, group = engine.state, engine.settings.swap_group
-        rivals = [one for one in self._engines if group and one.settings.swap_group == group]
+    def _reconcile(self, engine: LaunchedEngine) -> None:
+        state, others = engine.state, [one for one in self._engines if one is not engine]
+        deadline = self._placement.deadline(state.place)
+        patience = deadline - KILL_AHEAD_SECONDS - time.time() if deadline else STOP_SECONDS + 1
+        has_time = patience > STOP_SECONDS
+        is_busy = time.monotonic() - state.busy_at < QUIET_SECONDS
+        step = next_step(state.wanted, state.observed, has_work=is_busy and has_time)
+        if step is Step.FORGET:
+            self._engines.remove(engine)
+        elif step is Step.START:
+            self._start(engine, others)
+        elif step is Step.STOP and not (has_time and is_card_busy(engine, others)):
+            engine.child.ask_to_stop(min(patience, STOP_SECONDS))
+            state.child.failures = 0
+        if state.wanted in (Wanted.ASLEEP, Wanted.STOPPED):
+            state.restarting = False
+        is_off_its_card = state.observed in (Observed.ABSENT, Observed.ENDING)
+        loses_turn = state.wanted is Wanted.ASLEEP or (
+            engine.settings.starts_on_demand and state.wanted in (Wanted.STOPPED, Wanted.MOVED)
+        )
+        if is_off_its_card and loses_turn:
+            state.has_turn = False
+
+    def _start(self, engine: LaunchedEngine, others: Sequence[LaunchedEngine]) -> None:
+        state, choices = engine.state, self._placement.choices(engine.state.name)
+        if not self._is_planned(engine):
+            state.place = None
+        elif not (choices and state.size):
+            return
+        elif state.place not in choices:
+            state.place = choices[0]
+        is_ready = engine.is_ready_to_start() and not is_card_busy(engine, others)
+        if is_ready and not is_room_taken(engine, others, self._placement):
+            self._placement.look(self._config, at_once=state.short_since is None)
+            start_if_free(engine, others, self._placement)
+
+    def _status(self, engine: LaunchedEngine, turns: TakingTurns) -> LaunchStatus:
+        state, is_running = engine.state, engine.state.observed is not Observed.ABSENT
+        place = state.place if is_running else next(iter(self._placement.choices(state.name)), None)
         return LaunchStatus(
             state.phase,
             list(engine.settings.models or engine.launch.names),
             round(state.load_seconds),
-            swap_group=group,
-            needs_swap=state.phase in (Phase.ASLEEP, Phase.YIELDING)
-            and any(one.state.phase in HAS_GPU for one in rivals),
+            swap_group=engine.settings.swap_group,
+            on_demand=engine.settings.starts_on_demand,
+            gpus=place.gpus if place else (),
+            gpu_memory=place.memory if place else 0,
+            short_of_memory=state.shortage.words if state.shortage and is_running else "",
+            lent=self._placement.absence(state.name),
+            needs_swap=state.wanted is Wanted.ASLEEP and turns.would_displace(engine),
             pending=[] if state.replaced else engine.pending(self._config),
             restarting=state.restarting,
-            crashed=state.crashed,
+            crashed=state.trouble is not Trouble.NONE,
             failure=state.failure,
             given_up=state.given_up,
             most_sequences=state.most_sequences,

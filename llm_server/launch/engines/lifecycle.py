@@ -1,80 +1,79 @@
-"""A launched engine's life, as one table. No I/O.
+"""A launched engine's life: what is wanted of it, what is observed, and what follows. No I/O.
 
-An engine is always in one phase (policy/launch_status.py describes them). engine.py and
-engine_set.py notice events, and nothing but this table changes the phase.
-
-An engine is *on demand* if it is in a swap group: it starts only when requests want it. One with
-`unload_after_seconds` starts at once, but its turn ends when it has been idle for that long.
+engine_set.py works out what is wanted, and engine.py observes the process. The one step that brings
+the two together is `next_step`, and the phase that others see is `phase_of`. Neither is stored.
 """
 
-from enum import Enum, auto
+from enum import StrEnum, auto
 
 from llm_server.policy.launch_status import Phase
 
-LOADING, UP, YIELDING = Phase.LOADING, Phase.UP, Phase.YIELDING
-ASLEEP, LEAVING, FAILED = Phase.ASLEEP, Phase.LEAVING, Phase.FAILED
 
-SERVES = (UP, YIELDING)
-HAS_GPU = (LOADING, UP, YIELDING)
+class Wanted(StrEnum):
+    """What the config, the operator, the planner and the waiting requests want of an engine."""
 
-
-class Event(Enum):
-    """Something that has happened to a launched engine."""
-
-    WANTED = auto()  # it is to run, and the GPU is its own
-    ANSWERED = auto()  # its process has passed its first health check
-    START_FAILED = auto()  # its process ended before that, or could not be run
-    DIED = auto()  # its process ended after that
-    DIED_ON_DEMAND = auto()  # likewise, and it starts again only when a request wants it
-    PAUSE_ENDED = auto()  # it is on demand, and may try again after a failed start
-    TURN_ENDED = auto()  # it is to give up the GPU
-    TURN_RESUMED = auto()  # it may keep the GPU after all
-    EMPTIED = auto()  # it is to give up the GPU, and runs no request, so it is stopped
-    SUCCEEDED = auto()  # it is removed from the config, or its successor takes requests
-    EDIT_FAILED = auto()  # it was a successor and did not start. Requests wait for the old one
-    BROUGHT_BACK = auto()  # it is that old one
+    RUNNING = auto()
+    MOVED = auto()  # running, but with other cards or memory than its process has
+    ASLEEP = auto()  # no process until its turn. Requests wait for that
+    STOPPED = auto()  # no process: the operator says so, or has lent its card. Requests are refused
+    HANDING_OVER = auto()  # as it is, until its successor takes requests
+    GONE = auto()  # it is removed from the config, or its successor takes requests
 
 
-TRANSITIONS: dict[Phase, dict[Event, Phase]] = {
-    LOADING: {
-        Event.ANSWERED: UP,
-        Event.START_FAILED: FAILED,
-        Event.EMPTIED: ASLEEP,
-        Event.SUCCEEDED: LEAVING,
-    },
-    UP: {
-        Event.DIED: LOADING,
-        Event.DIED_ON_DEMAND: ASLEEP,
-        Event.TURN_ENDED: YIELDING,
-        Event.SUCCEEDED: LEAVING,
-    },
-    YIELDING: {
-        Event.DIED: LOADING,
-        Event.DIED_ON_DEMAND: ASLEEP,
-        Event.TURN_RESUMED: UP,
-        Event.EMPTIED: ASLEEP,
-        Event.SUCCEEDED: LEAVING,
-    },
-    ASLEEP: {
-        Event.WANTED: LOADING,
-        Event.SUCCEEDED: LEAVING,
-    },
-    FAILED: {  # it is tried again, with growing pauses
-        Event.ANSWERED: UP,
-        Event.PAUSE_ENDED: ASLEEP,
-        Event.EDIT_FAILED: LOADING,
-        Event.SUCCEEDED: LEAVING,
-    },
-    LEAVING: {
-        Event.BROUGHT_BACK: LOADING,
-    },
-}
+class Observed(StrEnum):
+    """What an engine's process is doing."""
+
+    ABSENT = auto()
+    STARTING = auto()
+    SERVING = auto()  # it has passed a health check
+    ENDING = auto()  # it has been asked to
 
 
-def first_phase(on_demand: bool) -> Phase:
-    return ASLEEP if on_demand else LOADING
+class Trouble(StrEnum):
+    """What has gone wrong with an engine, and is not over."""
+
+    NONE = auto()
+    CRASHED = auto()  # it ended by itself, and has not been well for long since
+    NO_MEMORY = auto()  # another program holds its card, so it is not started
+    START_FAILED = auto()  # it is tried again, with growing pauses
+    HOPELESS = auto()  # likewise, but the cause is known, and trying again will not help
+    NO_PLACE = auto()  # the planner can fit it on no card
+
+    @property
+    def is_failure(self) -> bool:
+        return self in (Trouble.START_FAILED, Trouble.HOPELESS, Trouble.NO_PLACE)
 
 
-def after(phase: Phase, event: Event) -> Phase:
-    """An event that a phase does not list leaves the engine in that phase."""
-    return TRANSITIONS[phase].get(event, phase)
+class Step(StrEnum):
+    """What to do with an engine."""
+
+    NONE = auto()
+    START = auto()
+    STOP = auto()
+    FORGET = auto()
+
+
+def next_step(wanted: Wanted, observed: Observed, has_work: bool) -> Step:
+    """`has_work` says that it runs requests, and that there is time to let them finish."""
+    if observed is Observed.ABSENT:
+        return {Wanted.RUNNING: Step.START, Wanted.GONE: Step.FORGET}.get(wanted, Step.NONE)
+    if wanted in (Wanted.RUNNING, Wanted.HANDING_OVER) or observed is Observed.ENDING:
+        return Step.NONE
+    return Step.NONE if observed is Observed.SERVING and has_work else Step.STOP
+
+
+def phase_of(wanted: Wanted, observed: Observed, trouble: Trouble) -> Phase:
+    if wanted is Wanted.GONE:
+        return Phase.LEAVING
+    if wanted is Wanted.STOPPED:
+        return Phase.STOPPED if observed is Observed.ABSENT else Phase.STOPPING
+    if observed is Observed.SERVING:
+        return Phase.YIELDING if wanted in (Wanted.MOVED, Wanted.ASLEEP) else Phase.UP
+    if trouble.is_failure:
+        return Phase.FAILED
+    if trouble is Trouble.NO_MEMORY:
+        return Phase.WAITING
+    if wanted is Wanted.ASLEEP:
+        return Phase.ASLEEP
+    # Until its process has ended, workers may still see it as up, and must not send it requests.
+    return Phase.YIELDING if observed is Observed.ENDING else Phase.LOADING

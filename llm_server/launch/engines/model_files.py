@@ -15,11 +15,19 @@ READ_SECONDS, READ_TRIES = 60, 3
 _READ_FILES = """
 import json, os, sys
 def read(source, name, revision=None):
-    path = os.path.join(source, name)
+    path, is_weights = os.path.join(source, name), name.endswith((".safetensors", ".bin"))
     try:
         if not os.path.isdir(source):
-            import huggingface_hub
-            path = huggingface_hub.hf_hub_download(source, name, revision=revision)
+            import huggingface_hub as hub
+            if not is_weights:
+                path = hub.hf_hub_download(source, name, revision=revision)
+            else:
+                path = hub.try_to_load_from_cache(source, name, revision=revision)
+            if not isinstance(path, str):
+                url = hub.hf_hub_url(source, name, revision=revision)
+                return hub.get_hf_file_metadata(url).size
+        if is_weights:
+            return os.path.getsize(path)
         text = open(path, encoding="utf-8").read()
         return json.loads(text) if name.endswith(".json") else text
     except Exception as error:
@@ -43,12 +51,16 @@ class HubError(LaunchError):
     """The model hub did not answer. It may do so later."""
 
 
-def read_files(files: list[tuple[str, ...]], launch: Launch, python: str) -> list[Any]:
+def read_files(
+    files: list[tuple[str, ...]], launch: Launch, python: str, offline: bool = False
+) -> list[Any]:
     """Each is a folder or hub id, a name in it, and maybe a revision. A missing one is empty.
 
+    A file of weights is not downloaded: its size in bytes stands for it.
     Without the first, the engine would be started with the wrong flags, so that raises HubError.
     """
     command, env = [python, "-c", _READ_FILES, json.dumps(files)], {**os.environ, **launch.env}
+    env |= {"HF_HUB_OFFLINE": "1"} if offline else {}
     found: list[Any] = [None] * len(files)
     for _ in range(READ_TRIES):
         try:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from llm_server.config.settings import GIB, EngineSettings, Launch
+from llm_server.gpus.gpu import in_gib
 from llm_server.launch.engines.families import ModelTraits
 from llm_server.launch.engines.host_memory import FreeMemory
 
@@ -46,7 +47,7 @@ def why_unsuited(launch: Launch, model: ModelTraits, on_cpu: bool, has_pacer: bo
         return "vLLM's CPU build has its cache there anyway"
     if not model.generates_text or launch.values_of("--runner") == ["pooling"]:
         return "its model generates no text"
-    if (launch.number_of("--data-parallel-size") or launch.number_of("-dp") or 1) > 1:
+    if (launch.copies or 1) > 1:
         return "each of its data-parallel copies would need one"
     return "" if has_pacer else "it cannot be checked without the pacer"
 
@@ -59,8 +60,8 @@ def choose_size(
     if size := settings.ram_cache_bytes:
         for room, place in ((free.ram, "RAM"), (shared, "/dev/shm")):
             if size > room:
-                return 0, f"it asks for {_in_gib(size)}, and {place} has {_in_gib(room)} to spare"
-        source = f"its {_in_gib(size)}"
+                return 0, f"it asks for {in_gib(size)}, and {place} has {in_gib(room)} to spare"
+        source = f"its {in_gib(size)}"
     else:
         held = sum(one.held for one in others)
         half, shared_in_all = (free.ram + held) // 2, shared + held
@@ -68,14 +69,8 @@ def choose_size(
         share = budget // (1 + sum(one.size is None for one in others))
         size = max(min(share, budget - sum(one.held for one in others if one.size is None)), 0)
         place = "half of the free RAM" if half <= shared_in_all else "/dev/shm"
-        source = f"its share of {place}, {_in_gib(size)},"
+        source = f"its share of {place}, {in_gib(size)},"
     if size < max(gpu_cache, SMALLEST):
-        than = (
-            f"the GPU's own cache of {_in_gib(gpu_cache)}" if gpu_cache else "any GPU's own cache"
-        )
+        than = f"the GPU's own cache of {in_gib(gpu_cache)}" if gpu_cache else "any GPU's own cache"
         return 0, f"{source} is less than {than}, so it would gain nothing"
     return size, ""
-
-
-def _in_gib(size: float) -> str:
-    return f"{size / GIB:,.1f} GiB"

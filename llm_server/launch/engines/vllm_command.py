@@ -39,6 +39,7 @@ class VllmStart:
     model: ModelTraits
     guesses: dict[str, list[str]]  # those that the command has, each with its flags
     ram_unsuited: str  # why it can have no cache in RAM, if its config asks for one
+    on_cpu: bool
 
 
 def plan_start(
@@ -79,7 +80,7 @@ def plan_start(
         env["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] = "1"
         command += ["--enable-lora", "--trust-request-chat-template"]
         command += ["--dtype", "bfloat16"] if vllm.on_cpu else []  # its LoRA kernels lack float32
-        if launch.values_of("--data-parallel-size") or launch.values_of("-dp"):
+        if launch.copies:
             command += ["--api-server-count", "1"]  # several would refuse to load adapters
     command += ["--middleware", "key_guard.KeyGuard"]
     ram_unsuited = ""
@@ -87,7 +88,7 @@ def plan_start(
         ram_unsuited = why_unsuited(launch, model, vllm.on_cpu, PACER in guesses)
         if not ram_unsuited and has_unified_memory():
             ram_unsuited = "its GPU works in the same RAM"
-    return VllmStart(command, env, model, guesses, ram_unsuited)
+    return VllmStart(command, env, model, guesses, ram_unsuited, vllm.on_cpu)
 
 
 def vllm_command(

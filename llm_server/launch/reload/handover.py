@@ -14,7 +14,7 @@ import msgspec
 
 from llm_server.config.settings import Document
 from llm_server.launch.children import ChildState, LaunchError, python_module
-from llm_server.launch.engines.engine import EngineState
+from llm_server.launch.engines.engine_state import EngineState
 from llm_server.launch.reload.generations import GenerationsState
 from llm_server.telemetry.log import flush_log
 

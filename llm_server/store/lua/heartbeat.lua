@@ -114,6 +114,7 @@ if may_reap() then
     if record.left_at and now - record.left_at > FORGET_ENGINE_AFTER then registry.forget(record, false) end
   end
 end
+registry.end_holds_that_are_over()
 -- All pools, in case the process that was told when to wake the queue has died.
 records.read_all_pools()
 dispatch.run()

@@ -12,6 +12,7 @@ from llm_server.accounts.callers import Caller
 from llm_server.config.settings import MIB
 from llm_server.engines.control import ClientGoneError, Events
 from llm_server.policy.dialects.base import Dialect
+from llm_server.policy.times import duration_text
 from llm_server.policy.validation import request_schema
 from llm_server.protocol import bulk
 from llm_server.protocol.errors import ApiError
@@ -20,7 +21,6 @@ from llm_server.protocol.job import Operation
 from llm_server.protocol.receipt import Receipt, free_receipt
 from llm_server.protocol.replies.base import Reply
 from llm_server.protocol.replies.responses import ResponsesReply
-from llm_server.scheduling.refusals import duration_text
 from llm_server.scheduling.request import BULKY_BYTES, QueuedRequest
 from llm_server.store.connection import StoreUnavailableError
 from llm_server.store.queue import Allowance

@@ -11,8 +11,8 @@ from prometheus_client import CONTENT_TYPE_LATEST
 
 from llm_server.config.settings import Limits
 from llm_server.policy.model import Model, generates
+from llm_server.policy.times import clock_text, duration_text
 from llm_server.protocol.events import Json
-from llm_server.scheduling.refusals import duration_text
 from llm_server.store.connection import StoreUnavailableError
 from llm_server.web.server.service import Service
 from llm_server.web.site.openapi import openapi_document
@@ -103,7 +103,6 @@ def _chats(model: Model, may_swap: bool) -> bool:
 
 
 def _status(model: Model, pools: Json | None) -> Json:
-    stopped = model.stopped_engine
     up = model.serving and pools is not None
     pool = (pools or {}).get(model.pool, {})
     return {
@@ -114,7 +113,7 @@ def _status(model: Model, pools: Json | None) -> Json:
             model.task or "", "Text"
         ),
         "status": _word_for(model) if pools is not None else "down",
-        "message": stopped.message if stopped and not up else "",
+        "message": _absence_text(model),
         "wait": math.ceil(pool.get("wait_seconds", 0)) if up else None,
         "long_wait": math.ceil(pool.get("long_wait_seconds", 0)) if up else None,
         "load": min((one.launch.load_seconds for one in model.engines if one.launch), default=0)
@@ -124,13 +123,27 @@ def _status(model: Model, pools: Json | None) -> Json:
     }
 
 
+def _absence_text(model: Model) -> str:
+    """Its present absence, or else its next one."""
+    is_away = bool(model.absence) and not (model.serving or model.coming)
+    if not (absence := model.absence if is_away else model.next_absence):
+        return ""
+    until = f" until {clock_text(absence.end)}" if absence.end else ""
+    if is_away:
+        when = until and f"It is away{until}."
+    else:
+        when = f"It will be away from {clock_text(absence.start)}{until}."
+    fallback = when and model.settings.fallback and f"{model.settings.fallback} answers meanwhile."
+    return " ".join(filter(None, [when, fallback, absence.message]))
+
+
 def _word_for(model: Model) -> str:
     if model.serving:
-        in_group = any(one.launch and one.launch.swap_group for one in model.engines)
-        return "loaded" if in_group else "up"
+        on_demand = any(one.launch and one.launch.on_demand for one in model.engines)
+        return "loaded" if on_demand else "up"
     if model.coming:
         return "on demand" if all(one.asleep for one in model.engines if one.coming) else "loading"
-    return "paused" if model.stopped_engine else "down"
+    return "paused" if model.absence else "down"
 
 
 def _snippets(base: str, model: str) -> dict[str, str]:

@@ -46,7 +46,10 @@
 --   engines                   hash    id -> engine record
 --   former_models             hash    model -> JSON of FormerModel (policy/engine_card.py), for 30 days
 --   engines_version           string  changes with every engine record
---   holds                     hash    engine name -> JSON of the operator's pause or drain
+--   holds                     hash    engine name -> JSON of the operator's pause, drain or stop
+--   engine_names              hash    a supervisor -> JSON of the engines that it had at its last start
+--   gpu_reports               hash    host -> JSON of GpuReport (gpus/report.py)
+--   gpu_loans                 set     JSON of each Loan (gpus/loans.py)
 --   launch:ENGINE             string  JSON of its supervisor's word on it (policy/launch_status.py)
 --   restart:ENGINE            string  a token, until its supervisor has seen this request
 --   adapters:ENGINE           zset    "NAME\nSOURCE" of loaded adapters, by last use

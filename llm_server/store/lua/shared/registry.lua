@@ -71,7 +71,8 @@ local function state_of(record, hold, phase)
     return not record.left_at and not hold and 'coming' or 'closed'
   end
   if not record.up or hold == 'pause' then return 'closed' end
-  return hold or phase == 'leaving' and 'drain' or 'open'
+  local is_ending = phase == 'leaving' or phase == 'stopping' or phase == 'stopped'
+  return (hold or is_ending) and 'drain' or 'open'
 end
 
 function registry.write(record)
@@ -97,6 +98,26 @@ function registry.write(record)
     engines[record.id] = engine
   end
   registry.announce()
+end
+
+-- `hold` is JSON, or nil for none.
+function registry.set_hold(name, hold)
+  if hold then
+    redis.call('HSET', prefix .. 'holds', name, hold)
+  else
+    redis.call('HDEL', prefix .. 'holds', name)
+  end
+  for _, record in pairs(registry.read()) do
+    if record.name == name then registry.write(record) end
+  end
+end
+
+function registry.end_holds_that_are_over()
+  local flat = redis.call('HGETALL', prefix .. 'holds')
+  for i = 1, #flat, 2 do
+    local ends = cjson.decode(flat[i + 1]).ends
+    if ends and ends * 1000 <= now then registry.set_hold(flat[i], nil) end
+  end
 end
 
 function registry.remove_worker(process, only_engine)

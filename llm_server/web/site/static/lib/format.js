@@ -1,5 +1,6 @@
 export const number = (value) => Math.round(value).toLocaleString("en");
 export const compact = (value) => value.toLocaleString("en", { notation: "compact", maximumFractionDigits: 1 });
+export const gib = (bytes) => `${(bytes / 2 ** 30).toFixed(1)} GiB`;
 export const words = (name) => name.replaceAll("_", " ");
 export const capital = (text) => text[0].toUpperCase() + text.slice(1);
 export const count = (amount, noun) => `${number(amount)} ${noun}${amount === 1 ? "" : "s"}`;

@@ -1,0 +1,1 @@
+"""This host's GPUs, and which engine runs on which. Only driver.py does I/O."""
