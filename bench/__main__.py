@@ -5,6 +5,7 @@ import tempfile
 from pathlib import Path
 
 from bench import (
+    advice,
     batches,
     capacity,
     chaos,
@@ -56,6 +57,7 @@ BENCHMARKS = {
     "weights": sweep.heavy_shares,
     "pacer": sweep.pacer_cpu,
     "estimates": memory_estimates.compare,
+    "advice": advice.check,
     "cpu": community.on_cpu,
     "shares": fairness.shares,
     "exact": fairness.exact_limit,

@@ -30,6 +30,8 @@ class Run(NamedTuple):
     seconds: float = 300
     ram: bool = False  # the engine has a cache in the host's RAM
     bus: float | None = None  # bytes a second, in place of the host's own
+    ram_bytes: float | None = None  # likewise
+    slots: int | None = None  # as an operator may set them
 
 
 def quantile(values: Iterable[float], share: float) -> float:
@@ -53,6 +55,7 @@ class Figures:
     turn_seconds: float = 0  # the median time from an agent's request to the end of its reply
     # For waits of over 5 s, the median factor by which the expected wait was too long or too short.
     forecast_error: float = 0
+    history: dict[str, float] = field(default_factory=dict)  # as policy/history.py counts
 
     @property
     def work(self) -> float:
@@ -71,6 +74,7 @@ class Record:
     service: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))  # by user
     failed: int = 0
     turn_seconds: list[float] = field(default_factory=list)
+    history: Counter[str] = field(default_factory=Counter)
     forecast_errors: list[float] = field(default_factory=list)
 
     def add_call(self, client: Client, sent: float, arrivals: Sequence[float], now: float) -> None:
@@ -112,4 +116,5 @@ class Record:
             dict(self.service),
             turn_seconds=quantile(self.turn_seconds, 0.5),
             forecast_error=quantile(self.forecast_errors, 0.5),
+            history=dict(self.history),
         )

@@ -65,6 +65,7 @@ def simulate(run: Run, redis: Any) -> Figures:
         from bench.timed_gpu.bus import Bus
 
         host = dataclasses.replace(HOSTS[run.gpu], bus=run.bus or HOSTS[run.gpu].bus)
+        host = dataclasses.replace(host, ram=run.ram_bytes or host.ram)
         cache, bus = (
             with_ram(cache, config, host),
             Bus(host.seconds(config.cache_config.block_size)),
@@ -74,7 +75,12 @@ def simulate(run: Run, redis: Any) -> Figures:
         launch = LaunchStatus(Phase.UP, [], 0, window=WINDOW, window_layers=WINDOW_LAYERS)
         told = tokens if gpu.layers == "attention" else int(blocks.full_requests * context)
         counted = None if run.way == UNCOUNTED else blocks
-        size = capacity(engine_settings("main", {}), told, counted, launch)
+        size = capacity(
+            engine_settings("main", {"slots": run.slots} if run.slots else {}),
+            told,
+            counted,
+            launch,
+        )
         pacer = None if run.way == UNPACED else "on"
         queue = ClockedQueue(redis, **vars(size), pacer=pacer, ram_tokens=ram_tokens)
     with closing(queue) if queue else nullcontext():

@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any
 
 import orjson
+from msgspec import structs
 
 from bench.members import TIERS, Acts, Ask, Client, Together
 from bench.record import WARM_UP, Record
@@ -17,9 +18,14 @@ from bench.simulator.clock import Clock
 from bench.simulator.engine import WORD, SimulatedEngine
 from bench.timed_gpu.gpus import Gpu
 from llm_server.fleet.monitor import DISCOVERY_SECONDS
-from llm_server.policy.costs import Prices, prices_to_publish
+from llm_server.policy.costs import FIXED_PRICES, Prices, prices_to_publish
+from llm_server.policy.history import Circumstances, counts_of
 from llm_server.policy.prompt_size import prefix_hashes
+from llm_server.protocol.receipt import free_receipt
+from llm_server.scheduling.receipts import with_bill, with_times
+from llm_server.scheduling.timing import Timing
 from llm_server.standalone.pacer.contract import SKIP_RAM
+from llm_server.store.queue import Grant, Settlement
 
 CLIENT_SECONDS = 0.002  # from a reply's end to the client's next act
 
@@ -34,6 +40,7 @@ class Call:
     reply: int
     sent: float
     expected_wait: float = 0
+    granted: float = 0
     arrivals: list[float] = field(default_factory=list)
 
 
@@ -128,9 +135,26 @@ class Community:
         self._record.add_call(call.client, call.sent, call.arrivals, self._clock.now)
         self._record.add_reply(call.client, call.arrivals, len(call.prompt), cached, call.reply)
         if self._queue:
+            if self._clock.now >= self._record.begin:
+                self._record.history.update(
+                    self._history_of(call, self._queue.grants[name], cached)
+                )
             with self._redis() as queue:
                 queue.end(name, cached=cached)
         self._clock.after(CLIENT_SECONDS, call.go_on)
+
+    def _history_of(self, call: Call, grant: Grant, cached: int) -> dict[str, float]:
+        """By the code that a real request's end runs."""
+        prices, timing = self._queue.capacity.get("prices") or FIXED_PRICES, Timing(call.sent)
+        timing.begin_call(call.granted)
+        timing.note_token(call.arrivals[0])
+        bill = Settlement("", "done", len(call.prompt), call.reply, cached, cached_is_known=True)
+        receipt = with_bill(free_receipt("", int(self._clock.now), "", "m", {}, None), bill, grant)
+        receipt = with_times(receipt, timing, prices, self._clock.now)
+        receipt = structs.replace(receipt, waited_for=grant.waited_for)
+        room = max(self._queue.capacity[name] or 0 for name in ("kv_tokens", "ram_tokens"))
+        facts = grant.light, grant.cache_needed, grant.pause_seconds, room
+        return counts_of(receipt, Circumstances(call.client.user, prices, *facts))
 
     @contextmanager
     def _redis(self) -> Iterator[Any]:
@@ -140,6 +164,7 @@ class Community:
         yield queue
         for name in queue.granted:
             call, grant = self._calls[name], queue.grants[name]
+            call.granted = clock.now
             extra = self._extra_args | ({"kv_transfer_params": SKIP_RAM} if grant.skips_ram else {})
             self._record.add_forecast(call.expected_wait, clock.now - call.sent)
             self.engine.add(name, call.prompt, call.reply, grant.priority or 0, extra)

@@ -14,17 +14,20 @@ from llm_server.accounts.users import set_tier_of
 from llm_server.accounts.values import Clock
 from llm_server.accounts.who import Who
 from llm_server.config.settings import Config, Limits, Tier
+from llm_server.policy.model import Model
 from llm_server.policy.plan import Plan
 from llm_server.protocol.errors import ApiError
-from llm_server.store.accounts import Accounts, Key, User, hash_secret
+from llm_server.store.accounts import Accounts, Key, User
 from llm_server.store.core import Store
 from llm_server.store.ledger import Ledger, details_of
 from llm_server.store.queue import Scope, TicketSpec
+from llm_server.store.scopes import scopes_of_model, scopes_on_model, split_at_a_time
 
 # An active person behind a front end is recorded as seen again after this long.
 SEEN_AGAIN_SECONDS = 3600
 # Requests from a front end that name nobody have the limits of one person of this name.
 UNNAMED = "(unnamed)"
+_OWN_ENGINES_ONLY = Limits(borrowed_engines=False)
 _BUDGETS = ("tokens_per_day", "tokens_per_week", "tokens_per_month")
 
 
@@ -55,10 +58,21 @@ class Caller:
     # The tier, group and person under which their usage is recorded, encoded for the ledger.
     details: str | None = None
     created: int = 0  # when the user's account was made
+    avoids_borrowed: bool = False  # by their own choice, or that of their front end
 
     @property
     def limits(self) -> tuple[Limits, ...]:
-        return tuple(filter(None, (self.tier, self.key_limits, self.person_tier)))
+        own_choice = _OWN_ENGINES_ONLY if self.avoids_borrowed else None
+        return tuple(filter(None, (self.tier, self.key_limits, self.person_tier, own_choice)))
+
+    def scopes_on(self, model: Model) -> tuple[Scope, ...]:
+        """Those that a request for this model has, beside `scopes`."""
+        payer, account = self.who.payer, self.account.id if self.account else self.who.payer
+        scopes = [*scopes_on_model(model, self.tier, payer, payer, is_payer=True)]
+        if self.person_tier:
+            sender = self.scopes[-1].id
+            scopes += scopes_on_model(model, self.person_tier, account, sender, is_payer=False)
+        return (*scopes, *scopes_of_model(model, account))
 
     @property
     def salt(self) -> str:
@@ -139,10 +153,7 @@ class Callers:
         standing = standing_of(account, config, now, set_tier_of(config, account))
         who = Who.behind(payer, name, account.id)
         numbers = standing.tier.numbers
-        at_a_time: dict[str, int] = {
-            limit: numbers[limit] for limit in ("concurrent", "queued") if limit in numbers
-        }
-        shared = {limit: value for limit, value in numbers.items() if limit not in at_a_time}
+        at_a_time, shared = split_at_a_time(numbers)
         scopes = [*caller.scopes, *(one for one in standing.scopes if one not in caller.scopes)]
         scopes += [Scope(member.id, "member", shared)] if member else []
         return replace(
@@ -154,6 +165,7 @@ class Callers:
             person=name,
             person_tier=standing.tier,
             account=account,
+            avoids_borrowed=caller.avoids_borrowed or account.avoids_borrowed,
             details=details_of(
                 standing.tier_name, account.group or caller.account.group, account.id
             ),
@@ -162,7 +174,8 @@ class Callers:
     def anonymous(self, address: str, tier: str, config: Config) -> Caller:
         who = Who.member(f"anonymous-{self._store.disguise(address)[:12]}")
         limits, salt = config.tiers[tier], self._salt_of(who)
-        return Caller(who, "anonymous", None, None, tier, limits, None, salt, False, config)
+        caller = Caller(who, "anonymous", None, None, tier, limits, None, salt, False, config)
+        return replace(caller, details=details_of(tier, None))
 
     def _salt_of(self, who: Who) -> str | None:
         return who.actor and self._store.disguise(f"salt {who.actor}")
@@ -193,6 +206,7 @@ class Callers:
             account=user,
             details=details_of(standing.tier_name, user.group),
             created=user.created,
+            avoids_borrowed=user.avoids_borrowed,
         )
 
 
@@ -206,10 +220,7 @@ def ticket_for(request_id: str, caller: Caller, plan: Plan, in_batch: bool = Fal
         budget = {name: numbers[name] for name in _BUDGETS if name in numbers}
         groups = (one for one in scopes if one.kind == "group")
         person, scopes = None, (*groups, Scope(f"{person}:search", "person", budget))
-    if most := plan.model.settings.tokens_per_day:
-        scopes += (
-            Scope(f"model:{hash_secret(plan.model.id)[:16]}", "model", {"tokens_per_day": most}),
-        )
+    scopes += caller.scopes_on(plan.model)
     return TicketSpec(
         id=request_id,
         user=caller.who.payer,
@@ -237,4 +248,7 @@ def ticket_for(request_id: str, caller: Caller, plan: Plan, in_batch: bool = Fal
         person=person,
         actor=caller.who.person,
         in_batch=in_batch or None,
+        rates=plan.model.settings.cost,
+        price_rates=plan.model.settings.price,
+        may_borrow=all(one.borrowed_engines for one in caller.limits) or None,
     )

@@ -7,7 +7,7 @@ from datetime import date, timedelta
 from typing import NamedTuple
 
 from llm_server.accounts.arguments import MAY_BE_ZERO
-from llm_server.accounts.keys import Keys, new_key
+from llm_server.accounts.keys import Keys, made_before, new_key
 from llm_server.accounts.user_csv import is_blank, read_user_file
 from llm_server.accounts.users import declared_keys
 from llm_server.accounts.values import (
@@ -48,6 +48,7 @@ class _Checked(NamedTuple):
     group: str | None
     secret: str  # of a new key
     key: Key
+    is_stored: bool = False  # by an earlier try of the same request
 
 
 class KeyImport:
@@ -82,7 +83,8 @@ class KeyImport:
             except ApiError as error:
                 raise ApiError(400, None, f"line {line}: {error.message}", "csv") from None
         for one in filter(None, checked):
-            owner = self._keys.add(one.name, one.tier, one.key, one.group)
+            owner = self._accounts.named(one.name) if one.is_stored else None
+            owner = owner or self._keys.add(one.name, one.tier, one.key, one.group)
             expires = time_text(one.key.expires)
             made.append(
                 {"user": owner.name, "tier": owner.tier, "expires": expires, "key": one.secret}
@@ -101,7 +103,10 @@ class KeyImport:
             row["user"] = _name_for_key(row)
             self._notices.append(f"line {line}: this key has no user, so it gets {row['user']}.")
         name = clean_name(row["user"])
-        member, (secret, key) = self._accounts.named(name), _key_of(row, self._now)
+        member = self._accounts.named(name)
+        secret, key = _key_of(row, self._keys.seeded_secret(line), self._now)
+        if secret and made_before(self._accounts, secret, now=self._now):
+            return _Checked(line, name, None, None, secret, key, is_stored=True)
         if self._lines_of_keys.setdefault(key.id, line) != line:
             raise invalid("key", f"this key is on line {self._lines_of_keys[key.id]} too")
         stored = None if secret else self._accounts.key(key.id)
@@ -194,7 +199,7 @@ def _is_switched_off(row: Json) -> bool:
     return blocked or status in _NOT_WORKING or _is_deleted(row.get("deleted_at", ""))
 
 
-def _key_of(row: Json, now: float) -> tuple[str, Key]:
+def _key_of(row: Json, seeded: str | None, now: float) -> tuple[str, Key]:
     """The key's secret if it is a new one, and its record."""
     label = "" if row.get("label", "") in ("NULL", "\\N") else row.get("label", "")
     row = {name: "" if is_blank(cell) else cell for name, cell in row.items()}
@@ -210,7 +215,7 @@ def _key_of(row: Json, now: float) -> tuple[str, Key]:
         key = Key(digest or hash_secret(plain), "", int(now), hint=plain[-4:])
     else:
         (secret, key), expires = (
-            new_key("", now=now),
+            new_key("", seeded, now=now),
             future_time(row.get("expires"), "expires", now=now),
         )
     blocked = _is_switched_off(row)

@@ -4,6 +4,7 @@ import secrets
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Any
 
 from llm_server.accounts.leaks import BY_OPERATOR, Leaks
 from llm_server.accounts.standing import is_usable, standing_of
@@ -34,11 +35,16 @@ from llm_server.store.ledger import Ledger
 
 KEY_PREFIX = "sk-llm-"
 SHARING_DAYS = 7
+RETRY_SECONDS = 86400
 
 
 def new_key(owner: str, secret: str | None = None, *, now: float) -> tuple[str, Key]:
     secret = secret or KEY_PREFIX + secrets.token_hex(24)
     return secret, Key(hash_secret(secret), owner, int(now), hint=secret[-4:])
+
+
+def secret_from(seed: str, number: int = 0) -> str:
+    return KEY_PREFIX + hash_secret(f"{seed} {number}")[:48]
 
 
 def describe_key(key: Key, owner: str, *, now: float) -> Json:
@@ -55,7 +61,22 @@ def describe_key(key: Key, owner: str, *, now: float) -> Json:
         "limits": key.limits,
         "role": "admin" if key.admin else key.role,
         "people_tier": key.people_tier,
+        "in_config": key.declared,
     }
+
+
+class Repeated(dict[str, Any]):
+    """The result of an earlier request, for a retry of it. Nothing was done anew."""
+
+
+def made_before(accounts: Accounts, secret: str | None, *, now: float) -> Repeated | None:
+    """The key with this secret, if an earlier try of the same request has made it."""
+    key = accounts.key(id_of_hash(hash_secret(secret))) if secret else None
+    if key is None and not (secret and accounts.has_ended(id_of_hash(hash_secret(secret)))):
+        return None
+    if key is None or not is_usable(key, now=now) or now - key.created > RETRY_SECONDS:
+        raise ApiError(409, None, "This Idempotency-Key is spent. Send a new one.")
+    return Repeated(key=secret, **describe_key(key, accounts.names([key.user])[key.user], now=now))
 
 
 class Keys:
@@ -67,10 +88,15 @@ class Keys:
         self._clock = clock
         # Recorded as `made_by` on new keys (see leaks.py). It is None on the command line.
         self.maker: str | None = None
+        # From the request's Idempotency-Key, so that a retry makes the same keys and invites.
+        self.seed: str | None = None
         self._accounts = accounts
         self._ledger = ledger
         self._config = config
         self._leaks = Leaks(accounts, config, clock)
+
+    def seeded_secret(self, number: int = 0) -> str | None:
+        return self.seed and secret_from(self.seed, number)
 
     def listing(self, user: str | None = None) -> list[Json]:
         self._adopt_declared()
@@ -88,7 +114,13 @@ class Keys:
         counts = self._ledger.networks([key.meter for key in keys], SHARING_DAYS)
         seen = {key.id: count for key, count in zip(keys, counts, strict=True)}
         rows = [
-            {"id": row["id"], "user": row["user"], "networks_in_a_day": seen[row["id"]]}
+            {
+                "id": row["id"],
+                "user": row["user"],
+                "networks_in_a_day": seen[row["id"]],
+                "label": row["label"],
+                "ends_with": row["ends_with"],
+            }
             for row in self._described([key for key in keys if seen[key.id] >= networks])
         ]
         return sorted(rows, key=lambda row: -row["networks_in_a_day"])
@@ -107,13 +139,16 @@ class Keys:
         only: str | None = None,
     ) -> Json:
         name, tier = clean_name(user), known_tier(tier, self._config)
+        if made := made_before(self._accounts, self.seeded_secret(), now=self._clock()):
+            owner = self._accounts.named(made["user"])
+            return Repeated(made, tier=owner and owner.tier)
         if admin and role not in (None, "admin"):
             raise invalid("role", f"a key cannot be both admin and {role}")
         if only == "existing_user":
             Users(self._accounts, self._config, self._clock).existing(name)
         elif only == "new_user" and self._accounts.named(name):
             raise ApiError(409, "name_taken", f"There is a user '{name}' already.", "user")
-        secret, key = new_key("", now=self._clock())
+        secret, key = new_key("", self.seeded_secret(), now=self._clock())
         end = future_time(expires, "expires", now=self._clock())
         key = replace(key, label=label, expires=end, limits=without_none(limits or {}))
         key = replace(key, admin=True) if admin or role == "admin" else replace(key, role=role)
@@ -202,7 +237,9 @@ class Keys:
         with the old key are ended too, but for its own user's sign-in if `keep_sign_in` is set.
         """
         now = self._clock()
-        secret, fresh = new_key("", secret, now=now)
+        if made := made_before(self._accounts, self.seeded_secret(), now=now):
+            return made
+        secret, fresh = new_key("", secret or self.seeded_secret(), now=now)
 
         def edit(old: Key) -> list[Key]:
             if old.revoked:

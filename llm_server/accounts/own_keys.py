@@ -22,11 +22,10 @@ from llm_server.config.settings import Config, Tier
 from llm_server.policy.validation import Schema
 from llm_server.protocol.errors import ApiError, invalid
 from llm_server.protocol.events import Json
-from llm_server.store.accounts import Accounts, Key, User, has_passed, hash_secret, id_of_hash
+from llm_server.store.accounts import Accounts, Key, User, has_passed
 from llm_server.store.core import without_none
 from llm_server.store.ledger import Ledger
 
-RETRY_SECONDS = 86400
 SHOWN_SECONDS = 30 * 86400  # so long an expired key stays in its owner's list
 _NEVER = 2**63
 
@@ -107,9 +106,15 @@ class OwnKeys:
             else [self._key]
         )
         return [
-            describe_key(key, name, now=self._clock()) | {"in_use": key.id == self._key.id}
+            describe_key(key, name, now=self._clock())
+            | {"in_use": key.id == self._key.id, "may_replace": _is_plain(key)}
             for key in keys
         ]
+
+    def names(self) -> dict[str, Json]:
+        """For receipts, which outlast a key that is replaced or revoked."""
+        keys = self._accounts.list_keys(self._key.user) if may_manage(self._key) else [self._key]
+        return {key.id: {"label": key.label, "ends_with": key.hint} for key in keys}
 
     def made_with(self, key_id: str) -> list[Json]:
         if key_id != self._key.id and not (
@@ -215,13 +220,8 @@ class OwnKeys:
         return self._keys.update(key.id, label, limits=limits, by_member=True)
 
 
-def made_before(accounts: Accounts, secret: str | None, *, now: float) -> Json | None:
-    key = accounts.key(id_of_hash(hash_secret(secret))) if secret else None
-    if key is None and not (secret and accounts.has_ended(id_of_hash(hash_secret(secret)))):
-        return None
-    if key is None or not is_usable(key, now=now) or now - key.created > RETRY_SECONDS:
-        raise ApiError(409, None, "This Idempotency-Key is spent. Send a new one.")
-    return {"key": secret, **describe_key(key, accounts.names([key.user])[key.user], now=now)}
+def _is_plain(key: Key) -> bool:
+    return not (key.admin or key.role or key.declared)
 
 
 def _loosens(value: int | list[str] | None, before: int | list[str]) -> bool:

@@ -18,6 +18,7 @@ from llm_server.config.settings import SignIn
 from llm_server.protocol.errors import shorten
 from llm_server.protocol.events import Json
 from llm_server.protocol.json_body import object_or_none
+from llm_server.protocol.words import fault_text
 
 TIMEOUT_SECONDS = 10
 MAX_TEAM_PAGES = 20
@@ -58,7 +59,7 @@ def _as_provider_error() -> Iterator[None]:
             shorten(f"{error.error} {error.description or ''}".strip(), 200)
         ) from None
     except (requests.RequestException, LookupError, TypeError, ValueError, RuntimeError) as error:
-        raise ProviderError(type(error).__name__) from None
+        raise ProviderError(fault_text(error)) from None
 
 
 def _refusal_in(answer: requests.Response | None) -> str:

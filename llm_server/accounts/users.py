@@ -4,6 +4,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 
 from llm_server.accounts.standing import (
     access_end,
@@ -37,6 +38,8 @@ from llm_server.store.accounts import (
     name_key,
 )
 from llm_server.store.core import in_turns
+
+MOST_FORMER_NAMES = 10
 
 
 def change_account(
@@ -85,6 +88,16 @@ def scope_of_person(user: User) -> str | None:
     return user.front_end and f"person:{user.id}"
 
 
+def joined_people(accounts: Accounts, user: User) -> list[User]:
+    """The people behind front ends who are this member."""
+    return [one for one in accounts.users() if one.joined_to == user.id] if user.front_ends else []
+
+
+def receipt_scopes(accounts: Accounts, user: User) -> list[str]:
+    """The ids under which this account's receipts are kept."""
+    return [scope_of_person(one) or one.id for one in (user, *joined_people(accounts, user))]
+
+
 def status_of(user: User, config: Config | None, now: float) -> str:
     if user.is_banned(now):
         return "suspended" if user.banned_until else "banned"
@@ -117,8 +130,18 @@ def describe_boosts(user: User, *, now: float) -> Json:
     }
 
 
-def _words_of(user: User) -> str:
-    return f"{user.name}\n{user.label}\n{user.identity.name if user.identity else ''}"
+def ids_matching(users: Sequence[User], search: str) -> set[str]:
+    """Those with this text in a name that they have or had, here or behind a front end."""
+    by_id = {user.id: user for user in users}
+
+    def words_of(user: User) -> list[str]:
+        words = [*user.all_names, user.label, user.identity.name if user.identity else ""]
+        if front_end := by_id.get(user.front_end or ""):
+            words += [f"{name}/{user.name.partition('/')[2]}" for name in front_end.all_names]
+        return words
+
+    found = (user for user in in_turns(users) if search in for_search("\n".join(words_of(user))))
+    return {user.joined_to or user.id for user in found}
 
 
 class Users:
@@ -141,10 +164,12 @@ class Users:
     ) -> list[Json]:
         now, search = self._clock(), for_search(search.strip())
         with_role = self._holders(role) if role else None
+        users = list(self._accounts.users())
+        matching = ids_matching(users, search) if search else None
         found = [
             user
-            for user in self._accounts.users()
-            if (not search or search in for_search(_words_of(user)))
+            for user in users
+            if (matching is None or user.id in matching)
             and (with_role is None or user.id in with_role or (role == "person" and user.front_end))
             and not user.joined_to
             and tier in (None, present_tier(user, now))
@@ -180,6 +205,10 @@ class Users:
         unless `as_joined` is false.
         """
         user = self._accounts.named(clean_name(name))
+        # A front end's people keep its first name in theirs, but go by its present one too.
+        before, slash, own = name.strip().partition("/")
+        if user is None and slash and (front_end := self._accounts.named(before)):
+            user = self._accounts.named(f"{front_end.first_name or front_end.name}/{own}")
         if user is None:
             raise missing(f"user '{name}'")
         return (as_joined and user.joined_to and self._accounts.user(user.joined_to)[0]) or user
@@ -193,7 +222,8 @@ class Users:
             raise invalid("name", "the config file declares a key for this name; change it there")
         first: str | None = found.first_name or found.name
         first = None if name_key(new) == name_key(first or "") else first
-        return self._change(user, lambda before: replace(before, name=new, first_name=first))
+        former = (*found.former_names, found.name)[-MOST_FORMER_NAMES:]
+        return self._change(user, partial(replace, name=new, first_name=first, former_names=former))
 
     def set_tier(self, user: str, tier: str, until: str | None = None) -> Json:
         """With `until`, they then go back to the tier that they have now."""

@@ -67,6 +67,7 @@ class Engines:
                     "workers": len(card.workers),
                     "message": card.absence.message if card.absence else "",
                     "hold": card.hold,
+                    "run_by": card.run_by,
                     "until": time_text(card.absence.end) if card.absence else None,
                     "gpus": list(launch.gpus) if launch else [],
                     "gpu_memory": (launch and launch.gpu_memory) or None,

@@ -15,9 +15,9 @@ from llm_server.gpus.driver import host_gpus
 from llm_server.gpus.gpu import Gpu, cards_text
 from llm_server.gpus.loans import Loan, periods
 from llm_server.gpus.report import GpuReport
-from llm_server.policy.times import clock_text
 from llm_server.protocol.errors import ApiError, invalid
 from llm_server.protocol.events import Json
+from llm_server.protocol.words import clock_text
 from llm_server.store.gpus import GpuStore
 
 NOTICE_SECONDS = 30  # of a loan that begins at once, so that running requests can finish

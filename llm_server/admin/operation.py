@@ -16,11 +16,13 @@ from llm_server.admin.gpus import Gpus
 from llm_server.batches.folder import BatchFolder
 from llm_server.batches.handovers import Handovers
 from llm_server.batches.keeper import Keeper
-from llm_server.batches.library import AllBatches
+from llm_server.batches.oversight import AllBatches
 from llm_server.config.settings import Config
 from llm_server.policy.validation import Schema, pick
 from llm_server.protocol.events import Json
 from llm_server.reports.audit import AuditTrail
+from llm_server.reports.capacity import CapacityReport
+from llm_server.reports.history import HistoryReport
 from llm_server.reports.profiles import Profiles
 from llm_server.reports.queue import QueueReport
 from llm_server.reports.usage import UsageReport
@@ -28,8 +30,10 @@ from llm_server.store.accounts import Accounts, Key
 from llm_server.store.belongings import Belongings
 from llm_server.store.core import Store
 from llm_server.store.gpus import GpuStore
+from llm_server.store.history import History
 from llm_server.store.ledger import Ledger
 from llm_server.store.queue import Queue
+from llm_server.store.registry import Registry
 
 
 class Parts:
@@ -45,11 +49,11 @@ class Parts:
         self.belongings = Belongings(store)
         self.handovers = Handovers(BatchFolder(config.data_dir), self.belongings)
         self.people = People(self.accounts, self.belongings, config, clock)
-        # Derived from the request's Idempotency-Key, so that a retry makes the same invite codes.
-        self.seed: str | None = None
         self.invites = Invites(self.accounts, config, clock)
         self.profiles = Profiles(store, queue, config, clock)
         self.usage = UsageReport(self.accounts, self.ledger, config, clock)
+        self.history = HistoryReport(History(store), self.accounts, clock)
+        self.capacity = CapacityReport(History(store), Registry(queue))
         self.queue = QueueReport(self.accounts, queue)
         self.batches = AllBatches(config.data_dir, self.accounts)
         self.keeper = Keeper(store, config.data_dir)

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import nullcontext
 from typing import Any
 
+from llm_server.accounts.keys import Repeated
 from llm_server.accounts.roles import require_role
 from llm_server.accounts.values import Clock
 from llm_server.admin.guard import RoleGuard
@@ -14,7 +15,7 @@ from llm_server.config.settings import Config
 from llm_server.policy.validation import pick
 from llm_server.protocol.events import Json
 from llm_server.reports.audit import AuditTrail
-from llm_server.store.accounts import Key, hash_secret, id_of_hash
+from llm_server.store.accounts import Accounts, Key, hash_secret, id_of_hash
 from llm_server.store.core import Store, without_none
 from llm_server.store.ledger import Ledger
 from llm_server.store.queue import Queue
@@ -30,13 +31,13 @@ class Admin:
     def __init__(
         self, store: Store, config: Config, queue: Queue | None = None, clock: Clock = time.time
     ) -> None:
-        audit = AuditTrail(Ledger(store), SENTENCES, clock)
+        audit = AuditTrail(Ledger(store), Accounts(store), SENTENCES, clock)
         parts = self._parts = Parts(store, queue or Queue(store), config, audit, clock)
         self._guard = RoleGuard(store, parts)
 
     def asked_by(self, key: Key, seed: str | None = None) -> "Admin":
         """The keys that it makes from now on are recorded as made with this one."""
-        self._parts.keys.maker, self._parts.seed = key.meter, seed
+        self._parts.keys.maker, self._parts.keys.seed = key.meter, seed
         return self
 
     def perform(self, name: str, arguments: Json, actor: str, role: str | None = None) -> Any:
@@ -54,7 +55,7 @@ class Admin:
         arguments = {key: int(one) if type(one) is float else one for key, one in arguments.items()}
         with self._guard.guarding(operation, arguments, role, actor) if role else nullcontext():
             result = operation.function(self._parts)(**arguments)
-        if operation.audit:
+        if operation.audit and not isinstance(result, Repeated):
             shown = pick(arguments, *(one.name for one in operation.arguments if not one.secret))
             self.record(name, shown | operation.details(result), actor)
         if operation.moves_files:

@@ -58,7 +58,7 @@ _ROWS = (
         role=MODERATOR,
         audit="made invites",
         affects=affects.newcomers,
-        function=lambda parts: partial(parts.invites.create, seed=parts.seed),
+        function=lambda parts: partial(parts.invites.create, seed=parts.keys.seed),
         arguments=[
             Argument("count", number(1, 10_000), "Default: 1."),
             Argument("uses", number(1, 10**6), "Of each code. Default: 1."),
@@ -100,7 +100,12 @@ _ROWS = (
         role=VIEWER,
         audit=None,
         function=lambda parts: parts.batches.listing,
-        arguments=[Argument("limit", number(1, 10_000), "Default: 100.")],
+        arguments=[
+            Argument("limit", number(1, 10_000), "Default: 100."),
+            Argument("offset", number(0, 10**7), "Skip so many."),
+            Argument("search", text(128), "Part of a member's name, or of a batch's id."),
+            flag("unfinished", "Only those that are not over."),
+        ],
     ),
     Operation(
         "batches/cancel",
@@ -140,6 +145,39 @@ _ROWS = (
             ),
         ],
         streams=True,
+    ),
+    Operation(
+        "history",
+        "Show what members got and why they waited, by hour and model, in UTC.",
+        role=VIEWER,
+        audit=None,
+        function=lambda parts: parts.history.rows,
+        arguments=[
+            Argument("days", number(1, 90), "Up to now. Default: 1."),
+            Argument("day", text(32), "Such as 2030-01-15, or yesterday."),
+            Argument("hour", number(0, 23), "Of that day. It also shows who and why."),
+            Argument("model", text(512)),
+        ],
+    ),
+    Operation(
+        "capacity",
+        "Say what has been short lately, and what would help.",
+        role=VIEWER,
+        audit=None,
+        function=lambda parts: parts.capacity.rows,
+        arguments=[Argument("days", number(1, 90), "Up to now. Default: 7.")],
+    ),
+    Operation(
+        "users/receipts",
+        "List a member's requests of the last two days, the newest first.",
+        role=VIEWER,
+        audit=None,
+        function=lambda parts: parts.profiles.receipts_of,
+        arguments=[
+            _USER,
+            Argument("limit", number(1, 20_000), "Default: 50."),
+            Argument("offset", number(0, 10**6), "Skip so many."),
+        ],
     ),
     Operation(
         "requests/show",

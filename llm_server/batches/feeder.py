@@ -181,11 +181,11 @@ class Feeder:
         except Exception as failure:
             error = _as_api_error(failure, self._batch.id)
             if error.status in (429, 503) or self._is_stopped:
-                self._pause(error.message)
+                self._pause(error.message, error.retry_after if error.status == 429 else None)
                 return False
             self._write(refusal_of(self._batch.id, row, error))
             return True
-        self.open[row.index], self._batch.paused = admitted, None
+        self.open[row.index], self._batch.paused, self._batch.resumes_at = admitted, None, None
         gevent.spawn(self._run, admitted)
         if (milliseconds := admitted.request.plan.grammar_ms) > QUICK_READING_MS:
             # A slow schema stalls the engine's other streams, so pause as a live sender has to.
@@ -235,11 +235,12 @@ class Feeder:
         self._has_disk_failed = False
         return True
 
-    def _pause(self, cause: str) -> None:
+    def _pause(self, cause: str, seconds: float | None = None) -> None:
         # While other rows are open, the usual cause is the quota that they have reserved, which
         # they soon give back.
         if not self.open:
             self._batch.paused = cause
+            self._batch.resumes_at = round(time.time() + seconds) if seconds else None
 
 
 def _as_api_error(failure: Exception, name: str) -> ApiError:

@@ -164,11 +164,12 @@ class BatchFolder:
         for kind in ("input", "output", "errors", "journal", "cancel", "unsaved"):
             (self.root / owner / f"{identifier}.{kind}").unlink(missing_ok=True)
 
-    def ask_to_cancel(self, batch: Batch) -> Batch:
+    def ask_to_cancel(self, batch: Batch, by_staff: bool = False) -> Batch:
         if batch.status in ("completed", "failed", "expired"):
             raise ApiError(409, None, f"This batch is {batch.status}, and cannot be cancelled.")
         if batch.status not in ("cancelling", "cancelled"):
-            open_private(self.part(batch, "cancel"), "ab").close()
+            with open_private(self.part(batch, "cancel"), "ab") as mark:
+                mark.write(b"staff" if by_staff else b"")
             sync_folder(self.root / batch.owner)
         return self._as_asked(batch)
 
@@ -176,6 +177,11 @@ class BatchFolder:
         with suppress(FileNotFoundError):
             return self.part(batch, "cancel").stat().st_mtime
         return None
+
+    def was_cancelled_by_staff(self, batch: Batch) -> bool:
+        with suppress(FileNotFoundError):
+            return self.part(batch, "cancel").stat().st_size > 0
+        return False
 
     def delete_file(self, owner: str, file_id: str) -> None:
         for name in (f"{file_id}.json", file_id):

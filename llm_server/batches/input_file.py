@@ -18,6 +18,7 @@ from llm_server.config.text import NotTextError, text_lines
 from llm_server.protocol.errors import ApiError, shorten
 from llm_server.protocol.events import Json
 from llm_server.protocol.json_body import repair_surrogates
+from llm_server.protocol.words import size_text
 
 MAX_CUSTOM_ID = 512
 MAX_ERRORS = 100
@@ -119,7 +120,7 @@ def _check_lines(path: Path, endpoint: str, longest: int) -> tuple[int, list[Jso
                 most = f"{MAX_LINES:,} requests, in {MAX_WITH_BLANKS:,} lines"
                 raise ApiError(400, "too_many_tasks", f"A batch may have {most}.")
             if text is None:
-                raise ApiError(400, "request_too_large", f"A line may have {longest:,} bytes.")
+                raise ApiError(400, "request_too_large", f"A line may have {size_text(longest)}.")
             custom_id = str(_parse_row(0, text, endpoint).custom_id)
             name = blake2b(custom_id.encode(), digest_size=16).digest()
             if first_lines.setdefault(name, number) != number:

@@ -9,14 +9,13 @@ from itertools import islice
 from llm_server.accounts.arguments import Argument, number, one_of, schema_of, text
 from llm_server.accounts.callers import Caller
 from llm_server.accounts.users import change_existing
-from llm_server.accounts.values import Clock, missing, time_text
+from llm_server.accounts.values import Clock
 from llm_server.batches.answers import errors_of_unrun
 from llm_server.batches.binding import bind
 from llm_server.batches.folder import BatchFolder, Record, off_loop
 from llm_server.batches.input_file import same_route
 from llm_server.batches.records import (
     ENDPOINTS,
-    FINAL,
     LONGEST_WINDOW_SECONDS,
     Batch,
     File,
@@ -180,7 +179,7 @@ class Library:
         # Scripts for LiteLLM name the model here. It then stands for rows that name none.
         model = str(fields.pop("model", None) or "")
         fields = _new_batch().accept(fields, {}, changes)
-        if self.file(fields["input_file_id"]).purpose != "batch":
+        if (file := self.file(fields["input_file_id"])).purpose != "batch":
             raise invalid("input_file_id", "this file is a batch's result")
         if (
             sum(owner == self._owner for _, owner in off_loop(self._folder.queued))
@@ -207,6 +206,7 @@ class Library:
                 (fields.get("output_expires_after") or {}).get("seconds")
             ),
             metadata=fields.get("metadata"),
+            file_name=file.filename,
             network=network,
             window_seconds=_window_seconds(fields.get("completion_window", "24h"), changes),
             strict=changes.strict,
@@ -235,68 +235,3 @@ def _window_seconds(window: str, changes: Changes) -> int:
     if seconds > LONGEST_WINDOW_SECONDS:
         changes.note("completion_window", f"lowered to {LONGEST_WINDOW_SECONDS // 3600}h")
     return min(seconds, LONGEST_WINDOW_SECONDS)
-
-
-class AllBatches:
-    """Everybody's batches, for the operator. It shows sizes and counts, and none of their text."""
-
-    def __init__(self, data_dir: str, accounts: Accounts) -> None:
-        self._folder = BatchFolder(data_dir)
-        self._accounts = accounts
-
-    def listing(self, limit: int = 100) -> list[Json]:
-        """The unfinished ones first, and then the newest."""
-        folder = self._folder
-
-        def read() -> list[Batch]:
-            queued = set(folder.queued())
-            pairs = [
-                (one, owner) for owner in folder.owners() for one in folder.ids(owner, "batch_")
-            ]
-            pairs.sort(key=lambda pair: (pair in queued, pair), reverse=True)
-            return [
-                found
-                for one, owner in pairs[:limit]
-                for found in folder.records(Batch, owner, [one])
-            ]
-
-        return self._described(off_loop(read))
-
-    def cancel(self, batch: str) -> Json:
-        return self._described([self._folder.ask_to_cancel(self.find(batch))])[0]
-
-    def find(self, batch: str) -> Batch:
-        for owner in self._folder.owners():
-            for found in self._folder.records(Batch, owner, [batch]):
-                return found
-        raise missing("such batch on this host")
-
-    def totals(self) -> dict[str, int]:
-        """For the metrics."""
-        found = [
-            one
-            for name, owner in self._folder.queued()
-            for one in self._folder.records(Batch, owner, [name])
-        ]
-        return {
-            "unfinished": sum(one.status not in FINAL for one in found),
-            "paused": sum(bool(one.paused) and one.status not in FINAL for one in found),
-            "lines_left": sum(one.total - one.completed - one.failed for one in found),
-            "bytes": Room(self._folder).taken().total() if self._folder.root.exists() else 0,
-        }
-
-    def _described(self, batches: list[Batch]) -> list[Json]:
-        names = self._accounts.names(one.owner for one in batches)
-        return [
-            {
-                "id": one.id,
-                "user": names[one.owner],
-                "status": one.status,
-                "created": time_text(one.created_at),
-                **shown["request_counts"],
-                "likely_end": time_text(shown["expected_end_at"]),
-                "paused": shown["paused"],
-            }
-            for one in batches
-            for shown in [one.for_openai()]
-        ]

@@ -82,7 +82,10 @@ class Batch(msgspec.Struct):
     output_tokens: int = 0
     cached_tokens: int = 0
     paused: str | None = None  # why it does not go on just now
+    resumes_at: int | None = None  # if that is known
     expected_end: int | None = None
+    file_name: str | None = None  # of its input
+    end_cause: str | None = None  # why lines were not run; else their commonest error
 
     @property
     def expires_at(self) -> int:
@@ -124,5 +127,7 @@ class Batch(msgspec.Struct):
             },
             "metadata": self.metadata,
         }
-        ours = {"paused": self.paused, "expected_end_at": self.expected_end}
+        shown |= {"input_file_name": self.file_name, "end_cause": self.end_cause}
+        ours = {"paused": self.paused, "resumes_at": self.resumes_at if self.paused else None}
+        ours["expected_end_at"] = self.expected_end
         return shown | {name: None if is_final else value for name, value in ours.items()}

@@ -19,6 +19,7 @@ from llm_server.batches.folder import BatchFolder, off_loop, open_private
 from llm_server.batches.records import MAX_FILE_BYTES
 from llm_server.config.settings import BatchSettings
 from llm_server.protocol.errors import ApiError
+from llm_server.protocol.words import size_text
 
 BLOCK_BYTES = 4096  # every file counts as at least one
 
@@ -27,7 +28,7 @@ def lack_of_room(
     taken: Counter[str], owner: str, settings: BatchSettings, more: int = 0
 ) -> str | None:
     if taken[owner] + more > settings.user_bytes:
-        return f"Your files may take {_in_words(settings.user_bytes)} in all. Delete some."
+        return f"Your files may take {size_text(settings.user_bytes)} in all. Delete some."
     if taken.total() + more > settings.total_bytes:
         return "The server's room for files is full. Delete some of yours, or try again later."
     return None
@@ -35,11 +36,6 @@ def lack_of_room(
 
 def too_large() -> ApiError:
     return ApiError(413, "request_too_large", f"A file may have {MAX_FILE_BYTES // 2**20} MiB.")
-
-
-def _in_words(size: int) -> str:
-    unit, name = (10**9, "GB") if size >= 10**9 else (10**6, "MB")
-    return f"{size / unit:.3g} {name}"
 
 
 class Room:

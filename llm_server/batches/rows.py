@@ -11,6 +11,7 @@ from llm_server.batches.folder import off_loop
 from llm_server.batches.input_file import Row
 from llm_server.batches.journal import Answer
 from llm_server.batches.records import Batch
+from llm_server.config.settings import Rates
 from llm_server.engines.control import Cancellation
 from llm_server.policy.catalog import Catalog
 from llm_server.policy.changes import Changes
@@ -22,7 +23,7 @@ from llm_server.protocol.json_body import parse_object
 from llm_server.runtime.process import Process
 from llm_server.scheduling.refusals import explain, model_away
 from llm_server.scheduling.request import QueuedRequest, Terms
-from llm_server.store.queue import TicketSpec
+from llm_server.store.queue import Allowance, TicketSpec
 
 MAX_ANSWER_BYTES = 32 * 1024 * 1024  # by our estimate; an answer is held in memory whole
 BY_ENDPOINT = {dialect.path: dialect for dialect in DIALECTS}
@@ -106,9 +107,12 @@ def admit_row(
     # When little quota is left, a live request gets a lower output limit. A row can wait for the
     # quota instead, so it is admitted in strict mode, which forbids that lowering. The exception
     # is a row that costs more than a whole quota, which would wait for ever.
-    cost = ticket.prompt + ticket.output * ticket.sequences
+    cost = ticket.cost()
     limits = [ticket.limits, ticket.key_limits or {}, *(one.limits for one in ticket.scopes or ())]
     can_wait = all(cost <= one.get(name, cost) for one in limits for name in _QUOTAS)
+    if price := ticket.price_rates:
+        money = price.of(ticket.prompt, ticket.output * ticket.sequences)
+        can_wait = can_wait and all(money <= one.get("money_per_month", money) for one in limits)
     terms = Terms(None, batch.network, can_wait or batch.strict, may_swap=caller.may_swap)
     request = QueuedRequest(process, plan, ticket, cancellation, terms)
     admission = request.admit()
@@ -116,10 +120,24 @@ def admit_row(
         raise StaleCallerError
     if admission.refused and admission.refused.cause == "strict" and can_wait:
         cause = "Too little of your quota is left for a whole reply."
-        raise ApiError(429, "insufficient_quota", cause)
+        raise ApiError(
+            429,
+            "insufficient_quota",
+            cause,
+            retry_after=_seconds_to_afford(ticket, admission.left or {}),
+        )
     if admission.refused:
         raise BY_ENDPOINT[batch.endpoint].in_own_words(explain(admission.refused, plan))
     return AdmittedRow(row, ticket, request, cancellation)
+
+
+def _seconds_to_afford(ticket: TicketSpec, left: Allowance) -> float | None:
+    """Until the first of the quotas that have too little left for this row is whole again."""
+    price = ticket.price_rates or Rates(0, 0)
+    costs = dict.fromkeys(("idle_day", "day", "week", "month"), ticket.cost())
+    costs["money"] = price.of(ticket.prompt, ticket.output * ticket.sequences)
+    waits = [reset / 1000 for name, (_, rest, reset) in left.items() if rest < costs.get(name, 0)]
+    return min(waits, default=None)
 
 
 def _plan(batch: Batch, row: Row, caller: Caller, catalog: Catalog) -> Plan:

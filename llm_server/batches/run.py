@@ -12,7 +12,7 @@ from typing import NamedTuple
 import gevent
 
 from llm_server.accounts.callers import Caller, Callers
-from llm_server.batches.answers import answer_of, errors_of_unrun
+from llm_server.batches.answers import answer_of, commonest_error, errors_of_unrun
 from llm_server.batches.feeder import Feeder, Stage
 from llm_server.batches.folder import BatchFolder, off_loop
 from llm_server.batches.input_file import check_file
@@ -142,7 +142,9 @@ class BatchRun:
     def _look_for_an_end(self) -> None:
         if moment := self._folder.cancelled_at(self.batch):
             self.batch.enter("cancelling", moment)
-            self._end(_Ending("cancelled", "The batch was cancelled before this request was run."))
+            who = "the staff" if self._folder.was_cancelled_by_staff(self.batch) else "its owner"
+            cause = f"The batch was cancelled by {who} before this request was run."
+            self._end(_Ending("cancelled", cause))
         elif time.time() >= self.batch.expires_at:
             self._end(_Ending("expired", "The batch's window ended before this request was run."))
         else:
@@ -169,6 +171,8 @@ class BatchRun:
             self._list_result("errors", "input", size, unrun)
         with suppress(StoreUnavailableError):
             self._charge_what_redis_lost()
+        errors = self._folder.part(batch, "errors")
+        batch.end_cause = ending.message or off_loop(commonest_error, errors)
         batch.enter("finalizing", time.time())
         batch.enter(ending.status, time.time())
         self._save()

@@ -20,7 +20,15 @@ from llm_server.protocol.errors import shorten
 from llm_server.protocol.events import Json
 from llm_server.reports.tables import as_lines, as_table
 
-_REMARKS = ("message", "until", "swap_group", "pending", "short_of_memory", "last_failure")
+_REMARKS = (
+    "run_by",
+    "message",
+    "until",
+    "swap_group",
+    "pending",
+    "short_of_memory",
+    "last_failure",
+)
 _NO_CARDS = "NVIDIA's driver tells of no card. List them in the config: `gpus: [48GiB, 48GiB]`."
 
 

@@ -2,6 +2,7 @@
 
 import base64
 import sys
+import textwrap
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,11 +17,11 @@ from llm_server.cli.common import load, perform, show
 from llm_server.launch.redis.private import open_store
 from llm_server.policy.validation import pick
 from llm_server.protocol.events import Json
-from llm_server.reports.tables import as_lines, as_table, csv_pieces, json_pieces, table_pieces
+from llm_server.reports.tables import as_lines, as_table, json_pieces, table_pieces
 
 _RECEIPT_COLUMNS = (
-    *("time", "id", "model", "outcome", "queued_ms", "waited_for", "first_token_ms"),
-    *("tokens_per_second", "charged_tokens", "person"),
+    *("time", "id", "model", "outcome", "queued_ms", "waited_for", "reading_ms", "writing_ms"),
+    *("prompt_tokens", "cached_tokens", "completion_tokens", "charged_tokens", "engine", "person"),
 )
 
 
@@ -105,10 +106,7 @@ def _profile(found: Json) -> str:
         | {"boosted_until": found["boosts"].get(name, {}).get("until")}
         for name, value in found["limits"].items()
     ]
-    recent = [
-        {name: one.get(name) for name in _RECEIPT_COLUMNS} | {"time": time_text(one["time"])}
-        for one in found["recent"][:20]
-    ]
+    recent = list(map(_receipt_row, found["recent"][:20]))
     facts = {name: one for name, one in found.items() if isinstance(one, str | int)}
     tables = {
         "In short": [{"": line} for line in found["summary"]],
@@ -178,9 +176,10 @@ def _usage(call: Call) -> None:
         rows = Admin(store, config).start("usage", call.arguments, "")
     for notice in rows.notices:
         click.echo(f"Note: {notice}", err=True)
-    as_text = csv_pieces if call.layout == "csv" else table_pieces
-    as_json = json_pieces(rows, orjson.OPT_INDENT_2)
-    for piece in as_json if call.layout == "json" else as_text(rows):
+    if not call.layout:
+        click.echo(f"From {rows.period[0]} to {rows.period[1]}, in UTC:", err=True)
+    as_text = rows.as_csv() if call.layout == "csv" else table_pieces(rows)
+    for piece in json_pieces(rows, orjson.OPT_INDENT_2) if call.layout == "json" else as_text:
         click.echo(piece, nl=False)
     click.echo(nl=call.layout != "csv")
 
@@ -199,3 +198,55 @@ def _request(call: Call) -> None:
 def _audit(call: Call) -> None:
     columns = "time", "by", "action", "text"
     _as_text(call, lambda rows: as_table([pick(row, *columns) for row in rows]))
+
+
+@presents("users/receipts")
+def _receipts(call: Call) -> None:
+    _as_text(call, lambda rows: as_table(list(map(_receipt_row, rows))))
+
+
+def _receipt_row(receipt: Json) -> Json:
+    row = {name: receipt.get(name) for name in _RECEIPT_COLUMNS}
+    return row | {"time": time_text(receipt["time"])}
+
+
+@presents("history")
+def _history(call: Call) -> None:
+    def text_of(rows: list[Json]) -> str:
+        parts = [as_table(list(map(_hour_row, rows)))]
+        for row in rows if call.arguments["hour"] is not None else ():
+            details = as_lines(pick(row, "wait_seconds", "gpu_seconds", "refusals"))
+            parts += [f"{row['model']}: {row['summary']}", details, as_table(row["users"])]
+        return "\n\n".join(filter(None, parts))
+
+    _as_text(call, text_of)
+
+
+def _hour_row(row: Json) -> Json:
+    def part_of_prompts(name: str) -> str:
+        return f"{row[name] / row['prompt_tokens']:.0%}" if row["prompt_tokens"] else ""
+
+    return {
+        "hour_utc": row["time"][:16].replace("T", " "),
+        "model": row["model"] or "(none)",
+        "requests": row["requests"] + row["idle_requests"],
+        "refused": sum(row["refusals"].values()),
+        "first_s": row["first_token_seconds"],
+        "p95_s": row["first_token_p95_seconds"],
+        "tokens/s": row["tokens_per_second"],
+        "waited_for": next(iter(row["wait_seconds"]), ""),
+        "gpu_hits": part_of_prompts("cached_on_gpu_tokens"),
+        "ram_hits": part_of_prompts("cached_in_ram_tokens"),
+        "reread": part_of_prompts("reread_tokens"),
+        "gpu_min": round(sum(row["gpu_seconds"].values()) / 60, 1),
+        "heaviest": row["users"][0]["user"] if row["users"] else "",
+    }
+
+
+@presents("capacity")
+def _capacity(call: Call) -> None:
+    def text_of(rows: list[Json]) -> str:
+        paragraphs = (textwrap.fill(row["text"], 100) for row in rows)
+        return "\n\n".join(paragraphs) or "No request was served in that time."
+
+    _as_text(call, text_of)

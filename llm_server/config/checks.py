@@ -12,6 +12,7 @@ from urllib.parse import parse_qs, urlsplit
 
 from jinja2 import TemplateSyntaxError
 
+from llm_server.config.cost_checks import check_costs
 from llm_server.config.gpu_checks import check_gpus, check_placing
 from llm_server.config.problems import Place, Problems, nearest
 from llm_server.config.reader import parse_number
@@ -49,14 +50,11 @@ class Checker:
             if "url" in engine and urls.setdefault(engine["url"], name) != name:
                 self._fail(("engines", name, "url"), f"'{urls[engine['url']]}' has this URL too")
         self._models(document.get("models", {}))
+        check_costs(document, self._fail)
         self._tier_names(document)
         self._webhooks(document.get("alerts", {}).get("webhooks", []))
         for name, provider in document.get("sign_in", {}).items():
             self._sign_in(provider, ("sign_in", name))
-        periods = {name for tier in document.get("tiers", {}).values() for name in tier}
-        needed = 31 if "tokens_per_month" in periods else 7 * ("tokens_per_week" in periods)
-        if document.get("usage_retention_days", needed) < needed:
-            self._fail(("usage_retention_days",), f"the tiers' limits need at least {needed}")
 
     def _sign_in(self, provider: Document, place: Place) -> None:
         needed, optional = _PROVIDER_KEYS[provider["kind"]]
@@ -173,6 +171,8 @@ class Checker:
             self._fail((*place, "chat_speed"), "it needs the pacer; remove `pacing: false`")
         if "ram_cache" in engine:
             self._ram_cache(engine, (*place, "ram_cache"))
+        if "run_by" in engine and not ("url" in engine and engine.get("models")):
+            self._fail((*place, "run_by"), "give its `url`, and the `models` that it may serve")
         check_placing(engine, place, self._fail)
         if engine.get("reserved_slots", 0) >= engine.get("slots", MOST_DEFAULT_SLOTS):
             self._fail((*place, "reserved_slots"), "must be less than `slots`")

@@ -1,13 +1,10 @@
 """Checks the settings that say where and when launched engines run, and turns sizes into bytes."""
 
 import re
-from collections.abc import Callable
 
-from llm_server.config.problems import Place
+from llm_server.config.problems import Fail, Place
 from llm_server.config.reader import parse_number
 from llm_server.config.settings import GIB, MIB, Document, Launch
-
-Fail = Callable[[Place, str], None]
 
 
 def check_gpus(document: Document, fail: Fail) -> None:

@@ -1,9 +1,10 @@
 """Mistakes in a config file, and where they are."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from difflib import get_close_matches
 
 Place = tuple[str | int, ...]
+Fail = Callable[[Place, str], None]  # notes a mistake, and its cause
 
 
 class ConfigError(Exception):

@@ -18,6 +18,7 @@ from llm_server.config.settings import NUMERIC_LIMITS, Document
 from llm_server.config.text import NotTextError, decode
 
 _NUMBER = re.compile(r"([-+]?(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?) ?(k|m|g|kb|mb|gb|kib|mib|gib)?")
+_MONEY_LIMITS = ("budget_per_month", "budget_per_member")
 _SCALES = {"k": 1, "m": 2, "g": 3}
 _VARIABLE = re.compile(r"\$(\$?)\{([A-Za-z_]\w*)\}")
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
@@ -103,7 +104,7 @@ class _Reader:
     def _nothing(self, place: Place) -> Document | None:
         """The value of a key that has nothing after its colon."""
         is_limit = place[:1] in (("tiers",), ("groups",), ("models",)) and len(place) > 2
-        if is_limit and place[-1] in (*NUMERIC_LIMITS, "models", "budget_per_month"):
+        if is_limit and place[-1] in (*NUMERIC_LIMITS, "models", *_MONEY_LIMITS):
             self._problems.add(place, "it has no value; give one, or for no limit, remove the line")
         return {} if place == ("batches",) else None
 
@@ -146,7 +147,7 @@ class _Reader:
             elif (read := self.value(value, inner, (*place, name))) is not None:
                 own[name] = read
             elif name not in known:
-                own[name] = {} if inner["type"] == "object" else ""
+                own[name] = {} if inner.get("type", "object") == "object" else ""
             seen[name] = line
         return {**inherited, **own}
 

@@ -21,6 +21,8 @@ _PUBLIC_ISSUERS = re.compile(
     r"|login\.microsoftonline\.com/(common|consumers|organizations|9188040d))"
 )
 PETALS_SLOTS = 2  # a peer's cache holds two sessions of full length by default
+# A member's own PC cannot be trusted to say how much it can take, or that it is only busy.
+BORROWED_DEFAULTS: Document = {"slots": 4, "optional": True, "first_token_timeout_seconds": 60}
 
 
 def has_version(url: str) -> bool:
@@ -108,6 +110,7 @@ class EngineSettings:
     pacing: bool | None = None  # None: a launched vLLM gets the pacer, and any other is asked
     chat_speed: float | None = None  # tokens a second; None: the pacer chooses
     optional: bool = False  # it comes and goes, and its absence is no trouble
+    run_by: str | None = None  # the member whose computer it is; it is then *borrowed*
     unload_after_seconds: float | None = None
     ram_cache: int | str | None = None  # bytes, or "auto"
 
@@ -146,6 +149,21 @@ class Adapter:
 
 
 @dataclass(frozen=True)
+class Rates:
+    """What a prompt's token and a reply's token each count as. cost.lua has the same formula.
+
+    A price for a million tokens is the same number as millionths of the money for one.
+    """
+
+    input: float = 1
+    output: float = 1
+
+    def of(self, prompt: float, output: float) -> int:
+        # Rounded first, or 0.1 * 30 would count as 4.
+        return math.ceil(round(prompt * self.input + output * self.output, 6))
+
+
+@dataclass(frozen=True)
 class ModelSettings:
     """One entry of `models:`."""
 
@@ -167,6 +185,11 @@ class ModelSettings:
     fallback_after_seconds: float | None = None  # of waiting; None: only while it is down
     capabilities: Mapping[str, bool] = field(default_factory=dict)  # for the model list
     tokens_per_day: int | None = None  # of all members together
+    cost: Rates | None = None  # in quotas; None counts each token once
+    price: Rates | None = None  # money for a million tokens
+    budget_per_month: float | None = None  # money, of all members together
+    budget_per_member: float | None = None  # None: half of that
+    fallback_only: bool = False  # members cannot ask for it by name
 
 
 @dataclass(frozen=True)
@@ -186,6 +209,9 @@ class Limits:
     tokens_per_week: int | None = field(default=None, kw_only=True)
     tokens_per_month: int | None = field(default=None, kw_only=True)
     audio_seconds_per_day: int | None = field(default=None, kw_only=True)
+    requests_per_day: int | None = field(default=None, kw_only=True)
+    borrowed_engines: bool = field(default=True, kw_only=True)  # those that members run
+    per_model: Mapping[str, "Limits"] = field(default_factory=dict, kw_only=True)
 
     def allows(self, names: Sequence[str]) -> bool:
         return self.models is None or any(
@@ -199,7 +225,8 @@ class Limits:
         return {name: value for name, value in values.items() if value is not None}
 
 
-NUMERIC_LIMITS = tuple(name for name in Limits.__dataclass_fields__ if name != "models")
+_NOT_NUMBERS = ("models", "borrowed_engines", "per_model")
+NUMERIC_LIMITS = tuple(name for name in Limits.__dataclass_fields__ if name not in _NOT_NUMBERS)
 _QUOTA_DAYS = {"tokens_per_day": 1, "tokens_per_week": 7, "tokens_per_month": 30}
 
 
@@ -207,6 +234,7 @@ _QUOTA_DAYS = {"tokens_per_day": 1, "tokens_per_week": 7, "tokens_per_month": 30
 class Tier(Limits):
     """A class of users: their limits, and their share of a busy engine."""
 
+    borrowed_engines: bool = field(default=False, kw_only=True)
     weight: float = 1
     over_quota: str = "reject"
     may_swap: bool = True
@@ -403,10 +431,9 @@ def from_document(document: Document) -> Config:
         for key, engine in values.get("engines", {}).items()
     }
     values["models"] = {
-        name: ModelSettings(**_nested(model, "adapter", Adapter))
-        for name, model in values.get("models", {}).items()
+        name: _model_settings(model) for name, model in values.get("models", {}).items()
     }
-    tiers = {name: Tier(**tier) for name, tier in values.get("tiers", {}).items()}
+    tiers = {name: _tier(tier) for name, tier in values.get("tiers", {}).items()}
     values["tiers"] = tiers = tiers or {"default": DEFAULT_TIER}
     values.setdefault("default_tier", "default" if "default" in tiers else next(iter(tiers)))
     values["groups"] = {name: Limits(**one) for name, one in values.get("groups", {}).items()}
@@ -423,7 +450,20 @@ def engine_settings(name: str, document: Document) -> EngineSettings:
     values = _nested(document, "launch", Launch)
     if document.get("launch", {}).get("initial_peers"):
         values.setdefault("slots", PETALS_SLOTS)
+    if "run_by" in document:
+        return EngineSettings(name, **BORROWED_DEFAULTS | values)
     return EngineSettings(name, **values, slots_follow_cache="slots" not in document)
+
+
+def _model_settings(document: Document) -> ModelSettings:
+    values = _nested(_nested(document, "cost", Rates), "price", Rates)
+    return ModelSettings(**_nested(values, "adapter", Adapter))
+
+
+def _tier(document: Document) -> Tier:
+    per_model = {name: Limits(**one) for name, one in document.get("per_model", {}).items()}
+    values: Document = {**document, "per_model": per_model}
+    return Tier(**values)
 
 
 def _nested(values: Document, name: str, section: type) -> Document:

@@ -14,7 +14,9 @@ from llm_server.launch.children import LaunchError
 from llm_server.launch.redis.private import open_store
 from llm_server.launch.supervisor import resolved_path
 from llm_server.policy.engine_card import EngineCard
+from llm_server.reports.capacity import CapacityReport
 from llm_server.store.connection import StoreUnavailableError
+from llm_server.store.history import History
 from llm_server.store.queue import Queue
 from llm_server.store.registry import Registry
 
@@ -26,7 +28,9 @@ def findings(config: Config) -> Iterator[Finding]:
         with open_store(config) as store:
             about_store = list(doctor.check_store(store, config))
             cards = [card for card in Registry(Queue(store)).read()[0] if card.workers]
+            advice = CapacityReport(History(store), Registry(Queue(store))).rows(days=2)
         yield from about_store
+        yield from (Finding("warn", row["text"]) for row in advice if row["short"])
         yield from check_launches(cards)
     except StoreUnavailableError as error:
         yield doctor.store_failure(error.cause)

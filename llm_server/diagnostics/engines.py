@@ -19,6 +19,7 @@ from llm_server.launch.engines.ram_cache import flags_for
 from llm_server.policy.engine_card import EngineCard
 from llm_server.policy.launch_status import PACER, RAM_CACHE, LaunchStatus, Phase
 from llm_server.policy.model import generates
+from llm_server.protocol.words import fault_text
 
 _PACER_REMEDY = (
     "report this, with its log and vLLM's version; `llm-server engines restart {}` tries it again"
@@ -94,7 +95,7 @@ def check_engine(
     except (requests.RequestException, LookupError, TypeError, ValueError) as error:
         status = getattr(getattr(error, "response", None), "status_code", None)
         remedy = "set its `api_key`" if status in (401, 403) else "start it, or correct its `url`"
-        cause = f"status {status}" if status else type(error).__name__
+        cause = f"status {status}" if status else fault_text(error)
         cause = str(error) if type(error) is ValueError else cause
         level = "warn" if settings.optional else "FAIL"
         yield Finding(level, f"{name} does not answer at {settings.url} ({cause})", remedy)

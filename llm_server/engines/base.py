@@ -1,9 +1,11 @@
 """What every kind of engine offers a worker."""
 
+import io
 import time
 from collections.abc import Generator, Iterator
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, ClassVar
 
 import gevent
@@ -27,6 +29,8 @@ from llm_server.standalone.pacer.contract import LONGEST_REST
 
 CONTROL_SECONDS = 5.0
 MAX_REPLY_BYTES = 256 * MIB
+# From an engine that a member runs: a reply to a job, and to a check.
+MAX_BORROWED_REPLY_BYTES, MAX_BORROWED_CHECK_BYTES = 32 * MIB, MIB
 SAMPLE_SECONDS = 0.25  # several steps of an engine on a GPU
 
 Discovery = tuple[dict[str, int | None], str | None]  # context length by model, and the task
@@ -55,6 +59,7 @@ class Vitals:
     blocks: CacheBlocks | None = None
     ram_tokens: int | None = None  # the size of its cache in RAM
     prices: Prices | None = None
+    ram_hits: int = 0  # the tokens that it has found in RAM since its start
 
 
 class Engine:
@@ -183,9 +188,11 @@ class Engine:
             if self.settings.api_key:
                 session.headers["Authorization"] = f"Bearer {self.settings.api_key}"
             try:
-                return session.request(
-                    method, url, timeout=timeout, allow_redirects=False, **content
-                )
+                send = partial(session.request, method, url, timeout=timeout, allow_redirects=False)
+                if self.settings.run_by:
+                    with gevent.Timeout(2 * timeout, requests.Timeout("it answers too slowly")):
+                        return _with_small_body(send(stream=True, **content))
+                return send(**content)
             except OSError as error:
                 raise_if_out_of_files(error)
                 raise
@@ -220,7 +227,9 @@ class Engine:
         with closing(self.pieces(call, cancellation)) as pieces:
             for piece in pieces:
                 body += piece
-                if len(body) > MAX_REPLY_BYTES:
+                if len(body) > (
+                    MAX_BORROWED_REPLY_BYTES if self.settings.run_by else MAX_REPLY_BYTES
+                ):
                     raise EngineFaultError("The engine's reply is too large.")
                 if not call.complete:
                     watchdog.check()
@@ -228,3 +237,19 @@ class Engine:
         if call.status == 200:
             self.progress_at = time.monotonic()
         return bytes(body)
+
+
+def _with_small_body(response: requests.Response) -> requests.Response:
+    body = b""
+    with response:
+        for piece in response.iter_content(65536):
+            if len(body := body + piece) > MAX_BORROWED_CHECK_BYTES:
+                raise requests.RequestException("its answer is too large")
+    copy = requests.Response()
+    copy.status_code, copy.headers, copy.raw = (
+        response.status_code,
+        response.headers,
+        io.BytesIO(body),
+    )
+    copy.url, copy.reason = response.url, response.reason
+    return copy

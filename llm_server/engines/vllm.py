@@ -36,6 +36,7 @@ _PROGRESS = re.compile(
 _REQUESTS = re.compile(r"(?m)^vllm:num_requests_(?:running|waiting)(?:{.*})? (\S+)")
 _WAITING = re.compile(r"(?m)^vllm:num_requests_waiting(?:{.*})? (\S+)")
 _KV_TOKENS = re.compile(r'(?m)^vllm:cache_config_info{.*\bkv_cache_size_tokens="(\d{1,12})"')
+_RAM_HITS = re.compile(r"(?m)^vllm:external_prefix_cache_hits_total(?:{.*})? (\S+)")
 _CACHE = re.compile(r"(?m)^vllm:cache_config_info{(.*)}")
 _PACER = re.compile(rf"(?m)^{contract.GAUGE}(?:{{.*}})? (\S+)")
 _PRICE = re.compile(rf'(?m)^{contract.PRICE_GAUGE}{{.*\bterm="(\w+)".*}} (\S+)')
@@ -159,6 +160,7 @@ def parse_vitals(metrics: str) -> Vitals | None:
         inside = list(map(float, _REQUESTS.findall(metrics)))
         waiting = sum(map(float, _WAITING.findall(metrics)))
         progress = tuple(map(float, _PROGRESS.findall(metrics)))
+        ram_hits = round(sum(map(float, _RAM_HITS.findall(metrics))))
         pacers = [round(float(value)) for value in _PACER.findall(metrics)]
     except (ValueError, OverflowError):
         return None
@@ -168,7 +170,8 @@ def parse_vitals(metrics: str) -> Vitals | None:
     requests = sum(inside) if inside else None
     ram_tokens = sum(map(int, _RAM_TOKENS.findall(metrics))) or None
     blocks, prices = _cache_blocks(metrics), _prices(metrics) if pacer == "on" else None
-    return Vitals(progress, requests, kv_tokens or None, waiting, pacer, blocks, ram_tokens, prices)
+    cache = kv_tokens or None
+    return Vitals(progress, requests, cache, waiting, pacer, blocks, ram_tokens, prices, ram_hits)
 
 
 def _prices(metrics: str) -> Prices | None:

@@ -5,6 +5,7 @@ import logging
 import socket
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from urllib.parse import urlsplit
 
@@ -29,14 +30,17 @@ from llm_server.protocol.job import Job
 from llm_server.store.adapters import LoadedAdapters
 from llm_server.store.connection import StoreUnavailableError
 from llm_server.store.core import Store
+from llm_server.store.history import History
 from llm_server.store.registry import Registry
 from llm_server.telemetry.log import surviving
+from llm_server.worker.borrowed import TooSlowError, bounded
 from llm_server.worker.run import JobRun
 
 CHECK_SECONDS = 1.0
 DISCOVERY_SECONDS = 10.0
 RECENT_PROGRESS_SECONDS = 2.0
 CUT_OFF_CHECKS = 3
+SLOW_ENGINE_REST_SECONDS = 300  # of one that a member runs
 
 _log = logging.getLogger(__name__)
 
@@ -79,7 +83,10 @@ class EngineMonitor:
             unsupported_fields=tuple(settings.unsupported_fields),
             worker_renders=not self.engine.abilities.chat,
             optional=settings.optional,
+            run_by=settings.run_by,
         )
+        self._history = History(store)
+        self._ram_hits: int | None = None
         self._discovered_at = 0.0
         self._trouble: str | None = None
         self._closed = Event()
@@ -93,7 +100,19 @@ class EngineMonitor:
 
     def run(self, job: Job, usage: Usage, cancellation: Cancellation) -> Events:
         run = JobRun(self.engine, self._adapters, usage, cancellation, self._on_failure)
-        return run.events(job)
+        return self._borrowed(run.events(job), job, usage) if self._card.run_by else run.events(job)
+
+    def _borrowed(self, events: Events, job: Job, usage: Usage) -> Events:
+        try:
+            yield from bounded(events, job, usage, self.engine.settings.first_token_timeout_seconds)
+        except EngineFaultError as fault:
+            # Its health checks may well pass, and each request that it took would wait as long.
+            shared = self._published(self.id)
+            if (fault.timed_out or isinstance(fault, TooSlowError)) and shared and not shared.hold:
+                with suppress(StoreUnavailableError):
+                    until = time.time() + SLOW_ENGINE_REST_SECONDS
+                    self._registry.hold(self._card.name, "drain", "It was too slow.", until)
+            raise
 
     def _on_failure(self, failure: Exception, started: float) -> None:
         if isinstance(failure, EngineFaultError):
@@ -180,11 +199,16 @@ class EngineMonitor:
         size = vars(capacity(self.engine.settings, vitals.kv_tokens, vitals.blocks, launch))
         card = replace(self._card, pool=next(iter(models)), models=models, task=task, **size)
         published = shared.prices if shared else None
-        prices = prices_to_publish(vitals.prices, published) if vitals.pacer == "on" else None
+        # Prices decide everybody's place in line, so no member's computer may set them.
+        has_prices = vitals.pacer == "on" and not card.run_by
+        prices = prices_to_publish(vitals.prices, published) if has_prices else None
         ram_tokens = vitals.ram_tokens if card.kv_tokens else None
         self._card = replace(card, pacer=self.engine.pacer, prices=prices, ram_tokens=ram_tokens)
         self.engine.probe_model, self.engine.probe_task = self._card.pool, task
         self._discovered_at = time.monotonic()
+        if ram_tokens and not card.run_by and vitals.ram_hits != self._ram_hits:
+            self._history.note_ram_hits(self.id, card.pool, vitals.ram_hits)
+            self._ram_hits = vitals.ram_hits
 
     def _publish(self, trouble: str | None, stalled: bool) -> None:
         if self._closed.is_set():

@@ -56,7 +56,7 @@ class Catalog:
         if _OPENAIS_SPEECH.fullmatch(name) and operation.takes_audio and not self._named(name):
             name = ""  # many apps cannot be told another name
         if not name:
-            return self._default(operation, limits)
+            return self._default(operation, limits).for_caller(limits)
         model = self._named(name)
         is_kept = model and (model.engines or model.settings.fallback or not self.complete)
         if not is_kept:
@@ -65,7 +65,7 @@ class Catalog:
             raise engine_unavailable()
         if model is None or not _allowed(model, limits):
             raise not_found(name)
-        return model
+        return model.for_caller(limits)
 
     def resolve(self, name: str, operation: Operation, limits: Sequence[Limits]) -> Model:
         """Likewise, but it raises if that model has no engine."""
@@ -82,7 +82,7 @@ class Catalog:
 
     def find(self, name: str, limits: Sequence[Limits]) -> Model | None:
         model = self._named(name)
-        return model if model and _allowed(model, limits) else None
+        return model.for_caller(limits) if model and _allowed(model, limits) else None
 
     def movable_names(self) -> list[str]:
         """The names whose meaning the config can change: aliases, and models with no engine."""
@@ -94,14 +94,14 @@ class Catalog:
         default = next(self._candidates(Operation.CHAT, limits), None)
         return sorted(
             (
-                model
+                model.for_caller(limits)
                 for model in self._models.values()
-                if not model.settings.hidden
+                if not (model.settings.hidden or model.settings.fallback_only)
                 and not model.leaving
                 and _allowed(model, limits)
                 and any(engine.workers for engine in model.engines)
             ),
-            key=lambda model: model is not default,
+            key=lambda model: not (isinstance(default, Model) and model.id == default.id),
         )
 
     @property
@@ -165,7 +165,7 @@ class Catalog:
         for model in self._models.values():
             engines = [one.name for one in model.engines]
             engines += [away[model.id]] if model.id in away else []
-            if engines:
+            if engines and not model.settings.fallback_only:
                 ranked.append(
                     ((self._flaws(model, operation), min(map(self._rank, engines))), model)
                 )
@@ -192,13 +192,11 @@ class Catalog:
         return is_optional, self._places.get(engine, len(self._places)), engine
 
     def _in_place_of(self, model: Model) -> Model:
-        """The model, unless the operator has put another on its engine, or tried to and failed."""
+        """The model, unless its engine has another: before a swap, after it, or if that failed."""
         if not model.leaving:
             return model
         engines = {one.name for one in model.engines} or {
-            name
-            for name, engine in self._config.engines.items()
-            if engine.launch and model.id in engine.launch.names
+            card.name for card in self.cards if card.launch and model.id in card.launch.next_models
         }
         engines |= {former.engine} if (former := self._former.get(model.id)) else set()
         for card in self.cards:
@@ -236,8 +234,9 @@ class Catalog:
                 base = served.get(adapter.base) if adapter.base else usual_base
                 if base and base.abilities.adapters:
                     most = tightest(settings.context_length, base.most_context)
+                    settings = replace(settings, cost=settings.cost or base.settings.cost)
                     self._models[name] = replace(
-                        base, id=name, settings=settings, most_context=most
+                        base, id=name, settings=settings, base_names=base.names, most_context=most
                     )
 
     def _add_those_without_engines(self) -> None:
@@ -265,11 +264,14 @@ def _names_in(config: Config) -> dict[Place, str]:
             named["models", name, "adapter", "base"] = settings.adapter.base
         else:
             named["models", name] = name
+    for tier_name, tier in config.tiers.items():
+        named |= {("tiers", tier_name, "per_model", name): name for name in tier.per_model}
     return {place: name for place, name in named.items() if name}
 
 
 def _allowed(model: Model, limits: Sequence[Limits]) -> bool:
-    return all(limit.models is None or limit.allows(model.names) for limit in limits)
+    is_all_borrowed = bool(model.engines) and not model.for_caller(limits).engines
+    return not is_all_borrowed and all(limit.allows(model.names) for limit in limits)
 
 
 def not_found(name: str) -> ApiError:

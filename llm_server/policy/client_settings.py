@@ -28,6 +28,7 @@ class Connection:
 
     @classmethod
     def to(cls, site: str, model: Model, limits: Sequence[Limits]) -> "Connection":
+        limits = model.with_own_limits(limits)
         prompts = (one.max_prompt_tokens for one in limits)
         context = tightest(model.lasting.context or _UNKNOWN_CONTEXT, *prompts) or _UNKNOWN_CONTEXT
         # Agents keep their whole output limit free, so it must leave most of the context to them.
@@ -77,7 +78,7 @@ def shortfalls_for_agents(model: Model, limits: Sequence[Limits]) -> list[str]:
         ("tokens_per_minute", AGENTS_TOKENS_PER_MINUTE),
         ("tokens_per_day", AGENTS_TOKENS_PER_DAY),
     ):
-        given = tightest(*(getattr(one, name) for one in limits))
+        given = tightest(*(getattr(one, name) for one in model.with_own_limits(limits)))
         if given and given < needed:
             found.append(f"Your {name} is {given:,}. Ask the operator for {needed:,} or more.")
     return found

@@ -2,6 +2,8 @@
 
 from dataclasses import asdict, dataclass
 
+from llm_server.config.settings import Rates
+
 # The tokens that Whisper reads for a second of audio. They count when the queue decides whose turn
 # it is, but not against any token limit.
 AUDIO_TOKENS_PER_SECOND = 50
@@ -52,3 +54,10 @@ def prices_to_publish(learnt: Prices | None, published: Prices | None) -> Prices
     if learnt and not (published and published.is_close_to(learnt)):
         return learnt
     return published
+
+
+def cost_text(cost: Rates) -> str:
+    if cost.input == cost.output:
+        return f"Each token of this model counts as {cost.input:g}."
+    each = f"a prompt's token counts as {cost.input:g}, and a reply's as {cost.output:g}"
+    return f"With this model, {each}."

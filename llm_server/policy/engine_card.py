@@ -57,9 +57,15 @@ class EngineCard:
     pacer: str | None = None  # on, failed, or unsuited to its model; None if it has none
     layout: CacheLayout | None = None
     optional: bool = False  # its absence is no trouble
+    run_by: str | None = None  # the member whose computer it is
     idle_slots: int | None = None  # see fleet/capacity.py
     ram_tokens: int | None = None  # the size of its cache in RAM, if it has one
     prices: Prices | None = None  # as its pacer has learnt them
+
+    @property
+    def conversation_tokens(self) -> int:
+        """What its caches hold. RAM repeats what the GPU has, so the two do not add up."""
+        return max(self.kv_tokens or 0, self.ram_tokens or 0)
 
     @property
     def pacer_status(self) -> str:

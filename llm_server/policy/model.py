@@ -4,9 +4,10 @@ import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, reduce
+from itertools import chain
 from operator import and_
 
-from llm_server.config.settings import ModelSettings
+from llm_server.config.settings import Limits, ModelSettings
 from llm_server.policy.engine_card import EngineCard
 from llm_server.policy.images import ImageRule, image_rule
 from llm_server.policy.launch_status import Absence, LaunchStatus, Phase
@@ -52,6 +53,7 @@ class Model:
     engines: Sequence[EngineCard] = ()
     pool: str = ""
     base: str = ""  # the name under which its engines list it, or list an adapter's base model
+    base_names: Sequence[str] = ()  # of an adapter's base model, whose limits apply to it too
     most_context: int | None = None  # as the config says
     only: Sequence[str] | None = None  # engine ids, where not all of the pool's engines have it
     avoided: Sequence[str] = ()  # the ids of those that cannot serve the request at hand
@@ -62,6 +64,31 @@ class Model:
             return self
         engines = [one for one in self.engines if one.id not in engine_ids]
         return replace(self, engines=engines, avoided=sorted({*self.avoided, *engine_ids}))
+
+    def for_caller(self, limits: Sequence[Limits]) -> "Model":
+        """Without the engines that members run, unless all of the caller's limits allow those."""
+        return self if all(one.borrowed_engines for one in limits) else self._on_own_engines
+
+    @cached_property
+    def _on_own_engines(self) -> "Model":
+        return self.without([one.id for one in self.engines if one.run_by])
+
+    def limits_in(self, limits: Limits) -> dict[str, Limits]:
+        """Those of a tier's `per_model` that apply to it, by the model that each counts."""
+        by_name = {
+            name.casefold(): self.base if name in self.base_names else self.id
+            for name in (*self.base_names, *self.names)
+        }
+        return {
+            by_name[name.casefold()]: one
+            for name, one in limits.per_model.items()
+            if name.casefold() in by_name
+        }
+
+    def with_own_limits(self, limits: Sequence[Limits]) -> Sequence[Limits]:
+        """The caller's limits, and those that they have on this model."""
+        own = [self.limits_in(one).values() for one in limits if one.per_model]
+        return [*limits, *chain.from_iterable(own)] if own else limits
 
     def context_of(self, engine: EngineCard) -> int | None:
         return tightest(self.most_context, engine.models.get(self.base))

@@ -1,8 +1,9 @@
 """A model's entry in /v1/models. No standard names its limits, so each has several names."""
 
 from collections.abc import Sequence
+from dataclasses import asdict
 
-from llm_server.config.settings import Limits
+from llm_server.config.settings import Limits, Rates
 from llm_server.policy.model import Model, tightest
 from llm_server.protocol.events import Json
 from llm_server.protocol.job import Operation
@@ -43,6 +44,7 @@ def capabilities_of(model: Model) -> dict[str, bool]:
 def limits_and_capabilities(model: Model, limits: Sequence[Limits]) -> Json:
     """`limits` are the caller's."""
     can, context = capabilities_of(model.lasting), model.lasting.context
+    limits, settings = model.with_own_limits(limits), model.settings
     most = tightest(*(own.max_output_tokens for own in limits), context) if can["chat"] else None
     inputs = ["audio"] if can["transcription"] else ["text", *["image"] * can.get("images", False)]
     mistrals = {"completion_chat": "chat", "function_calling": "tools", "vision": "images"}
@@ -53,6 +55,8 @@ def limits_and_capabilities(model: Model, limits: Sequence[Limits]) -> Json:
         **dict.fromkeys(("max_output_tokens", "max_completion_tokens", "max_tokens"), most),
         "capabilities": can | {name: can[ours] for name, ours in mistrals.items() if ours in can},
         **{f"supports_{name}": can[ours] for name, ours in litellms.items() if ours in can},
+        "cost": asdict(settings.cost or Rates()),
+        **({"price": asdict(settings.price)} if settings.price else {}),
         # OpenRouter's names, which most editors read.
         "top_provider": {"context_length": context, "max_completion_tokens": most},
         "architecture": {

@@ -84,9 +84,14 @@ def plan_request(
     catalog: Catalog,
     config: Config,
     changes: Changes,
+    as_fallback: bool = False,
 ) -> Plan:
     body = _checked(dialect, body, config, changes)
     model = _model_for(dialect, body.get("model", ""), limits, catalog, changes)
+    if model.settings.fallback_only and not as_fallback:
+        cause = f"The model `{model.id}` only stands in for others, so you cannot ask for it."
+        raise ApiError(404, "model_not_found", cause, "model")
+    limits = model.with_own_limits(limits)
     reasoning_field = model.settings.reasoning_field or config.reasoning_field
     reply = ReplyOptions(model.id, reasoning_field=reasoning_field, context_length=model.context)
     job = Job(dialect.operation, model.id, b"", tokenizer=model.settings.tokenizer)

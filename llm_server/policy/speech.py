@@ -14,6 +14,7 @@ from llm_server.policy.prompt_size import likely_tokens
 from llm_server.policy.steps.draft import Draft
 from llm_server.policy.validation import pick
 from llm_server.protocol.errors import ApiError, invalid
+from llm_server.protocol.words import size_text
 
 MAX_AUDIO_BYTES = 25 * MIB
 MAX_AUDIO_SECONDS = 3900  # an hour's meeting, and a little more
@@ -90,7 +91,9 @@ def _seconds_of(audio: bytes) -> int:
     The format is recognised from the bytes, never from the file's name or declared type.
     """
     if len(audio) > MAX_AUDIO_BYTES:
-        raise ApiError(413, "request_too_large", f"A recording may have {MAX_AUDIO_BYTES:,} bytes.")
+        raise ApiError(
+            413, "request_too_large", f"A recording may have {size_text(MAX_AUDIO_BYTES)}."
+        )
     if not (container := _CONTAINERS.match(audio)):
         raise invalid("file", "this audio cannot be decoded; send WAV, MP3, WebM, Ogg, M4A or FLAC")
     seconds = 0.0

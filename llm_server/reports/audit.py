@@ -1,12 +1,15 @@
 """The audit trail: who changed what, and when."""
 
+import re
 import time
 from collections import defaultdict
 from collections.abc import Mapping
 
+from llm_server.accounts.users import ids_matching
 from llm_server.accounts.values import Clock, Rows, time_text
 from llm_server.config.text import for_search
 from llm_server.protocol.events import Json
+from llm_server.store.accounts import Accounts
 from llm_server.store.ledger import Ledger
 
 SEARCHED_ENTRIES = 100_000  # the latest
@@ -28,8 +31,13 @@ class AuditTrail:
     """Writes and lists its entries. `sentences` says each action in words."""
 
     def __init__(
-        self, ledger: Ledger, sentences: Mapping[str, str], clock: Clock = time.time
+        self,
+        ledger: Ledger,
+        accounts: Accounts,
+        sentences: Mapping[str, str],
+        clock: Clock = time.time,
     ) -> None:
+        self._accounts = accounts
         self._ledger = ledger
         self._sentences = sentences
         self._clock = clock
@@ -43,8 +51,17 @@ class AuditTrail:
             return Rows(self._read(limit, offset), self._ledger.audit_size())
         starts = range(0, min(self._ledger.audit_size(), SEARCHED_ENTRIES), _PAGE)
         entries = (entry for start in starts for entry in self._read(_PAGE, start))
-        found = [one for one in entries if search in for_search(f"{one['by']}\n{one['text']}")]
+        wanted = self._with_other_names(search)
+        found = [one for one in entries if wanted.search(for_search(f"{one['by']}\n{one['text']}"))]
         return Rows(found[offset : offset + limit], len(found))
+
+    def _with_other_names(self, search: str) -> re.Pattern[str]:
+        """Entries have the name that a member had at the time."""
+        renamed = [one for one in self._accounts.users() if len(one.all_names) > 1]
+        matching = ids_matching(renamed, search)
+        names = [name for one in renamed if one.id in matching for name in one.all_names]
+        whole_names = (rf"(?<!\w){re.escape(for_search(name))}(?!\w)" for name in names)
+        return re.compile("|".join([re.escape(search), *whole_names]))
 
     def _read(self, limit: int, offset: int) -> list[Json]:
         return [

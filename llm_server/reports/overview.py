@@ -2,9 +2,10 @@
 
 from itertools import pairwise
 
+from llm_server.accounts.users import receipt_scopes
 from llm_server.policy.dialects import DIALECTS
 from llm_server.protocol.events import Json
-from llm_server.store.accounts import Accounts
+from llm_server.store.accounts import Accounts, User
 from llm_server.store.ledger import Ledger
 
 POINTS = 60
@@ -54,16 +55,23 @@ def overview(ledger: Ledger, accounts: Accounts, hours: int = 1, *, now: float) 
             for name in _TOTALS:
                 points[at - first][name] += share * max(0, after[name] - before[name])
     refused = ledger.most_refused(LISTED_USERS).most_common(LISTED_USERS)
-    names = accounts.names(user for user, _ in refused)
+    names, users = accounts.names(dict(refused)), accounts.users_by_id(dict(refused))
     return {
         "step_seconds": step,
         "points": points,
         "refused": [
-            {"user": names[user], "refused": count, "cause": _last_cause(ledger, user)}
+            {
+                "user": names[user],
+                "label": users[user].label if user in users else "",
+                "refused": count,
+                "cause": _last_cause(ledger, accounts, users.get(user), user),
+            }
             for user, count in refused
         ],
     }
 
 
-def _last_cause(ledger: Ledger, user: str) -> str | None:
-    return next((one["cause"] for one in ledger.receipts(user) if "cause" in one), None)
+def _last_cause(ledger: Ledger, accounts: Accounts, user: User | None, fallback: str) -> str | None:
+    scopes = receipt_scopes(accounts, user) if user else [fallback]
+    refusals = [one for scope in scopes for one in ledger.receipts(scope) if "cause" in one]
+    return max(refusals, key=lambda one: one["time"])["cause"] if refusals else None

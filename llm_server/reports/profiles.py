@@ -4,6 +4,7 @@ import math
 import time
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
+from heapq import merge
 from itertools import chain, groupby
 from statistics import median
 
@@ -15,19 +16,30 @@ from llm_server.accounts.users import (
     Users,
     describe_boosts,
     describe_user,
+    receipt_scopes,
     scope_of_person,
     set_tier_of,
 )
-from llm_server.accounts.values import Clock, missing, time_text
+from llm_server.accounts.values import Clock, Rows, missing, time_text
+from llm_server.accounts.who import Who
 from llm_server.config.settings import Config
 from llm_server.policy.validation import pick
 from llm_server.protocol.errors import invalid
 from llm_server.protocol.events import Json
+from llm_server.reports.explaining import WAITS, explained
+from llm_server.reports.queue import senders_of
 from llm_server.reports.request_ids import request_id_in, tagged
 from llm_server.reports.usage import rows_of
 from llm_server.store.accounts import Accounts, User
 from llm_server.store.core import DAY_SECONDS, Store
-from llm_server.store.ledger import Ledger, day_text, sum_counts, usage_rows
+from llm_server.store.ledger import (
+    MILLIONTHS,
+    RECEIPTS_A_PAGE,
+    Ledger,
+    day_text,
+    sum_counts,
+    usage_rows,
+)
 from llm_server.store.queue import Queue, Scope
 
 USAGE_DAYS = 30
@@ -41,35 +53,26 @@ _ALLOWANCES = {
     "month": "tokens_per_month",
     "idle_day": "idle_tokens_per_day",
     "audio_day": "audio_seconds_per_day",
-}
-_WAITS = {
-    "own_limit": "their own limit of requests at once",
-    "turn": "their turn among the other members",
-    "slots": "a free slot",
-    "memory": "room in the engine's cache",
-    "cache": "their conversation's turn to be cached",
-    "prompt_lane": "other long prompts to be read",
-    "engine": "an engine that was full",
-    "loading": "the model to load",
+    "requests_day": "requests_per_day",
+    "money": "money_per_month",
 }
 
 
 def remaining(state: Json) -> Json:
     """Converts the result of `Queue.allowance` to what is left of each limit, by its name."""
-    return {
-        _ALLOWANCES[name]: {
-            "limit": limit,
-            "remaining": left,
-            "resets_in_seconds": math.ceil(ms / 1000),
-        }
-        for name, (limit, left, ms) in state["left"].items()
-    }
+    found = {}
+    for name, (limit, left, milliseconds) in state["left"].items():
+        if name == "money":
+            limit, left = limit / MILLIONTHS, left / MILLIONTHS
+        reset = math.ceil(milliseconds / 1000)
+        found[_ALLOWANCES[name]] = {"limit": limit, "remaining": left, "resets_in_seconds": reset}
+    return found
 
 
 def explain_recent(receipts: Sequence[Json]) -> list[str]:
     """What has made their last requests slow, or fail."""
     if not receipts:
-        return ["They have sent no request in the last week."]
+        return ["They have sent no request in the last week, other than lines of batches."]
     said, of = [], f"of their last {(count := _count(receipts))} request{'s' * (count != 1)}"
     if waited := [one for one in receipts if one["queued_ms"] >= SLOW_MILLISECONDS]:
         by_cause = Counter[str]()
@@ -77,9 +80,7 @@ def explain_recent(receipts: Sequence[Json]) -> list[str]:
             by_cause[one.get("waited_for", "turn")] += one["queued_ms"]
         cause = by_cause.most_common(1)[0][0]
         longest = max(one["queued_ms"] for one in waited) / 1000
-        said.append(
-            f"{len(waited)} {of} waited, up to {longest:.0f} s, mostly for {_WAITS[cause]}."
-        )
+        said.append(f"{len(waited)} {of} waited, up to {longest:.0f} s, mostly for {WAITS[cause]}.")
     else:
         said.append(f"None {of} waited in the queue for a second.")
     if idle := sum(bool(one.get("idle_lane")) for one in receipts):
@@ -163,7 +164,7 @@ class Profiles:
                 {"day": day, **sum_counts(group)}
                 for day, group in groupby(rows, lambda row: row.day)
             ],
-            "recent": list(map(orjson.loads, state["receipts"])),
+            "recent": [explained(orjson.loads(one)) for one in state["receipts"]],
             **({"group_budget": self._budget(groups[0])} if groups else {}),
         }
 
@@ -178,6 +179,9 @@ class Profiles:
         keys = Keys(self._accounts, self._ledger, config, self._clock).listing(user)
         has_people = found.front_ends or any(key["people_tier"] for key in keys)
         others = self._accounts.users() if has_people else []
+        if found.front_ends:
+            usage |= self._load_of(found) | {"recent": self.receipts_of(user)}
+        behind = self._accounts.names([found.front_end]) if found.front_end else {}
         invite = self._accounts.invite(found.invite) if found.invite else None
         return {
             **describe_user(found, config, now=self._clock()),
@@ -192,9 +196,35 @@ class Profiles:
             "invite_is_open": bool(users.open_invite(found)),
             "keys": keys,
             "people": sum(found.id in (one.front_end, one.joined_to) for one in others),
+            "front_end": behind.get(found.front_end or ""),
+            "former_names": found.all_names[1:],
+            "joined": [
+                {"user": one.name, "label": one.label}
+                for one in others
+                if one.joined_to == found.id
+            ],
             "summary": explain_recent(usage["recent"]),
             **usage,
         }
+
+    def receipts(
+        self, scopes: Sequence[str], offset: int = 0, limit: int = RECEIPTS_A_PAGE
+    ) -> Rows:
+        """One page of those that are kept under these ids, the newest first."""
+        if len(scopes) == 1:
+            page = self._ledger.receipts(scopes[0], offset, limit)
+        else:
+            lists = (self._ledger.receipts(scope, 0, offset + limit) for scope in scopes)
+            page = list(merge(*lists, key=lambda one: -one["time"]))[offset : offset + limit]
+        return Rows(map(explained, page), sum(map(self._ledger.count_receipts, scopes)))
+
+    def receipts_of(self, user: str, offset: int = 0, limit: int = RECEIPTS_A_PAGE) -> Rows:
+        found = Users(self._accounts, self._config, self._clock).existing(user)
+        return self.receipts(receipt_scopes(self._accounts, found), offset, limit)
+
+    def left_on_model(self, user: str, scopes: Sequence[Scope]) -> Json:
+        """What is left of the limits that one model has of its own."""
+        return remaining(self._queue.allowance(user, "", {}, None, scopes))
 
     def spent_by_key(self, user: str) -> dict[str, Json]:
         """Each key's tokens, today and in the last days, with those of the keys it replaced."""
@@ -228,11 +258,12 @@ class Profiles:
                     state = "running" if "engine" in ticket else "waiting"
                     return found | {
                         "outcome": state,
+                        **self._person(*senders_of(ticket)),
                         **pick(ticket, "model", "seconds", "waited_for"),
                     }
-            for receipt in self._ledger.receipts(user):
-                if receipt["id"] == wanted:
-                    return found | receipt | {"time": time_text(receipt["time"])}
+            if receipt := self._ledger.find_receipt(user, wanted):
+                person = self._person(user, None, receipt.get("person"))
+                return found | explained(receipt) | person | {"time": time_text(receipt["time"])}
             doubt = (
                 " An earlier release gave this id, so it may be of an earlier user of this name."
             )
@@ -241,6 +272,22 @@ class Profiles:
             )
             return found | {"notice": notice}
         raise missing("request with this id, by a user who still exists")
+
+    def _load_of(self, user: User) -> Json:
+        """With what they send through front ends."""
+        own = [one for one in self._queue.all_tickets() if user.id in senders_of(one)]
+        running = sum("engine" in ticket for ticket in own)
+        return {"running": running, "waiting": len(own) - running}
+
+    def _person(self, user: str, account: str | None, named: str | None = None) -> Json:
+        """Who sent a request through this front end: by their account, or as it named them."""
+        front_end = self._accounts.user(user)[0]
+        if named and front_end:
+            actor = Who.behind(user, named).sender.removeprefix("person:")
+            plain = self._accounts.named(f"{front_end.first_name or front_end.name}/{named}")
+            account = plain.id if plain and plain.front_end == user else actor
+        found = self._accounts.users_by_id([account]).get(account) if account else None
+        return {"person": found.name, "label": found.label} if found else {}
 
     def _budget(self, group: str) -> Json:
         state = self._queue.allowance(f"group:{group}", "", {}, None, [self._scope(group)])

@@ -2,7 +2,7 @@
 
 import csv
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from itertools import chain, islice
 from tempfile import SpooledTemporaryFile
@@ -48,16 +48,17 @@ def as_csv(rows: list[Json]) -> str:
     return "".join(csv_pieces(rows))
 
 
-def csv_pieces(rows: Iterable[Json]) -> Iterator[str]:
+def csv_pieces(rows: Iterable[Json], header: Sequence[str] = ()) -> Iterator[str]:
     """Excel needs a byte order mark before any text but ASCII, and other readers are best without.
 
     So all rows are written to a temporary file first. Empty pieces come meanwhile.
     """
     with SpooledTemporaryFile(_PIECE, "w+", encoding="utf-8", newline="") as file:
         writer, is_ascii = csv.writer(file), True
+        writer.writerows([header] if header else [])  # so that it is there without rows too
         for number, batch in enumerate(_batches(rows)):
             cells = [[_no_formula(_text(value)) for value in row.values()] for row in batch]
-            writer.writerows(cells if number else [list(batch[0]), *cells])
+            writer.writerows(cells if number or header else [list(batch[0]), *cells])
             is_ascii = is_ascii and all(map(str.isascii, chain.from_iterable(cells)))
             yield ""
         file.seek(0)

@@ -8,16 +8,25 @@ from datetime import date, datetime, timedelta
 from itertools import chain, islice
 
 from llm_server.accounts.users import Users
-from llm_server.accounts.values import Clock, parse_time
+from llm_server.accounts.values import Clock, name_of, parse_time
 from llm_server.config.settings import Config
 from llm_server.protocol.errors import invalid
 from llm_server.protocol.events import Json
+from llm_server.reports.tables import csv_pieces
 from llm_server.store.accounts import Accounts, User
 from llm_server.store.core import DAY_SECONDS
-from llm_server.store.ledger import MEASURES, Ledger, UsageRow
+from llm_server.store.ledger import (
+    HOURLY_USAGE_DAYS,
+    MEASURES,
+    MILLIONTHS,
+    Ledger,
+    UsageRow,
+    day_text,
+)
 
-COLUMNS = ("day", "month", "user", "person", "group", "tier", "model", "key")
-_SUMMED = (*MEASURES, "audio_seconds")
+COLUMNS = ("day", "month", "hour", "user", "person", "group", "tier", "model", "engine", "key")
+_RARE = ("audio_seconds", "money")  # a report has these columns only if it has such use
+_SUMMED = (*MEASURES, *_RARE)
 _BATCH = 500
 _OTHERS = "others"  # the person that books.lua books the rest under
 
@@ -25,24 +34,35 @@ _OTHERS = "others"  # the person that books.lua books the rest under
 class Report(Iterator[Json]):
     """Rows that come one by one, with remarks on all of them."""
 
-    def __init__(self, rows: Iterator[Json], notices: list[str]) -> None:
+    def __init__(self, rows: Iterator[Json], columns: list[str], notices: list[str]) -> None:
+        self.columns = columns
+        self.period = "", ""  # its first and last day
         self._rows = rows
         self.notices = notices
 
     def __next__(self) -> Json:
         return next(self._rows)
 
+    def as_csv(self) -> Iterator[str]:
+        """Each row names the period, since a file soon loses its name."""
+        period = dict(zip(("from", "to"), self.period, strict=True))
+        return csv_pieces((row | period for row in self), [*self.columns, *period])
 
-def rows_of(ledger: Ledger, user: User, first: int, last: int) -> Iterator[UsageRow]:
+
+def rows_of(
+    ledger: Ledger, user: User, first: int, last: int, by_hour: bool = False
+) -> Iterator[UsageRow]:
     """Returns a user's usage rows for these days, including their use through front ends.
 
     That use is recorded under the front end's account, with this user as the row's `person`.
     """
     through = (
-        ledger.usage_between(first, last, one) for one in (user.front_end, *user.front_ends) if one
+        ledger.usage_between(first, last, one, by_hour)
+        for one in (user.front_end, *user.front_ends)
+        if one
     )
     own = (row for row in chain.from_iterable(through) if row.person == user.id)
-    return chain(ledger.usage_between(first, last, user.id), own)
+    return chain(ledger.usage_between(first, last, user.id, by_hour), own)
 
 
 class UsageReport:
@@ -77,12 +97,15 @@ class UsageReport:
         if first > last:
             raise invalid("first_day", "the first day comes after the last")
         first, last = max(first, 0), min(last, today + 1)
-        rows = self._ledger.usage_between(first, last)
+        rows = self._ledger.usage_between(first, last, by_hour="hour" in by)
         if user:
-            rows = rows_of(
-                self._ledger, Users(self._accounts, self._config).existing(user), first, last
-            )
-        return summed(rows, by, self._accounts)
+            found = Users(self._accounts, self._config).existing(user)
+            rows = rows_of(self._ledger, found, first, last, "hour" in by)
+        report = summed(rows, by, self._accounts)
+        report.period = day_text(first), day_text(min(last, today))
+        if "hour" in by and first <= today - HOURLY_USAGE_DAYS:
+            report.notices.append(f"Usage by hour is kept for {HOURLY_USAGE_DAYS} days.")
+        return report
 
     def _day(self, text: str, field: str) -> int:
         return (parse_time(text, field, now=self._clock()) or 0) // DAY_SECONDS
@@ -110,7 +133,7 @@ def summed(rows: Iterable[UsageRow], by: Sequence[str], accounts: Accounts) -> R
     statement = (
         f"INSERT INTO sums VALUES (0, {places}) ON CONFLICT ({group}) DO UPDATE SET {adding}"
     )
-    unrecorded_until, has_audio = "", False
+    unrecorded_until, found = "", set(MEASURES)
     while batch := list(islice(rows, _BATCH)):
         unknown = {
             one for row in batch for one in (row.user, row.person) if one and one not in users
@@ -122,12 +145,22 @@ def summed(rows: Iterable[UsageRow], by: Sequence[str], accounts: Accounts) -> R
         )
         database.executemany(statement, values)
         unrecorded_until = max([unrecorded_until, *(row.day for row in batch if row.tier is None)])
-        has_audio = has_audio or any("audio_seconds" in row.counts for row in batch)
+        found.update(*(row.counts for row in batch))
+    labelled = [name for name in ("person", "key") if name in by]
+    labels = {"person": {one.name: one.label for one in users.values() if one}}
+    if "key" in by:  # a key's usage goes by the id of the first in its line of replacements
+        keys = sorted(accounts.list_keys(), key=lambda key: (not key.revoked, key.created))
+        labels["key"] = {key.meter: name_of(key.label, key.hint) for key in keys if not key.session}
+    columns = [*by, *(name for name in _SUMMED if name in found)]
+    columns += [f"{name}_label" for name in labelled]
 
     def results() -> Iterator[Json]:
         with closing(database):
             for _, *values in database.execute(f"SELECT * FROM sums ORDER BY {group}"):
-                yield dict(zip([*by, *(_SUMMED if has_audio else MEASURES)], values, strict=False))
+                row = dict(zip([*by, *_SUMMED], values, strict=True))
+                row["money"] /= MILLIONTHS
+                row |= {f"{name}_label": labels[name].get(row[name], "") for name in labelled}
+                yield {name: row[name] for name in columns}
 
     notice = (
         f"Some use up to {unrecorded_until} was booked before groups, tiers and people were. It "
@@ -136,15 +169,17 @@ def summed(rows: Iterable[UsageRow], by: Sequence[str], accounts: Accounts) -> R
     notices = [notice] if unrecorded_until and {"group", "tier", "person"} & set(by) else []
     if _OTHERS in users and "person" in by:
         notices.append(
-            "A front end named more people in one day than are booked apart, which is about 5,000. "
+            "A front end named more people in one day than are booked apart, which is about 4,000. "
             f"The row ({_OTHERS}) has the sum of the rest."
         )
-    return Report(results(), notices)
+    return Report(results(), columns, notices)
 
 
 def _cell(row: UsageRow, column: str, users: dict[str, User | None]) -> str:
     if column == "month":
         return row.day[:7]
+    if column == "hour":
+        return f"{row.day} {row.hour}"
     value, user = getattr(row, column), users[row.user]
     if column in ("user", "person") and value:
         return found.name if (found := users[value]) else f"({value})"

@@ -24,11 +24,13 @@ from llm_server.store.core import Store
 from llm_server.store.health import check_writable
 from llm_server.store.queue import Queue
 from llm_server.store.registry import Registry
+from llm_server.store.scopes import budget_scope
 
 LOOK_SECONDS = 1.0
 PATIENCE_SECONDS = 4.0  # anything shorter is a blip, such as a restart of Redis
 SENDER_SECONDS = 15
 SAMPLED_TICKETS = 200
+BUDGET_ALERT = 0.8  # of a month's budget
 
 
 @dataclass(frozen=True)
@@ -112,13 +114,24 @@ class AlertWatch:
             cards = Registry(self._queue).read()[0]
             told = self._store.call("SMEMBERS", f"{self._store.prefix}alerts")
             waits = self._waits(config.alerts.long_wait_seconds, cards)
+            budgets = list(self._budgets(config))
         except StoreUnavailableError as error:
             text = f"Redis fails, so new requests are refused: {error.cause}"
             return [Condition("redis", "", True, text)]
         watched = [card for card in cards if not card.optional]
         engines = [*_engines(watched), *_removed_engines(map(bytes.decode, told), watched)]
         engines += [*_ram_caches(cards), *_gpu_memory(cards)]
-        return [Condition("redis", "", False, "Redis works again."), *engines, waits]
+        return [Condition("redis", "", False, "Redis works again."), *engines, waits, *budgets]
+
+    def _budgets(self, config: Config) -> Iterator[Condition]:
+        for name, model in config.models.items():
+            if budget := model.budget_per_month:
+                scope = budget_scope(name, model)
+                state = self._queue.allowance(scope.id, "", {}, None, [scope])
+                limit, left, _ = state["left"]["money"]
+                spent = 1 - left / limit
+                text = f"{spent:.0%} of this month's budget of {budget:g} for {name} is spent."
+                yield Condition("budget", name, spent >= BUDGET_ALERT, text, 0)
 
     def _waits(self, limit: float, cards: list[EngineCard]) -> Condition:
         snapshot = self._queue.snapshot(SAMPLED_TICKETS)

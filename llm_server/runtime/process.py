@@ -11,6 +11,7 @@ from llm_server.config.source import ConfigSource, ResolvedSource
 from llm_server.engines.control import ClientGoneError, Events
 from llm_server.fleet.fleet import Fleet
 from llm_server.policy.catalog import Catalog
+from llm_server.policy.engine_card import EngineCard
 from llm_server.protocol.errors import ApiError
 from llm_server.protocol.job import Job
 from llm_server.relay.frames import ALIVE, CANCEL, DATA, READ, Outbox, read_frames
@@ -89,6 +90,9 @@ class Process:
             card = self.fleet.card(engine)
         workers = (card.healthy or card.workers) if card else ()
         return self._relay_front.run(engine, workers, job, ticket.usage, ticket.cancellation)
+
+    def card(self, engine_id: str) -> EngineCard | None:
+        return self.fleet.card(engine_id)
 
     def remember(self, engine_id: str, model: str, quirk: str) -> None:
         self._registry.remember(engine_id, model, quirk)

@@ -12,6 +12,7 @@ from urllib.parse import urlsplit
 import requests
 
 from llm_server.config.settings import Webhook
+from llm_server.protocol.words import fault_text
 
 TIMEOUT_SECONDS = 10.0
 RETRY_PAUSES = (5, 60)
@@ -58,7 +59,7 @@ def post(webhook: Webhook, alert: Alert) -> str | None:
         ) as answer:
             return None if answer.status_code < 300 else f"status {answer.status_code}"
     except (requests.RequestException, ValueError) as error:
-        return type(error).__name__  # its text has the URL
+        return fault_text(error)
 
 
 def post_in_background(webhooks: Sequence[Webhook], alert: Alert) -> None:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from llm_server.config.settings import Rates
 from llm_server.policy.costs import USUAL_REPLY
 from llm_server.protocol.events import Usage
 from llm_server.store.queue import Allowance, Ending, Settlement, TicketSpec
@@ -19,14 +20,11 @@ class EngineCall:
     tokens_per_second: float = 0  # of all its sequences together
     output_limit: int = 0  # likewise
     audio_estimate: int = 0  # seconds
+    engine: str = ""  # its name
 
 
 def bill(
-    ticket_id: str,
-    end: Ending,
-    calls: Sequence[EngineCall],
-    cached_weight: float,
-    idle_lane: bool = False,
+    ticket: TicketSpec, end: Ending, calls: Sequence[EngineCall], cached_weight: float
 ) -> Settlement:
     """The settlement of a request whose user pays for `calls`."""
     prompt = completion = cached = audio = 0
@@ -41,11 +39,10 @@ def bill(
         audio += usage.audio_seconds or call.audio_estimate
         prompt_was_read &= usage.prompt > 0
         cached_is_known &= usage.cached_is_known
-    # Rounded first, or 0.1 * 30 would be charged as 4.
-    counted_prompt = prompt - cached + math.ceil(round(cached * cached_weight, 6))
-    tokens = counted_prompt + completion
+    tokens = (ticket.rates or Rates()).of(prompt - cached + cached * cached_weight, completion)
+    idle_lane = ticket.lane == "idle"
     return Settlement(
-        ticket_id,
+        ticket.id,
         end,
         prompt,
         completion,
@@ -55,6 +52,8 @@ def bill(
         idle_tokens=tokens if idle_lane else 0,
         prompt_was_read=prompt_was_read,
         cached_is_known=cached_is_known,
+        money=ticket.price_rates.of(prompt, completion) if ticket.price_rates else 0,
+        engine=calls[-1].engine if calls else "",
     )
 
 
@@ -69,7 +68,7 @@ def estimate_left(
     for name, (limit, remaining, reset) in at_admission.items():
         if name in ("tokens", "day", "week", "month"):
             output = min(spec.output, USUAL_REPLY) if name == "tokens" else spec.output
-            reserved = spec.prompt + output * spec.sequences if spec.lane == "main" else 0
+            reserved = spec.cost(output) if spec.lane == "main" else 0
             remaining = min(limit, max(0, remaining + reserved - settlement.charged))
         left[name] = (limit, remaining, max(0, reset - round(seconds_since * 1000)))
     return left

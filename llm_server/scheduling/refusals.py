@@ -4,10 +4,11 @@ import math
 import time
 
 from llm_server.policy.changes import strict_refusal
+from llm_server.policy.costs import cost_text
 from llm_server.policy.model import Model
 from llm_server.policy.plan import Plan
-from llm_server.policy.times import clock_text, duration_text
 from llm_server.protocol.errors import ApiError, engine_unavailable, invalid
+from llm_server.protocol.words import clock_text, duration_text
 from llm_server.store.queue import Refusal
 
 _RATE, _QUOTA = (429, "rate_limit_exceeded"), (429, "insufficient_quota")
@@ -37,6 +38,13 @@ _WAIT_AND_RETRY = {
         "This recording has about {needed} s, and {left} of your {limit} s a day are left.",
     ),
     "requests_per_minute": (*_RATE, "You have used your {limit} requests per minute."),
+    "requests_per_day": (*_QUOTA, "You have used your {limit} requests per day (UTC)."),
+    "money_per_month": (
+        *_QUOTA,
+        "This model costs money, and too little of its budget for this month (UTC), or of your "
+        "part of that, is left.",
+    ),
+    "money_held": (*_RATE, "Open requests hold the rest of this model's budget, or of your part."),
     "networks_per_day": (*_RATE, "This key has been used from {limit} other networks today."),
     "queued": (429, "queue_full", "You have {limit} requests waiting, which is your limit."),
     "max_size": (503, "overloaded", "The queue for this model is full."),
@@ -55,6 +63,7 @@ def _whose(refusal: Refusal, key: str) -> str:
         if key
         else " That is this key's own limit.",
         "model": " All members share that limit on this model.",
+        "on_model": " That is your limit on this model; others may still answer.",
     }
     return words.get(refusal.scope or "", "")
 
@@ -93,6 +102,8 @@ def explain(refusal: Refusal, plan: Plan, key: str = "") -> ApiError:
         text = text.format(limit=limit, needed=refusal.needed, left=refusal.left)
         if refusal.scope in ("group", "model"):  # they may be anybody's
             text = text.replace(_HELD, "Open requests, also other members', hold the rest of the ")
+        if plan.model.settings.cost and "tokens" in cause:
+            text += f" {cost_text(plan.model.settings.cost)}"
         message = f"{text}{_whose(refusal, key)} Try again in {duration_text(seconds)}."
         return ApiError(status, code, message, retry_after=seconds)
     if cause == "no_engine" and plan.model.leaving:
@@ -114,7 +125,10 @@ def explain(refusal: Refusal, plan: Plan, key: str = "") -> ApiError:
     if cause == "strict":
         what = f"lowered to {limit}, to fit your tokens left"
         return strict_refusal(plan.limit_field or "max_tokens", what)
+    if cause == "never_money_per_month":
+        return invalid(job.input_field, "this request costs more than this model's budget allows")
     words = _TOKEN_LIMITS[cause.removeprefix("never_")].format(limit=limit)
+    words += f". {cost_text(plan.model.settings.cost)[:-1]}" if plan.model.settings.cost else ""
     return invalid(
         job.input_field,
         f"this request can never run: it needs about {job.prompt_estimate} prompt tokens and some "

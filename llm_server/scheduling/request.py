@@ -16,7 +16,10 @@ from llm_server.engines.control import (
     Events,
     StoppedError,
 )
+from llm_server.policy.costs import FIXED_PRICES
+from llm_server.policy.engine_card import EngineCard
 from llm_server.policy.field_quirks import FieldQuirk, with_known_changes
+from llm_server.policy.history import Circumstances, counts_of
 from llm_server.policy.model import Model
 from llm_server.policy.plan import Plan
 from llm_server.policy.quirks import Quirk, report
@@ -24,10 +27,11 @@ from llm_server.policy.truncation import TRUNCATED
 from llm_server.protocol.errors import ApiError
 from llm_server.protocol.events import Delta, Usage, join_choices
 from llm_server.protocol.job import Job
-from llm_server.protocol.receipt import Receipt
+from llm_server.protocol.receipt import Receipt, free_receipt
 from llm_server.scheduling.billing import EngineCall, bill, estimate_left
 from llm_server.scheduling.deadline import WaitDeadline
 from llm_server.scheduling.host import Host
+from llm_server.scheduling.receipts import with_bill, with_times
 from llm_server.scheduling.refusals import not_loaded
 from llm_server.scheduling.retries import Retries, engines_to_avoid, lacking
 from llm_server.scheduling.slices import Slices
@@ -88,6 +92,8 @@ class QueuedRequest:
         self._running: EngineCall | None = None
         self._unsent: list[Delta] = []  # of a plain reply's finished slices
         self._sent_of_call = False
+        self._last_grant = Grant()
+        self._engine: EngineCard | None = None  # of that grant
 
     @property
     def waiting(self) -> bool:
@@ -113,6 +119,10 @@ class QueuedRequest:
     @property
     def queued_seconds(self) -> float:
         return self._timing.queued(time.monotonic())
+
+    @property
+    def _is_borrowed(self) -> bool:
+        return bool(self._engine and self._engine.run_by)
 
     def admit(self) -> Admission:
         ticket, tickets, terms = self._ticket, self._tickets, self._terms
@@ -184,6 +194,7 @@ class QueuedRequest:
         while True:
             grant = ticket.grant if job else (yield from self._waiting.for_grant(check_caller))
             assert grant
+            self._last_grant, self._engine = grant, self._host.card(grant.engine)
             job = job or self._job_for(grant)
             pieces, unbegun = self._begin_call(job, grant)
             first_index = self._slices.done * job.n
@@ -218,30 +229,40 @@ class QueuedRequest:
 
     def settle(self, error: Exception | None, receipt: Receipt) -> Allowance:
         """Bills the request, and stores its receipt. Returns what is left of the limits."""
-        settlement, now = self.bill(error), time.monotonic()
-        forecast = self._admission.forecast
-        speed = self._timing.tokens_per_second(settlement.completion, now)
-        self.receipt = structs.replace(
-            receipt,
-            queued_ms=round(self._timing.queued(now) * 1000),
-            expected_wait_ms=None if forecast is None else round(forecast * 1000),
-            waited_for=self._waiting.cause,
-            first_token_ms=self._timing.first_token_ms,
-            tokens_per_second=speed,
-            prompt_tokens=settlement.prompt,
-            completion_tokens=settlement.completion,
-            cached_tokens=settlement.cached,
-            charged_tokens=settlement.charged,
-            idle_lane=self.idle_lane,
-            audio_seconds=settlement.audio_seconds or None,
-        )
+        settlement = self.bill(error)
+        self.receipt = self._account_for(settlement, receipt)
         left = self._tickets.settle(self._ticket, settlement, self.receipt.encode())
-        spec, passed = self._ticket.spec, now - self._timing.arrived
+        spec, passed = self._ticket.spec, time.monotonic() - self._timing.arrived
         return left or estimate_left(self._admission.left or {}, spec, settlement, passed)
 
     def settle_quietly(self, settlement: Settlement) -> None:
         """Settles the request without storing a receipt, as for a row of a batch."""
+        if settlement.end == "done":
+            self._account_for(settlement, free_receipt("", int(time.time()), "", None, {}, None))
         self._tickets.settle(self._ticket, settlement, b"")
+
+    def _account_for(self, settlement: Settlement, receipt: Receipt) -> Receipt:
+        """Completes the receipt, and adds it to the history."""
+        spec, grant, forecast = self._ticket.spec, self._last_grant, self._admission.forecast
+        prices = (self._engine and self._engine.prices) or FIXED_PRICES
+        receipt = structs.replace(
+            with_bill(receipt, settlement, grant),
+            expected_wait_ms=None if forecast is None else round(forecast * 1000),
+            waited_for=self._waiting.cause or self._cause_of_giving_up(),
+            idle_lane=self.idle_lane,
+            engine=self._engine and self._engine.name,
+        )
+        receipt = with_times(receipt, self._timing, prices, time.monotonic())
+        if spec.width:  # else it only counted tokens
+            room = self._engine.conversation_tokens if self._engine else 0
+            facts = grant.light, grant.cache_needed, grant.pause_seconds, room
+            around = Circumstances(spec.account, prices, *facts)
+            self._host.counters.add_to_history(spec.model, counts_of(receipt, around))
+        return receipt
+
+    def _cause_of_giving_up(self) -> str | None:
+        """A request that was never granted has only the cause that it had at its admission."""
+        return self._admission.waits_for if self.waiting else None
 
     def _job_for(self, grant: Grant) -> Job:
         job, plan = self._slices.next(grant.parts), self.plan
@@ -261,6 +282,7 @@ class QueuedRequest:
         is_watched = not (grant.paced and self._ticket.spec.in_batch)
         is_bulky = plan.bulk_bytes > BULKY_BYTES
         wants_stream = is_bulky or (is_watched and (grant.prompt_lanes > 0 or may_rest))
+        wants_stream = wants_stream or self._is_borrowed  # or we could not tell slow from stuck
         can_stream = job.operation.generates and plan.model.abilities.streams
         stream = job.stream or (can_stream and wants_stream)
         if stream == job.stream and grant.priority is None:
@@ -273,8 +295,9 @@ class QueuedRequest:
         self._waiting.fault, self._sent_of_call = None, False
         self._timing.begin_call(time.monotonic())
         rate, limit = self._admission.token_rate * job.sequences, job.max_tokens * job.sequences
+        engine = self._engine.name if self._engine else ""
         self._running = EngineCall(
-            self.usage, job.prompt_estimate, grant.cached, rate, limit, job.audio_seconds
+            self.usage, job.prompt_estimate, grant.cached, rate, limit, job.audio_seconds, engine
         )
         return [], set(range(0, job.sequences, job.n)) if job.stream else set()
 
@@ -350,10 +373,7 @@ class QueuedRequest:
 
     def _hand_on(self, error: Exception) -> bool:
         """Puts the request back in line for another engine, if that one may have what it lacked."""
-        model, ticket = self.model, self._ticket
-        engine = (
-            next((one for one in model.engines if one.id == ticket.engine), None) if model else None
-        )
+        model, ticket, engine = self.model, self._ticket, self._engine
         if not (model and engine and (avoided := engines_to_avoid(error, model, engine))):
             return False
         if quirk := lacking(error):
@@ -393,7 +413,7 @@ class QueuedRequest:
 
     def _bill(self, end: Ending, calls: list[EngineCall]) -> Settlement:
         spec, weight = self._ticket.spec, self._host.config.queue.cached_token_weight
-        return bill(spec.id, end, calls, weight, spec.lane == "idle")
+        return bill(spec, end, calls, weight)
 
 
 def _slices_for(plan: Plan, spec: TicketSpec) -> Slices:

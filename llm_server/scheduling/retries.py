@@ -51,7 +51,7 @@ def engines_to_avoid(error: Exception, model: Model, engine: EngineCard) -> list
     if isinstance(error, ContextError):
         too_small = model.context_of(engine) or 0
         alike = [one for one in model.engines if 0 < (model.context_of(one) or 0) <= too_small]
-    elif lacking(error):
+    elif lacking(error) or engine.run_by:  # a member's computer may fail it for any reason
         alike = []
     else:
         return []

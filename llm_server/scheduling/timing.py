@@ -36,6 +36,11 @@ class Timing:
         """None if the engine did not stream."""
         return round((self._first_token - self.arrived) * 1000) if self._first_token else None
 
+    def running_and_writing(self, now: float) -> tuple[float, float | None]:
+        """Its time on engines, and the part of that after its first token, if that was seen."""
+        running = now - self.arrived - self.queued(now)
+        return running, min(now - self._first_token, running) if self._first_token else None
+
     def tokens_per_second(self, tokens: int, now: float) -> float | None:
         """From the first token on, where that was seen; else over all its time on an engine."""
         if self._first_token:

@@ -74,6 +74,8 @@ class User:
     keys_expire: int | None = None  # from their invite; it also holds for keys that they make
     tier_is_set: bool = False  # by the operator, and not by an invite, a provider or a front end
     first_name: str | None = None  # if they were renamed. It stays reserved for them
+    former_names: tuple[str, ...] = ()  # by which staff can still find them
+    avoids_borrowed: bool = False  # by their own choice, no engine that a member runs serves them
     # Of a person behind a front end:
     front_end: str | None = None  # the id of its user
     label: str = ""  # the name and address that it sends
@@ -83,6 +85,10 @@ class User:
     @property
     def name_keys(self) -> list[str]:
         return sorted({name_key(self.name), name_key(self.first_name or self.name)})
+
+    @property
+    def all_names(self) -> list[str]:
+        return list(dict.fromkeys([self.name, self.first_name or self.name, *self.former_names]))
 
     @property
     def has_id_from_name(self) -> bool:

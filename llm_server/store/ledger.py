@@ -1,21 +1,32 @@
-"""What has happened: usage, receipts, networks seen, the audit trail and metrics."""
+"""What has happened: usage, receipts, networks seen, the audit trail and metrics.
+
+A user's day of usage is in up to three hashes. Their fields are:
+
+    plain      MEASURE KEY MODEL
+    detailed   MEASURE@ENGINE KEY MODEL<tab>TIER<tab>GROUP<tab>PERSON; in format 1, with no @ENGINE
+    hourly     the same, with MEASURE@ENGINE@HOUR
+"""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import date, timedelta
-from itertools import takewhile, tee
+from itertools import count, takewhile, tee
 
 import orjson
 
 from llm_server.protocol.events import Json, new_id
 from llm_server.store.core import Store, as_dict
+from llm_server.telemetry.counters import HOURLY
 
 MEASURES = ("requests", "prompt_tokens", "completion_tokens", "cached_tokens", "charged_tokens")
 AUDIT_ENTRIES = 1_000_000  # entries go by their age; this only keeps Redis from filling up
 AUDIT_DAYS = 400
 LONGEST_PERIOD_DAYS = 31
 HISTORY_MINUTES = 24 * 60
+HOURLY_USAGE_DAYS = 31
+RECEIPTS_A_PAGE = 50
+MILLIONTHS = 10**6  # money is counted in these
 
 
 @dataclass(frozen=True)
@@ -30,11 +41,17 @@ class UsageRow:
     tier: str | None = None  # None for use from before these three were recorded
     group: str = ""
     person: str = ""  # the id of the account of a front end's person
+    engine: str = ""
+    hour: str = ""  # of its day, such as "15:00"
 
 
 def details_of(tier: str, group: str | None, person: str = "") -> str:
     """What a request is booked under, beside its key and model."""
     return f"{tier}\t{group or ''}\t{person}"
+
+
+def person_in(details: str | None) -> str:
+    return (details or "").rpartition("\t")[2]
 
 
 def day_text(day: int) -> str:
@@ -43,14 +60,17 @@ def day_text(day: int) -> str:
 
 def usage_rows(day: str, user: str, fields: Mapping[str, bytes | str]) -> list[UsageRow]:
     """From the fields of a user's hash for that day."""
-    rows: dict[tuple[str, str], dict[str, int]] = {}
-    for field, count in fields.items():
-        measure, key, model = field.split(" ", 2)
-        rows.setdefault((key, model), {})[measure] = int(count)
+    rows: dict[tuple[str, str, str], dict[str, int]] = {}
+    for field, amount in fields.items():
+        label, key, rest = field.split(" ", 2)
+        measure, _, where = label.partition("@")
+        rows.setdefault((key, rest, where), {})[measure] = int(amount)
     found = []
-    for (key, rest), counts in rows.items():
+    for (key, rest, where), counts in rows.items():
         model, *details = rest.rsplit("\t", 3)
-        found.append(UsageRow(day, user, key, model, counts, *details))
+        engine, _, hour = where.partition("@")
+        row = UsageRow(day, user, key, model, counts, *details)
+        found.append(replace(row, engine=engine, hour=hour and f"{hour:0>2}:00") if where else row)
     return _without_doubles(found)
 
 
@@ -70,12 +90,12 @@ def _without_doubles(rows: list[UsageRow]) -> list[UsageRow]:
     return detailed + [row for row in plain.values() if any(row.counts.values())]
 
 
-def sum_counts(rows: Iterable[UsageRow]) -> dict[str, int]:
-    totals = dict.fromkeys(MEASURES, 0)
+def sum_counts(rows: Iterable[UsageRow]) -> dict[str, float]:
+    totals: dict[str, float] = dict.fromkeys(MEASURES, 0)
     for row in rows:
-        for name, count in row.counts.items():
-            totals[name] = totals.get(name, 0) + count
-    return totals
+        for name, amount in row.counts.items():
+            totals[name] = totals.get(name, 0) + amount
+    return totals | ({"money": totals["money"] / MILLIONTHS} if "money" in totals else {})
 
 
 class Ledger:
@@ -89,14 +109,16 @@ class Ledger:
         today = self._store.today()
         return self.usage_between(today - days + 1, today, user)
 
-    def usage_between(self, first: int, last: int, user: str | None = None) -> Iterator[UsageRow]:
+    def usage_between(
+        self, first: int, last: int, user: str | None = None, by_hour: bool = False
+    ) -> Iterator[UsageRow]:
         """Day by day. Days are counted from 1970."""
         names: Iterable[str] = (f"{day}:{user}" for day in range(first, last + 1))
         if not user:
             names = takewhile(
                 lambda name: int(name.partition(":")[0]) <= last, self.usage_names(first)
             )
-        for name, flat in self.read_usage(names):
+        for name, flat in (self._read_hours if by_hour else self.read_usage)(names):
             day, _, owner = name.partition(":")
             yield from usage_rows(day_text(int(day)), owner, as_dict(flat))
 
@@ -115,6 +137,11 @@ class Ledger:
         )
         return ((name, next(hashes) + next(hashes)) for name in names)
 
+    def _read_hours(self, names: Iterable[str]) -> Iterator[tuple[str, list[bytes]]]:
+        names, again = tee(names)
+        keys = (f"{self._prefix}usage_hours:{name}" for name in again)
+        return zip(names, self._store.call_all(("HGETALL", key) for key in keys), strict=True)
+
     def usage_keys(self, name: str) -> tuple[str, str]:
         """The Redis keys of the plain and the detailed usage hash for "DAY:USER"."""
         return f"{self._prefix}usage:{name}", f"{self._prefix}usage_details:{name}"
@@ -131,10 +158,22 @@ class Ledger:
         if old := [one for one in self._store.scan_hash("spending") if int(one.split()[0]) < last]:
             self._store.call("HDEL", f"{self._prefix}spending", *old)
 
-    def receipts(self, user: str) -> list[Json]:
-        return list(
-            map(orjson.loads, self._store.call("LRANGE", f"{self._prefix}receipts:{user}", 0, -1))
-        )
+    def receipts(self, user: str, offset: int = 0, limit: int = RECEIPTS_A_PAGE) -> list[Json]:
+        """Newest first. `user` may be the scope of a front end's person."""
+        key = f"{self._prefix}receipts:{user}"
+        return list(map(orjson.loads, self._store.call("LRANGE", key, offset, offset + limit - 1)))
+
+    def count_receipts(self, user: str) -> int:
+        return int(self._store.call("LLEN", f"{self._prefix}receipts:{user}"))
+
+    def find_receipt(self, user: str, request_id: str) -> Json | None:
+        key, start = f"{self._prefix}receipts:{user}", f'{{"id":"{request_id}"'.encode()
+        for offset in count(0, 1000):  # a new receipt moves the others back, so none is skipped
+            if not (page := self._store.call("LRANGE", key, offset, offset + 999)):
+                break
+            if found := [text for text in page if text.startswith(start)]:
+                return dict(orjson.loads(found[0]))
+        return None
 
     def networks(self, keys: list[str], days: int) -> list[int]:
         """For each key, the most networks that it was used from on one of the last days."""
@@ -165,11 +204,11 @@ class Ledger:
     def audit_size(self) -> int:
         return int(self._store.call("LLEN", f"{self._prefix}audit"))
 
-    def most_refused(self, count: int) -> Counter[str]:
+    def most_refused(self, most: int) -> Counter[str]:
         """Users' refused requests in this hour and the one before."""
         hour, found = int(self._store.call("TIME")[0]) // 3600, Counter[str]()
         for key in (f"{self._prefix}refusals:{one}" for one in (hour - 1, hour)):
-            top = as_dict(self._store.call("ZREVRANGE", key, 0, count - 1, "WITHSCORES"))
+            top = as_dict(self._store.call("ZREVRANGE", key, 0, most - 1, "WITHSCORES"))
             found.update({user: int(refused) for user, refused in top.items()})
         return found
 
@@ -195,8 +234,12 @@ class Ledger:
         return list(map(orjson.loads, reversed(samples)))
 
     def add_counts(self, counts: Mapping[str, float], batch: str | None = None) -> None:
-        """Adds counts to the shared metrics. Repeating the last `batch` id adds nothing."""
-        self._store.run("add_counts", {"counts": counts, "batch": batch or new_id()})
+        """Adds to the metrics, and to the history. Repeating the last `batch` id adds nothing."""
+        arguments: Json = {"counts": {}, "hourly": {}, "batch": batch or new_id()}
+        for sample, amount in counts.items():
+            kind = "hourly" if sample.startswith(HOURLY) else "counts"
+            arguments[kind][sample.removeprefix(HOURLY)] = amount
+        self._store.run("add_counts", arguments)
 
     def counts(self) -> dict[str, float]:
         return {sample: float(value) for sample, value in self._store.scan_hash("metrics").items()}

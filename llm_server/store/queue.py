@@ -7,8 +7,10 @@ from typing import Any, Literal
 import msgspec
 import orjson
 
+from llm_server.config.settings import Rates
 from llm_server.protocol.events import Json
 from llm_server.store.core import Store, without_none
+from llm_server.store.ledger import person_in
 
 HEARTBEAT_SECONDS = 1.0
 LEASE_SECONDS = 6.0
@@ -25,11 +27,19 @@ Ending = Literal["done", "aborted", "refused", "failed"]
 
 @dataclass(frozen=True)
 class Scope:
-    """Limits beside the user's and the key's: a group's, a front end's person's or a model's."""
+    """Limits beside the user's and the key's. accounts/callers.py and scopes.py make them."""
 
     id: str
-    kind: Literal["group", "person", "member", "model"]
+    kind: Literal[
+        "group",
+        "person",  # behind a front end
+        "member",  # whom that person is joined to
+        "model",  # of all members together
+        "on_model",  # of one member, on one model
+        "budget",  # it counts money, not tokens
+    ]
     limits: Mapping[str, int]
+    booked_as: str = ""  # the model under which the ticket's user has this scope's earlier use
 
 
 @dataclass
@@ -66,6 +76,19 @@ class TicketSpec:
     in_batch: bool | None = None  # a line of a batch. It counts as no request against any limit
     audio_seconds: int | None = None  # as estimated
     details: str | None = None  # what its usage is booked under; see store/ledger.py
+    rates: Rates | None = None  # what its tokens count as in quotas; None is once each
+    price_rates: Rates | None = None  # and in millionths of money
+    may_borrow: bool | None = None  # it may run on an engine that a member runs
+
+    @property
+    def account(self) -> str:
+        """That of the person behind a front end, or else of its user."""
+        return person_in(self.details) or self.user
+
+    def cost(self, output: int | None = None) -> int:
+        """What it counts as in quotas, with replies of this length, or else of their limit."""
+        each = self.output if output is None else output
+        return (self.rates or Rates()).of(self.prompt, each * self.sequences)
 
     def as_stored(self) -> Json:
         return without_none(vars(self))
@@ -80,7 +103,7 @@ class Refusal:
     wait: float = 0  # milliseconds
     needed: int = 0  # tokens
     left: int = 0
-    scope: str | None = None  # whose limit it is: user, key, group, person or model
+    scope: str | None = None  # whose limit it is: user, key, or a Scope's kind
 
 
 @dataclass(slots=True)
@@ -93,6 +116,7 @@ class Admission:
     output: int = 0
     lane: str = "main"
     forecast: float | None = None  # seconds; None if it did not have to wait
+    waits_for: str | None = None
     token_rate: float = 0
     left: Allowance | None = None
 
@@ -109,6 +133,12 @@ class Grant(msgspec.Struct, frozen=True):
     waited_for: str | None = None
     paced: bool = False  # the engine has a pacer
     skips_ram: bool = False  # its prompt will not return, so the cache in RAM is not to keep it
+    light: bool = False
+    # If it continues a conversation: the tokens that it shares with that, the tokens of a cache
+    # that would have kept those, and the time since.
+    earlier_tokens: int = 0
+    cache_needed: int = 0
+    pause_seconds: float = 0
 
     @classmethod
     def parse(cls, text: str) -> "Grant":
@@ -133,6 +163,8 @@ class Settlement:
     audio_seconds: int = 0
     once: tuple[str, int] | Literal[False] = False  # a batch and its line, which pays only once
     unawaited: bool = False  # nobody waits for the answer, so it need not say what is left
+    money: int = 0  # in millionths
+    engine: str = ""  # the name of the one that served it last
 
 
 @dataclass(frozen=True, slots=True)

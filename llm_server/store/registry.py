@@ -21,7 +21,7 @@ _READ_BY_SCRIPTS = (
 )
 _KEPT_IN_CARD = (
     *("kind", "models", "task", "stalled"),
-    *("unsupported_fields", "worker_renders", "pacer", "optional"),
+    *("unsupported_fields", "worker_renders", "pacer", "optional", "run_by"),
 )
 
 
@@ -66,6 +66,7 @@ class Registry:
     def publish(self, card: EngineCard) -> None:
         record = without_none({name: getattr(card, name) for name in _READ_BY_SCRIPTS})
         record |= {"paced": True} if card.pacer == "on" else {}
+        record |= {"borrowed": True} if card.run_by else {}
         kept = {name: getattr(card, name) for name in _KEPT_IN_CARD}
         record["card"] = orjson.dumps(kept).decode()
         self._queue.run("publish_engine", {**record, "lease": LEASE_SECONDS * 1000})

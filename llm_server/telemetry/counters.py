@@ -1,4 +1,4 @@
-"""Counts for /metrics. They are summed in Redis, so they are right across processes and hosts."""
+"""Counts for /metrics and the history. They are summed in Redis, across processes and hosts."""
 
 import os
 from bisect import bisect_left
@@ -11,6 +11,7 @@ from gevent.lock import Semaphore
 
 BUCKETS = (0.01, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120)
 FLUSH_SECONDS = 0.1
+HOURLY = "hourly\t"  # starts a sample that is for the history, and not for /metrics
 
 
 class CountStore(Protocol):
@@ -36,6 +37,10 @@ class Counters:
         self._pending[sample] += amount
         if not self._flush_due:
             self._flush_soon()
+
+    def add_to_history(self, model: str | None, counts: Mapping[str, float]) -> None:
+        for name, amount in counts.items():
+            self.add(f"{HOURLY}{name}\t{model or ''}", amount)
 
     def observe(self, histogram: str, seconds: float) -> None:
         self.add(f"{histogram}\t{bisect_left(BUCKETS, seconds)}")

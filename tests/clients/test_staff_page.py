@@ -178,9 +178,7 @@ def test_a_spreadsheet_from_excel_needs_its_encoding(browser, server, open_view,
     open_view("members")
     browser.press("Import")
     browser.find("dialog [name=file]").send_keys(str(file))
-    browser.shows("Save it as CSV UTF-8", "dialog")
-    assert browser.value("dialog [name=csv]") == ""
-    browser.fill("dialog", encoding="windows-1252")
-    browser.soon(lambda: browser.value("dialog [name=csv]"))
     browser.submit("dialog")
+    browser.shows("CSV UTF-8", "dialog")
+    browser.submit("dialog", encoding="windows-1252")
     assert "José" in browser.take_secret()

@@ -12,6 +12,7 @@ import msgspec
 import zstandard
 
 from llm_server.accounts.user_csv import MAX_ROWS, read_user_file
+from llm_server.accounts.who import Who
 from llm_server.config.settings import HttpSettings
 from llm_server.policy.grammar_cost import GrammarCost
 from llm_server.policy.images import pixels_of
@@ -93,7 +94,7 @@ def body_size(data):
     """No encoding gives more than the limit, and the budget gets everything back."""
     encoding = ("", "gzip", "deflate", "zstd")[data[0] % 4 if data else 0]
     environ = {"wsgi.input": io.BytesIO(data[1:]), "HTTP_CONTENT_ENCODING": encoding}
-    body = Body(environ, HttpSettings(), BUDGET, "ann")
+    body = Body(environ, HttpSettings(), BUDGET, Who.member("ann"))
     try:
         assert len(body.decoded(body.read(LIMIT), LIMIT)) <= LIMIT
     except ApiError as error:

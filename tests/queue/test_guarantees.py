@@ -88,10 +88,14 @@ def test_the_guarantees_hold_for_random_members_and_faults(make_queue, engine, s
     weights = {one.user: one.fields.get("weight", 1) for one in backlogs + others}
     for start in range(0, SECONDS - WINDOW + 1, 10):  # guarantee 1
         served = sum(model.service[start : start + WINDOW], Counter())
+        slot_time = sum(model.slot_time[start : start + WINDOW], Counter())
         for member in backlogs:
             share = weights[member.user] / sum(weights[user] for user in weights if user != "flex")
             one_request = service(member.prompt, member.output * member.fields["width"])
-            assert served[member.user] >= served.total() * share / 2 - one_request, served
+            had_service = served[member.user] >= served.total() * share / 2 - one_request
+            # Without a pacer, the time for which a request holds its slots is service too.
+            had_slots = slot_time[member.user] >= ENGINES[engine]["slots"] * WINDOW * share / 2
+            assert had_service or (had_slots and "pacer" not in ENGINES[engine]), served
     for member in others:  # guarantee 3, for those who do not queue behind themselves
         # It counts from when they are first in fair order. After a large request, that is once the
         # others have had as much.

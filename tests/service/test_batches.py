@@ -279,14 +279,14 @@ def test_answers_that_fill_the_storage_still_end_the_batch(server, member):
 
 
 @pytest.mark.slow
-def test_cancelled_batches_do_not_fill_the_disk(server, member):
+def test_each_of_many_cancelled_batches_gets_its_error_file(server, member):
     client = member(server)
-    file = upload(client, "\n".join(line(f"{at:0500}", SLOW) for at in range(900))).json()["id"]
+    file = upload(client, lines(90, SLOW)).json()["id"]
     made = [
-        client.post("/v1/batches", {"input_file_id": file, "endpoint": CHAT}) for _ in range(30)
+        client.post("/v1/batches", {"input_file_id": file, "endpoint": CHAT})
+        for _ in range(3 * AT_ONCE)
     ]
     for one in made:
         client.post(f"/v1/batches/{one.json()['id']}/cancel", b"")
     shown = [ended(client, one.json()["id"]) for one in made]
-    assert {one["status"] for one in shown} == {"cancelled"}
-    assert 0 < sum(bool(one["error_file_id"]) for one in shown) <= AT_ONCE + 1
+    assert all(one["status"] == "cancelled" and one["error_file_id"] for one in shown)

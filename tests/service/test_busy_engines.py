@@ -93,12 +93,12 @@ def test_a_long_plain_request_is_streamed_from_the_engine_and_frees_its_lane(
 
     script_user = member(server)
     replies = [
-        background.submit(script_user.chat, f"{i} {LONG * 6} {script(first=1, pause=1)}")
-        for i in range(2)
+        background.submit(script_user.chat, f"{i} {LONG * 6} {script(first=2, pause=1)}")
+        for i in range(3)  # the first is light, and is no reader
     ]
     wait_for(lambda: {row["waits_for"] for row in server.admin("queue")} == {None, "prompt_lane"})
     assert samples(client)["long_prompts", *labels(client)] == 1
-    wait_for(lambda: engine.state()["running"] == 2)
+    wait_for(lambda: engine.state()["running"] == 3)
     assert all(reply.result().ok for reply in replies) and engine.last["priority"] == 1
     assert script_user.usage()["recent"][0]["waited_for"] == "prompt_lane"
     (row,) = server.admin("engines/list")

@@ -25,7 +25,7 @@ def test_an_engine_is_added_and_removed_live(stack, member, background):
     server.write(engines=first)
     assert all(streamed_text(stream.result()).endswith("w19") for stream in streams)
     wait_for(lambda: engine_processes(server) == {"a": stays} and statuses(server) == {"one": "up"})
-    assert client.chat(model="b").status_code == 404
+    assert "No engine serves" in error_of(client.chat(model="b"), 503)["message"]
 
 
 @pytest.mark.slow
@@ -50,7 +50,7 @@ def test_a_model_swap_is_an_edit_and_one_command(stack, member, background):
     assert "new" in restart.result().stdout and client.get("/readyz?model=new").ok
     assert client.usage()["recent"][0]["waited_for"] == "loading"
     assert [row["pending"] for row in server.admin("engines/list")] == [[]]
-    assert client.get("/readyz?model=old").status_code == 404
+    assert client.get("/readyz?model=old").status_code == 503
 
 
 @pytest.mark.slow

@@ -81,7 +81,9 @@ def test_the_default_model_does_not_change_by_itself(stack, member):
 def test_a_batch_waits_for_its_own_model_and_its_other_rows_go_on(stack, member, model):
     own, other = stack.engine(pause=0.02), stack.engine("--model", "other")
     config = {"batches": {}, "models": {"tiny": {"aliases": ["alias"]}}}
-    server = stack.server(engines=urls(own=own, other=other), **config)
+    engines = urls(own=own, other=other)
+    engines["own"]["slots"] = 1  # so that the batch is not over before the edit
+    server = stack.server(engines=engines, **config)
     client = member(server)
     text = batches.lines(300, chat_body(**model)) + batches.line("last", chat_body(model="other"))
     batch = batches.start(client, text)

@@ -17,7 +17,8 @@ def test_an_edit_reaches_every_process_and_cuts_no_stream(stack, member, backgro
     server.write(engines={"next": {"url": new.url}}, tiers={"default": {"max_output_tokens": 2}})
 
     def outputs():
-        replies = background.map(lambda _: client.chat().json(), range(20))
+        replies = list(background.map(lambda _: client.chat().json(), range(20)))
+        assert all("usage" in reply for reply in replies), replies
         return {reply["usage"]["completion_tokens"] for reply in replies}
 
     wait_for(lambda: outputs() == {2})

@@ -103,7 +103,7 @@ class ClockedQueue:
             prompt or ticket.prompt, made, cached or 0, cached_is_known=cached is not None
         )
         calls = [EngineCall(usage)] if ran and end in ("done", "aborted") else []
-        settlement = bill(identifier, end, calls, 0.1, ticket.lane == "idle")
+        settlement = bill(ticket, end, calls, 0.1)
         receipt = {"id": identifier, "time": int(self.now), "outcome": end}
         return (via or self.queue).settle(settlement, orjson.dumps(receipt))
 

@@ -50,7 +50,7 @@ class Model:
         self.queue, self.chance, self.faults, self.now = queue, chance, faults, 0.0
         queue.publish_again(prices=PRICES)
         self.calls, self.waits, self.replies = {}, defaultdict(list), Counter()
-        self.service = []  # for each second, by user
+        self.service, self.slot_time = [], []  # for each second, by user
         self.on_admission = self.on_heartbeat = lambda *_: None
         self._people = itertools.count()
         self._due = [
@@ -62,6 +62,7 @@ class Model:
     def run(self, seconds):
         for _ in range(seconds):
             self.service.append(Counter())
+            self.slot_time.append(Counter())
             for _ in range(round(1 / TICK)):
                 self.now += TICK
                 self.queue.advance(TICK)
@@ -108,6 +109,9 @@ class Model:
                 call.started, call.made, call.told = self.now, 0, False
                 call.unread = call.member.prompt - self.queue.grants[name].cached
         for name in running:
+            self.slot_time[-1][self.calls[name].member.user] += (
+                TICK * self.queue.tickets[name].width
+            )
             if self.calls[name].unread > 0:
                 reading[self.queue.grants[name].priority or 0].append(self.calls[name])
         replying = [name for name in running if self.calls[name].unread <= 0]

@@ -1,11 +1,15 @@
 import pytest
 
+from llm_server.config.settings import Rates
 from llm_server.protocol.events import Usage
 from llm_server.scheduling.billing import EngineCall, bill
+from llm_server.store.queue import TicketSpec
 
 
-def settled(*calls, idle_lane=False):
-    return bill("id", "done", calls, 0.1, idle_lane)
+def settled(*calls, **fields):
+    return bill(
+        TicketSpec("id", "u", "k", None, "m", "m", 0, 0, 1, 1, {}, **fields), "done", calls, 0.1
+    )
 
 
 def test_cached_tokens_count_a_tenth():
@@ -28,5 +32,11 @@ def test_unseen_work_is_billed_by_time_up_to_the_limit(seconds, tokens):
 
 
 def test_batches_add_up_and_the_idle_lane_is_billed_apart():
-    one = settled(EngineCall(Usage(10, 1)), EngineCall(Usage(20, 2)), idle_lane=True)
+    one = settled(EngineCall(Usage(10, 1)), EngineCall(Usage(20, 2)), lane="idle")
     assert (one.charged, one.idle_tokens) == (0, 33)
+
+
+def test_a_cost_weighs_tokens_in_quotas_and_a_price_has_no_discount_for_the_cache():
+    call = EngineCall(Usage(130, 7, cached=30, cached_is_known=True))
+    one = settled(call, rates=Rates(2, 8), price_rates=Rates(0.4, 1.6))
+    assert (one.prompt, one.completion, one.charged, one.money) == (130, 7, 206 + 56, 64)

@@ -14,7 +14,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 
 from llm_server.config.settings import Config, Document
 from llm_server.gpus.gpu import Place
-from llm_server.gpus.needs import is_planned
+from llm_server.gpus.needs import AGENT_TOKENS, is_planned
 from llm_server.launch.children import Janitor, LaunchError
 from llm_server.launch.engines.engine import STOP_SECONDS, LaunchedEngine
 from llm_server.launch.engines.engine_state import EngineState
@@ -191,7 +191,7 @@ class EngineSet:
             state.busy_at = now
         engine.observe(card)
         is_old_news = state.phase is Phase.UP and now - state.failed_at > FAILURE_SHOWN_SECONDS
-        if is_old_news and not engine.pending(self._config):
+        if is_old_news and not state.replaced and not engine.pending(self._config):
             state.failure = ""
         if state.phase is Phase.FAILED and state.fallback and not state.replaced:
             self._fall_back(engine, state.fallback)
@@ -312,6 +312,7 @@ class EngineSet:
     def _status(self, engine: LaunchedEngine, turns: TakingTurns) -> LaunchStatus:
         state, is_running = engine.state, engine.state.observed is not Observed.ABSENT
         place = state.place if is_running else next(iter(self._placement.choices(state.name)), None)
+        edited, size = self._config.engines.get(state.name), state.size
         return LaunchStatus(
             state.phase,
             list(engine.settings.models or engine.launch.names),
@@ -320,10 +321,14 @@ class EngineSet:
             on_demand=engine.settings.starts_on_demand,
             gpus=place.gpus if place else (),
             gpu_memory=place.memory if place else 0,
+            token_bytes=size.cache_for(AGENT_TOKENS, 1) // AGENT_TOKENS
+            if size and size.weights
+            else 0,
             short_of_memory=state.shortage.words if state.shortage and is_running else "",
             lent=self._placement.absence(state.name),
             needs_swap=state.wanted is Wanted.ASLEEP and turns.would_displace(engine),
             pending=[] if state.replaced else engine.pending(self._config),
+            next_models=edited.launch.names if edited and edited.launch else [],
             restarting=state.restarting,
             crashed=state.trouble is not Trouble.NONE,
             failure=state.failure,

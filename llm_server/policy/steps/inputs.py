@@ -11,6 +11,7 @@ from llm_server.policy.validation import note_dropped, pick
 from llm_server.protocol.errors import invalid
 from llm_server.protocol.events import Json
 from llm_server.protocol.job import TOKENIZER_OPTIONS, Operation
+from llm_server.protocol.words import size_text
 
 MAX_PROMPTS = 1024
 MAX_TOKENIZED_BYTES = 512 * 1024
@@ -98,7 +99,7 @@ def _read_conversation(draft: Draft) -> None:
         if (settings.prompt_format or {}).keys() & {"opening", "template", "system"}:
             raise invalid("messages", "this model's prompt format is private; send a `prompt`")
         if len(orjson.dumps(body)) > MAX_TOKENIZED_BYTES:
-            raise invalid("messages", f"at most {MAX_TOKENIZED_BYTES} bytes can be tokenized")
+            raise invalid("messages", f"at most {size_text(MAX_TOKENIZED_BYTES)} can be tokenized")
     elif settings.system_prompt:
         conversation.add_system_prompt(settings.system_prompt)
     fields = draft.fields = {

@@ -2,7 +2,7 @@
 -- It is one script, so that a report never shows a request as both running and ended.
 -- In:  user, key, limits, key_limits, scopes (as in a ticket)
 -- Out: left {requests, tokens, day, week, month, idle_day: [limit, remaining, ms until whole]},
---      running, waiting, today, usage (the fields of today's hash), receipts (each as JSON text)
+--      running, waiting, today, usage (the fields of today's hash), receipts (the last 50, as JSON text)
 
 local call, meter, records = require('call'), require('meter'), require('records')
 local prefix, args, today = call.prefix, call.args, call.today
@@ -12,5 +12,5 @@ local flat = redis.call('HGETALL', prefix .. 'usage:' .. today .. ':' .. args.us
 for i = 1, #flat, 2 do usage[flat[i]] = flat[i + 1] end
 return cjson.encode({
   left = meter.allowance(args), running = user.running, waiting = user.waiting, today = today,
-  usage = usage, receipts = redis.call('LRANGE', prefix .. 'receipts:' .. args.user, '0', '-1'),
+  usage = usage, receipts = redis.call('LRANGE', prefix .. 'receipts:' .. args.user, '0', '49'),
 })

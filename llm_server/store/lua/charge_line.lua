@@ -6,8 +6,8 @@ local books, call, meter, records = require('books'), require('call'), require('
 local ticket, bill = call.args.ticket, call.args.settlement
 
 if books.has_paid(bill) or redis.call('HEXISTS', call.prefix .. 'versions', ticket.user) == 0 then return '{}' end
-ticket.admitted, ticket.reserved = call.now, 0
+meter.reserve(ticket)
+meter.settle(ticket, bill, true)
 books.add_usage(ticket, bill)
 books.save()
-meter.settle(ticket, 0, bill.idle_tokens, true)
 return records.finish({})

@@ -20,7 +20,7 @@ end
 -- For a ticket that its process lost: nothing is charged.
 local function drop(ticket)
   tickets.withdraw(ticket, 0)
-  meter.settle(ticket, 0, 0, false)
+  meter.settle(ticket, meter.FREE, false)
   tickets.depart(ticket)
 end
 

@@ -11,7 +11,7 @@ if not old then return cjson.encode({refused = {cause = 'no_engine'}}) end -- it
 if old.model == new.model then return cjson.encode(entry.answer(old)) end
 
 -- These two change only records in memory, which a refusal does not save.
-meter.settle(old, 0, 0, false)
+meter.settle(old, meter.FREE, false)
 local refusal = entry.check(args)
 if refusal then return cjson.encode({refused = refusal}) end
 

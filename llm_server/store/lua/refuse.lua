@@ -1,6 +1,6 @@
 -- Writes the receipt of a request that was never admitted. It replaces the one before it if that was
 -- the same refusal, and counts it in `repeats`.
--- In:  user, actor (behind a front end), version, count (of the refusals that it stands for); ARGV[4] is the receipt;
+-- In:  user, actor and account (behind a front end), version, count (of the refusals that it stands for); ARGV[4] is the receipt;
 --      key, limits, key_limits and scopes (as in a ticket), if `left` is wanted
 -- Out: stale, if the caller judged the request by an old record of its key; else left (see allowance.lua)
 -- Sent twice, it writes once.
@@ -17,7 +17,7 @@ if receipts.is_stale(args) then return cjson.encode({stale = true}) end
 if not first_time(redis.sha1hex(ARGV[4])) then return '{}' end
 
 local key = prefix .. 'refusals:' .. math.floor(now / 3600000)
-redis.call('ZINCRBY', key, args.count, args.user)
+redis.call('ZINCRBY', key, args.count, args.account or args.user)
 redis.call('EXPIRE', key, 7200)
 local text, new = ARGV[4], cjson.decode(ARGV[4])
 for _, id in ipairs({args.user, args.actor}) do

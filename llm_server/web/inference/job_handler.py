@@ -12,7 +12,6 @@ from llm_server.accounts.callers import Caller
 from llm_server.config.settings import MIB
 from llm_server.engines.control import ClientGoneError, Events
 from llm_server.policy.dialects.base import Dialect
-from llm_server.policy.times import duration_text
 from llm_server.policy.validation import request_schema
 from llm_server.protocol import bulk
 from llm_server.protocol.errors import ApiError
@@ -21,6 +20,7 @@ from llm_server.protocol.job import Operation
 from llm_server.protocol.receipt import Receipt, free_receipt
 from llm_server.protocol.replies.base import Reply
 from llm_server.protocol.replies.responses import ResponsesReply
+from llm_server.protocol.words import duration_text, size_text
 from llm_server.scheduling.request import BULKY_BYTES, QueuedRequest
 from llm_server.store.connection import StoreUnavailableError
 from llm_server.store.queue import Allowance
@@ -150,7 +150,7 @@ class JobHandler:
         if self._bulk_bytes > MAX_PLAIN_REPLY_BYTES:
             advice = "ask for less at once, for base64 embeddings, or for a stream"
             raise ApiError(
-                400, None, f"The reply is over {MAX_PLAIN_REPLY_BYTES:,} bytes; {advice}."
+                400, None, f"The reply is over {size_text(MAX_PLAIN_REPLY_BYTES)}; {advice}."
             )
 
     def _begin_stream(self, events: Events, request: QueuedRequest, reply: Reply) -> Response:
@@ -223,6 +223,9 @@ class JobHandler:
         release_frames(error)
         request, self._unsettled = self._unsettled, None
         if request is None:
+            if refused:
+                errors = {f"errors:{receipt.outcome}": 1}
+                self._service.counters.add_to_history(receipt.model, errors)
             return
         self._queued_seconds = request.queued_seconds
         self._left = request.settle(error, receipt)
@@ -260,11 +263,16 @@ class JobHandler:
         again.
         """
         receipt, queue = self._receipt(error).encode(), self._service.queue
+        sender = self._admitter.planner.caller if self._admitter else caller  # or its person
+        if sender.who.actor is None:  # it was refused before its body named anybody
+            with suppress(ApiError):
+                named = self._service.authenticator.as_person(caller, self._environ, {})
+                sender = named if named.who.actor else sender
+        who = {"actor": sender.who.person, "account": sender.account and sender.account.id}
         if not self._context.braked:
-            sender = self._admitter.planner.caller if self._admitter else caller  # or its person
             key_limits = sender.key_limits and sender.key_limits.numbers
             limits: Json = {
-                "actor": sender.who.person,
+                **who,
                 "key": sender.meter,
                 "limits": sender.tier.numbers,
                 "key_limits": key_limits,
@@ -277,7 +285,11 @@ class JobHandler:
 
         def write(count: int) -> None:
             with suppress(ApiError):
-                if not queue.refuse(caller.who.payer, caller.version, receipt, count):
+                more = who | {"count": count}
+                if (
+                    queue.refuse_with_limits(caller.who.payer, caller.version, receipt, more)
+                    is None
+                ):
                     authenticator.forget(caller)
 
         authenticator = self._service.authenticator

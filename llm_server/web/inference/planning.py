@@ -56,7 +56,8 @@ class Planner:
         """`is_for_the_reply` is false if the reply has its ids already, from an earlier plan."""
         with self._turn_to_parse(raw):
             (fields, size), changes = self._parsed(raw), Changes(False, self.dialect.names)
-            plan = self._plan(fields | {"model": model.id}, size, changes, is_for_the_reply)
+            fields |= {"model": model.id}
+            plan = self._plan(fields, size, changes, is_for_the_reply, as_fallback=True)
         changes.note("model", f"replaced by {model.id}, as yours was not available")
         return plan
 
@@ -92,7 +93,14 @@ class Planner:
         is_pinned = self.changes.strict or fields.get("service_tier") == "flex"
         self.may_leave_its_model = self.dialect.operation.generates and not is_pinned
 
-    def _plan(self, fields: Json, size: int, changes: Changes, is_for_the_reply: bool) -> Plan:
+    def _plan(
+        self,
+        fields: Json,
+        size: int,
+        changes: Changes,
+        is_for_the_reply: bool,
+        as_fallback: bool = False,
+    ) -> Plan:
         caller, budget, memory = self.caller, self._service.budget, None
         if self.dialect.schema == "responses":
             memory = self._service.response_memory(caller)
@@ -101,7 +109,7 @@ class Planner:
             size += memory.bytes_read
         catalog, config = self._service.catalog, caller.config
         request = self.dialect, fields, caller.limits, caller.salt, catalog, config, changes
-        plan = budget.compute(size, plan_request, *request, user=caller.who.payer)
+        plan = budget.compute(size, plan_request, *request, as_fallback, user=caller.who.payer)
         if memory and plan.job.operation.generates and is_for_the_reply:
             budget.compute(size, memory.prepare, self._context.id, fields, plan.reply, changes)
             self.memory = memory

@@ -14,7 +14,7 @@ from llm_server.policy.dialects.base import Dialect
 from llm_server.policy.engine_card import EngineCard
 from llm_server.policy.model import Model
 from llm_server.policy.model_list import limits_and_capabilities
-from llm_server.protocol.errors import engine_unavailable
+from llm_server.protocol.errors import engine_unavailable, invalid
 from llm_server.protocol.events import Json
 from llm_server.protocol.sse import data_event
 from llm_server.web.inference.job_handler import JobHandler
@@ -28,6 +28,13 @@ def job_view(service: Service, dialect: Dialect) -> Callable[[], WSGIApplication
         return JobHandler(service, dialect, request.environ).respond()
 
     return run
+
+
+def _whole_number(name: str, default: int, most: int) -> int:
+    text = request.args.get(name, str(default))
+    if not (text.isascii() and text.isdecimal() and len(text) < 10 and int(text) <= most):
+        raise invalid(name, f"this must be a whole number, of at most {most:,}")
+    return int(text)
 
 
 def api_routes(service: Service) -> Blueprint:
@@ -82,6 +89,16 @@ def api_routes(service: Service) -> Blueprint:
         person = service.authenticator.as_person(caller, environ, {})
         caller = person if person.who.actor else caller
         return json_response(service.usage(caller), headers=[("Cache-Control", "no-store")])
+
+    @routes.get("/v1/usage/receipts")
+    def receipts() -> Response:
+        caller = service.authenticator.as_person(
+            service.caller(request.environ), request.environ, {}
+        )
+        offset, limit = _whole_number("offset", 0, 10**6), _whole_number("limit", 50, 1000)
+        page = service.profiles().receipts(service.receipt_scopes(caller), offset, max(limit, 1))
+        body = {"object": "list", "data": list(page), "total": page.total}
+        return json_response(body, headers=[("Cache-Control", "no-store")])
 
     @routes.get("/healthz")
     def health() -> Response:

@@ -9,6 +9,7 @@ from llm_server.accounts.who import Who
 from llm_server.config.settings import HttpSettings
 from llm_server.engines.control import ClientGoneError
 from llm_server.protocol.errors import ApiError, shorten
+from llm_server.protocol.words import size_text
 from llm_server.web.server.compression import UNPACKERS
 from llm_server.web.server.memory_budget import MemoryBudget
 from llm_server.web.server.processor_budget import TURN_SECONDS, ProcessorBudget
@@ -119,4 +120,6 @@ class Body:
 
 
 def _too_large(limit: int) -> ApiError:
-    return ApiError(413, "request_too_large", f"The request body is larger than {limit:,} bytes.")
+    return ApiError(
+        413, "request_too_large", f"The request body is larger than {size_text(limit)}."
+    )

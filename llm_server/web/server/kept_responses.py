@@ -13,6 +13,7 @@ from llm_server.policy.dialects.responses import NOTHING_KEPT, input_items, is_r
 from llm_server.protocol.errors import ApiError, invalid, shorten
 from llm_server.protocol.events import Json
 from llm_server.protocol.replies.base import ReplyOptions
+from llm_server.protocol.words import size_text
 from llm_server.store.connection import StoreUnavailableError
 from llm_server.store.responses import KeptResponses, Part, ResponseKey
 
@@ -144,7 +145,7 @@ class ResponseMemory:
     def _spend(self, size: int) -> None:
         self.bytes_read += size
         if self.bytes_read > self._most_bytes:
-            message = f"The kept items that this needs are over {self._most_bytes:,} bytes."
+            message = f"The kept items that this needs are over {size_text(self._most_bytes)}."
             raise ApiError(413, "request_too_large", message)
 
     def _gone(self, what: str, identifier: object) -> str:

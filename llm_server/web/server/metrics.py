@@ -14,7 +14,7 @@ from prometheus_client.core import (
 from prometheus_client.registry import Collector
 
 from llm_server.batches.folder import off_loop
-from llm_server.batches.library import AllBatches
+from llm_server.batches.oversight import AllBatches
 from llm_server.runtime.process import Process
 from llm_server.store.accounts import Accounts
 from llm_server.store.connection import StoreUnavailableError

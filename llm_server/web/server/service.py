@@ -9,6 +9,7 @@ from llm_server.accounts.identities import Identities
 from llm_server.accounts.keys import describe_key
 from llm_server.accounts.own_keys import OwnKeys
 from llm_server.accounts.providers import Provider, provider_for
+from llm_server.accounts.users import receipt_scopes
 from llm_server.accounts.values import missing
 from llm_server.accounts.who import FRONT_END_SHARES, Who
 from llm_server.admin.operations import Admin
@@ -31,6 +32,7 @@ from llm_server.scheduling.request import QueuedRequest, Terms
 from llm_server.store.accounts import Accounts
 from llm_server.store.connection import StoreUnavailableError
 from llm_server.store.health import check_writable
+from llm_server.store.history import History
 from llm_server.store.queue import TicketSpec
 from llm_server.store.responses import KeptResponses
 from llm_server.web.server.addresses import Address, client_address, network, subscriber
@@ -168,8 +170,8 @@ class Service:
             caller.scopes,
             caller.account if caller.person else None,
         )
-        if caller.who.person:
-            report["recent"] = self.ledger.receipts(caller.who.person)
+        if (scopes := self.receipt_scopes(caller)) != [caller.who.payer]:
+            report["recent"] = self.profiles().receipts(scopes)
         key = caller.key and describe_key(caller.key, caller.name, now=time.time())
         return {
             "object": "usage",
@@ -177,7 +179,24 @@ class Service:
             "tier": caller.tier_name,
             "key": key,
             **report,
+            "per_model": self._left_by_model(caller),
         }
+
+    def receipt_scopes(self, caller: Caller) -> list[str]:
+        """A member also sees what they sent through front ends. A front end sees only its part."""
+        if caller.who.person or not caller.account:
+            return [caller.who.sender]
+        return receipt_scopes(self.accounts, caller.account)
+
+    def _left_by_model(self, caller: Caller) -> Json:
+        """For each model that has limits or a budget of its own."""
+        names = [one.id for one in self.catalog.listed(caller.limits)]
+        names += [name for name, one in self.config.models.items() if one.fallback_only]
+        left = {}
+        for model in filter(None, (self.catalog.find(name, caller.limits) for name in names)):
+            if scopes := [one for one in caller.scopes_on(model) if one.limits]:
+                left[model.id] = self.profiles().left_on_model(caller.who.payer, scopes)
+        return left
 
     def profiles(self) -> Profiles:
         return Profiles(self._store, self.queue, self.config)
@@ -204,6 +223,7 @@ class Service:
 
     def start_upkeep(self) -> None:
         self._process.repeat(10, lambda: keep_history(self.ledger, now=time.time()))
+        self._process.repeat(60, History(self._store).pack)
         self._process.repeat(2, self._recheck_members)
         self._process.repeat(LOOK_SECONDS, self.batch_runner.look)
 

@@ -1,5 +1,6 @@
 """The admin API. Under /staff, which nginx leaves open, no key is more than a moderator."""
 
+import time
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import chain
@@ -9,14 +10,19 @@ from flask import Blueprint, Response, request
 from werkzeug.exceptions import MethodNotAllowed, NotFound
 
 from llm_server.accounts.callers import Caller
+from llm_server.accounts.keys import made_before, secret_from
 from llm_server.accounts.roles import tiers_of_moderators
 from llm_server.accounts.values import Rows
+from llm_server.accounts.who import Who
 from llm_server.admin.operation import Operation
 from llm_server.admin.table import OPERATIONS
 from llm_server.config.settings import MIB
 from llm_server.protocol.errors import ApiError, invalid, shorten
 from llm_server.protocol.events import Json
-from llm_server.reports.tables import as_csv, csv_pieces, json_pieces
+from llm_server.reports.tables import as_csv, json_pieces
+from llm_server.reports.usage import Report
+from llm_server.store.accounts import hash_secret, id_of_hash
+from llm_server.web.server.authentication import offered_keys
 from llm_server.web.server.responses import PRIVATE, in_turns, json_response
 from llm_server.web.server.service import Service
 from llm_server.web.site.member_api import member_routes, retry_seed
@@ -29,7 +35,12 @@ def account_routes(service: Service) -> Blueprint:
     @routes.route("/admin/api/<path:operation>", methods=["GET", "POST"])
     @routes.route("/staff/api/<path:operation>", methods=["GET", "POST"])
     def admin(operation: str) -> Response:
-        caller = service.caller(request.environ)
+        try:
+            caller = service.caller(request.environ)
+        except ApiError as error:
+            if error.status == 401 and operation == "keys/rotate" and (made := _successor(service)):
+                return json_response({"data": made}, headers=PRIVATE)
+            raise
         if not caller.role or not caller.key:
             message = "This needs an admin key, or a moderator's or viewer's."
             raise ApiError(403, "admin_key_required", message)
@@ -61,6 +72,22 @@ def account_routes(service: Service) -> Blueprint:
     return routes
 
 
+def _successor(service: Service) -> Json | None:
+    """For an admin who has replaced their own key, lost the reply, and asks again with the old."""
+    sender = Who.member(service.address_of(request.environ))
+    arguments = service.small_body(request.environ, sender, 4096)
+    arguments = _with_query(arguments, OPERATIONS["keys/rotate"])
+    for offered in offered_keys(request.environ):
+        seed = retry_seed(service, key_id := id_of_hash(hash_secret(offered)), arguments)
+        made = made_before(service.accounts, seed and secret_from(seed), now=time.time())
+        old = service.accounts.key(key_id)
+        # A key that was ended for another reason must not fetch the keys that it once made.
+        new = made and service.accounts.key(made["id"])
+        if old and new and new.meter == old.meter:
+            return made
+    return None
+
+
 def _with_query(arguments: Json, operation: Operation) -> Json:
     """Adds the arguments in the URL, each as the type that the operation wants."""
     known = {one.name: one for one in operation.arguments}
@@ -78,12 +105,14 @@ def _with_query(arguments: Json, operation: Operation) -> Json:
     return arguments
 
 
-def _streamed(rows: Iterator[Json]) -> Response:
+def _streamed(rows: Report) -> Response:
     if request.accept_mimetypes.best == "text/csv":
-        pieces: Iterator[bytes] = map(str.encode, csv_pieces(rows))
-        return Response(in_turns(pieces), mimetype="text/csv", headers=list(PRIVATE))
-    notices = orjson.dumps(getattr(rows, "notices", []))
-    pieces = chain([b'{"data":'], json_pieces(rows), [b',"notices":%b}' % notices])
+        pieces: Iterator[bytes] = map(str.encode, rows.as_csv())
+        name = f'attachment; filename="usage-{rows.period[0]}-to-{rows.period[1]}.csv"'
+        headers = [*PRIVATE, ("Content-Disposition", name)]
+        return Response(in_turns(pieces), mimetype="text/csv", headers=headers)
+    more = orjson.dumps(rows.notices), orjson.dumps(rows.period)
+    pieces = chain([b'{"data":'], json_pieces(rows), [b',"notices":%b,"period":%b}' % more])
     return Response(in_turns(pieces), mimetype="application/json", headers=list(PRIVATE))
 
 

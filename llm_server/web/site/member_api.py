@@ -1,16 +1,21 @@
 """What members can do for themselves."""
 
 import time
+from dataclasses import replace
+from functools import partial
 
 from flask import Blueprint, Response, request
 from werkzeug.exceptions import NotFound
 
-from llm_server.accounts.keys import KEY_PREFIX
-from llm_server.accounts.own_keys import made_before, may_manage, member_schemas
+from llm_server.accounts.callers import Caller
+from llm_server.accounts.keys import KEY_PREFIX, made_before
+from llm_server.accounts.own_keys import may_manage, member_schemas
+from llm_server.accounts.users import change_existing
 from llm_server.accounts.who import Who
 from llm_server.policy.client_settings import Connection, settings_for, shortfalls_for_agents
 from llm_server.policy.validation import pick
 from llm_server.protocol.errors import ApiError, invalid
+from llm_server.protocol.events import Json
 from llm_server.protocol.job import Operation
 from llm_server.web.server.authentication import offered_keys
 from llm_server.web.server.responses import PRIVATE, json_response
@@ -36,6 +41,14 @@ def retry_seed(service: Service, *context: object) -> str | None:
     return "".join(service.secret_for(f"key {half} {seed}") for half in "ab")[:48]
 
 
+def _borrowed_choice(service: Service, caller: Caller) -> Json | None:
+    """None unless members' own computers could serve this caller."""
+    hosts = sorted({card.run_by for card in service.catalog.cards if card.run_by})
+    if not (hosts and caller.tier.borrowed_engines):
+        return None
+    return {"allow": not caller.avoids_borrowed, "run_by": hosts}
+
+
 def member_routes(service: Service) -> Blueprint:
     routes = Blueprint("members", __name__)
 
@@ -52,11 +65,13 @@ def member_routes(service: Service) -> Blueprint:
         spent = service.profiles().spent_by_key(caller.who.payer)
         report = service.usage(caller) | {
             "keys": [key | {"spent": spent.get(key["id"])} for key in keys],
+            "key_names": service.own_keys(caller).names(),
             "batches": bool(caller.config.batches),
             "max_keys": caller.tier.max_keys,
             "may_manage": bool(caller.key and may_manage(caller.key)),
             "signed_in": bool(caller.key and caller.key.session),
             "identity": identity and {"provider": identity.provider, "name": identity.name},
+            "borrowed": _borrowed_choice(service, caller),
             "base_url": base_url(service),
             "models": model_statuses(service, caller.limits, caller.tier.may_swap),
         }
@@ -70,6 +85,21 @@ def member_routes(service: Service) -> Blueprint:
         tools = [one._asdict() for one in settings_for(connection)]
         shortfalls = shortfalls_for_agents(model, limits)
         return json_response({"tools": tools, "shortfalls": shortfalls}, headers=PRIVATE)
+
+    @routes.post("/member/api/borrowed")
+    def choose_borrowed() -> Response:
+        caller = service.caller(request.environ)
+        if not caller.key:
+            raise ApiError(401, "invalid_api_key", "This needs an API key.")
+        allow = service.small_body(request.environ, caller.who, 4096).get("allow")
+        if not isinstance(allow, bool):
+            raise invalid("allow", "this must be true or false")
+        if allow and not may_manage(caller.key):  # any key may choose more privacy
+            raise ApiError(403, None, "Only a key that may manage your keys can allow this again.")
+        payer = caller.who.payer
+        service.authenticator.limit_attempts("key changes", payer, KEY_CHANGES_PER_HOUR, 3600)
+        change_existing(service.accounts, payer, partial(replace, avoids_borrowed=not allow))
+        return json_response({"allow": allow}, headers=PRIVATE)
 
     @routes.post("/member/api/redeem")
     def redeem() -> Response:

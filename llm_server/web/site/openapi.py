@@ -97,6 +97,8 @@ def openapi_document() -> bytes:
         path = "/member/api/redeem" if name == "redeem" else f"/admin/api/{name}"
         paths[path] = {"post": _operation(name, arguments)}
     paths["/member/api/rotate"] = {"post": _operation("Replace the caller's key")}
+    paths["/v1/usage/receipts"] = {"get": _operation("The caller's receipts; `?offset=&limit=`")}
+    paths["/member/api/borrowed"] = {"post": _operation("Allow or avoid members' own engines")}
     paths["/member/api/account"] = {"get": _operation("The caller's usage, keys and models")}
     paths["/member/api/settings"] = {"get": _operation("Settings for tools, for `?model=`")}
     for name, arguments in member_schemas().items():

@@ -9,10 +9,11 @@ from contextlib import suppress
 from flask import Blueprint, Response, render_template, request
 from prometheus_client import CONTENT_TYPE_LATEST
 
-from llm_server.config.settings import Limits
+from llm_server.config.settings import Limits, ModelSettings
+from llm_server.policy.costs import cost_text
 from llm_server.policy.model import Model, generates
-from llm_server.policy.times import clock_text, duration_text
 from llm_server.protocol.events import Json
+from llm_server.protocol.words import clock_text, duration_text
 from llm_server.store.connection import StoreUnavailableError
 from llm_server.web.server.service import Service
 from llm_server.web.site.openapi import openapi_document
@@ -44,8 +45,8 @@ def page_routes(service: Service) -> Blueprint:
         tier, base = service.config.tiers[service.config.default_tier], base_url(service)
         usable = (one.id for one in service.catalog.listed([tier]) if _chats(one, tier.may_swap))
         snippets = _snippets(base, next(usable, ""))
-        models, fallbacks = model_statuses(service), _fallbacks(service)
-        return page("home", models=models, fallbacks=fallbacks, base=base, snippets=snippets)
+        notes = {"fallbacks": _fallbacks(service), "borrowed": _borrowed(service)}
+        return page("home", models=model_statuses(service), base=base, snippets=snippets, **notes)
 
     @routes.get("/member")
     def member() -> Response:
@@ -89,7 +90,12 @@ def model_statuses(
 def _fallbacks(service: Service) -> list[Json]:
     """Only of an engine that we launch ourselves do we know that it is here."""
     return [
-        {"model": name, "fallback": settings.fallback, "is_here": bool(other and other.launch)}
+        {
+            "model": name,
+            "fallback": settings.fallback,
+            "is_here": bool(other and other.launch),
+            "cost": _cost_text(other.settings) if other else "",
+        }
         for name, settings in service.config.models.items()
         if settings.fallback
         for other in [service.catalog.find(settings.fallback, ())]
@@ -108,6 +114,7 @@ def _status(model: Model, pools: Json | None) -> Json:
     return {
         "id": model.id,
         "aliases": model.settings.aliases,
+        "cost": _cost_text(model.settings),
         "context": model.lasting.context,
         "task": {"embed": "Embeddings", "rerank": "Reranking", "speech": "Speech to text"}.get(
             model.task or "", "Text"
@@ -121,6 +128,22 @@ def _status(model: Model, pools: Json | None) -> Json:
         else None,
         "waiting": pool.get("waiting", 0),
     }
+
+
+def _cost_text(settings: ModelSettings) -> str:
+    words = [cost_text(settings.cost)] if settings.cost else []
+    if price := settings.price:
+        each = f"{price.input:g} for a million tokens read, and {price.output:g} written"
+        words.append(f"It costs the operator money: {each}.")
+    return " ".join(words)
+
+
+def _borrowed(service: Service) -> list[Json]:
+    """Who can read which prompts. The config tells that also of a computer that is off."""
+    engines = {(card.run_by, tuple(card.models)) for card in service.catalog.cards if card.models}
+    engines |= {(one.run_by, tuple(one.models)) for one in service.config.engines.values()}
+    borrowed = sorted(one for one in engines if one[0])
+    return [{"name": name, "models": models} for name, models in borrowed]
 
 
 def _absence_text(model: Model) -> str:
@@ -150,6 +173,7 @@ def _snippets(base: str, model: str) -> dict[str, str]:
     messages = [{"role": "user", "content": "Hello!"}]
     return {
         "curl": (
+            "KEY=YOUR_KEY\n"
             f"curl {shlex.quote(f'{base}/chat/completions')} \\\n"
             '  -H "Authorization: Bearer $KEY" \\\n'
             f"  -d {shlex.quote(json.dumps({'model': model, 'messages': messages}))}"

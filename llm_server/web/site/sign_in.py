@@ -7,6 +7,7 @@ store nothing. The page then collects its session from a second cookie: no URL e
 import hmac
 import logging
 import time
+from urllib.parse import urlsplit
 
 from flask import Blueprint, Response, request
 from itsdangerous import BadData, URLSafeTimedSerializer
@@ -92,6 +93,11 @@ def sign_in_routes(service: Service) -> Blueprint:
         if not (key := caller.key):
             raise ApiError(401, "invalid_api_key", "Send the key that you want to link.")
         check_may_link(key, caller.account, caller.config)
+        site, origin = urlsplit(caller.config.public_url or ""), urlsplit(request.origin or "")
+        if site.hostname and origin.hostname not in (None, site.hostname):
+            # The provider sends them back to that address, where this page's cookie is not seen.
+            cause = f"A sign-in can be linked only at {caller.config.public_url}/member."
+            raise ApiError(400, None, f"{cause} Open that page, and sign in there with this key.")
         url, begun = begin(name, key.id, "confirmed" in request.args)
         return with_cookie(json_response({"url": url}, headers=PRIVATE), _BEGUN, begun)
 

@@ -1,47 +1,55 @@
--- Books a request's usage. store/ledger.py reads it.
+-- Books a request's usage. store/ledger.py reads it, and describes the fields.
 
 local call = require('call')
 local books, prefix, today = {}, call.prefix, call.today
 
 local MOST_DETAILS = 20000 -- fields of one user's day. A front end can make up any number of people
+local HOURS_KEPT_SECONDS = 32 * 86400
 local MEASURES = {
-  requests = 'requests ', prompt = 'prompt_tokens ', completion = 'completion_tokens ', cached = 'cached_tokens ',
-  charged = 'charged_tokens ', audio_seconds = 'audio_seconds ',
+  prompt = 'prompt_tokens', completion = 'completion_tokens', cached = 'cached_tokens', charged = 'charged_tokens',
+  money = 'money',
 }
 
-local sums = {} -- by hash and row. One call often settles several requests of a user, and these share their writes
+local sums = {} -- by hash and field. One call often settles several requests of a user, and these share their writes
 
-local function add_to(key, row, bill)
+-- `row` is all that follows the measure's name in a field.
+local function add_to(key, row, bill, with_audio)
   sums[key] = sums[key] or {}
-  local sum = sums[key][row] or {requests = 0, prompt = 0, completion = 0, cached = 0, charged = 0, audio_seconds = 0}
-  sums[key][row], sum.requests = sum, sum.requests + 1
-  sum.prompt, sum.completion = sum.prompt + bill.prompt, sum.completion + bill.completion
-  sum.cached, sum.charged = sum.cached + bill.cached, sum.charged + bill.charged
-  return sum
+  local fields = sums[key]
+  local function add(measure, amount)
+    if amount and amount > 0 then fields[measure .. row] = (fields[measure .. row] or 0) + amount end
+  end
+  add('requests', 1)
+  for name, measure in pairs(MEASURES) do add(measure, bill[name]) end
+  add('audio_seconds', with_audio and bill.audio_seconds)
+end
+
+local function is_one_person_too_many(key, row)
+  return redis.call('HEXISTS', key, 'requests' .. row) == 0 and redis.call('HLEN', key) > MOST_DETAILS
+end
+
+local function add_detailed(key, row, ticket, bill)
+  if ticket.actor and is_one_person_too_many(key, row) then row = row:gsub('[^\t]*$', 'others', 1) end
+  add_to(key, row, bill, true)
 end
 
 -- The usage is written by books.save.
 function books.add_usage(ticket, bill)
-  local day, row = today .. ':' .. ticket.user, ticket.key .. ' ' .. ticket.model
-  local key, details_key = prefix .. 'usage:' .. day, prefix .. 'usage_details:' .. day
+  local day, row = today .. ':' .. ticket.user, ' ' .. ticket.key .. ' ' .. ticket.model
+  local key = prefix .. 'usage:' .. day
   if not sums[key] and redis.call('HLEN', key) == 0 then redis.call('ZADD', prefix .. 'usage_index', today, day) end
   add_to(key, row, bill)
   if not ticket.details then return end
+  local engine, hour = '@' .. (bill.engine or ''), '@' .. math.floor(call.now % call.DAY / 3600000)
   row = row .. '\t' .. ticket.details
-  if ticket.actor and redis.call('HEXISTS', details_key, 'requests ' .. row) == 0 and redis.call('HLEN', details_key) > MOST_DETAILS then
-    row = row:gsub('[^\t]*$', 'others', 1)
-  end
-  local sum = add_to(details_key, row, bill)
-  sum.audio_seconds = sum.audio_seconds + (bill.audio_seconds or 0)
+  add_detailed(prefix .. 'usage_details:' .. day, engine .. row, ticket, bill)
+  add_detailed(prefix .. 'usage_hours:' .. day, engine .. hour .. row, ticket, bill)
 end
 
 function books.save()
-  for key, rows in pairs(sums) do
-    for row, sum in pairs(rows) do
-      for name, amount in pairs(sum) do
-        if amount > 0 then redis.call('HINCRBY', key, MEASURES[name] .. row, amount) end
-      end
-    end
+  for key, fields in pairs(sums) do
+    for field, amount in pairs(fields) do redis.call('HINCRBY', key, field, ('%d'):format(amount)) end
+    if key:find(prefix .. 'usage_hours:', 1, true) then call.renew(key, HOURS_KEPT_SECONDS) end
   end
   sums = {}
 end

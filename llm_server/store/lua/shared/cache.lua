@@ -57,6 +57,7 @@ function cache.surviving_tokens(history, pool)
     local later = cache.paused_since(history.engine, history.at)
     local on_gpu = engine.kv_tokens - later - engine.memory - (engine.churn - history.churn)
     local in_ram = history.entry and (engine.ram_tokens or 0) - later - engine.turn_memory or 0
+    history.cache_needed = history.entry and math.ceil(later + engine.turn_memory + tokens)
     tokens = math.max(math.min(tokens, math.max(on_gpu, in_ram)), 0)
   end
   -- A cache with Mamba or sliding-window layers can be reused only in large blocks.

@@ -16,18 +16,30 @@ function dispatch.has_open_engine(ticket)
   end
 end
 
--- Chooses an engine for the ticket: the one that last served its conversation if that has room, and otherwise
--- the least loaded. Returns the engine's id and how many parts it can start, or nil, nil and what is lacking.
+local HAD_ITS_CONVERSATION, BORROWED = -1, 1000
+
+-- Of the engines that have room, a ticket gets the one with the lowest rank. In their order:
+--   1. the one that last served its conversation
+--   2. the operator's own, the least loaded first
+--   3. those that members run, likewise
+--   4. the one that has just failed it
+local function rank_of(ticket, engine, id)
+  if id == ticket.failed_on then return math.huge end
+  if ticket.history and id == ticket.history.engine then return HAD_ITS_CONVERSATION end
+  local load = math.max(engine.used / engine.slots, engine.memory / (engine.kv_tokens or math.huge))
+  return engine.borrowed and BORROWED + load or load
+end
+
+-- Chooses an engine for the ticket. Returns the engine's id and how many parts it can start, or nil, nil and what is lacking.
 -- `firsts` maps each engine's id to the first ticket in fair order that it serves.
 local function choose_engine(ticket, firsts)
-  local state, last = dispatch.has_open_engine(ticket) and 'open' or 'drain', ticket.history and ticket.history.engine
+  local state = dispatch.has_open_engine(ticket) and 'open' or 'drain'
   local best, best_load, best_parts, shortage
   for id, engine in pairs(records.pool(ticket.pool).engines) do
     if engine.state == state and records.serves(ticket, id) then
       local parts, short = 1, nil
       if ticket.width > 0 then parts, short = room.parts_that_fit(ticket, engine, id, firsts[id] ~= ticket and firsts[id]) end
-      local load = id == ticket.failed_on and math.huge or id == last and -1
-        or math.max(engine.used / engine.slots, engine.memory / (engine.kv_tokens or math.huge))
+      local load = rank_of(ticket, engine, id)
       if parts > 0 and (not best or load < best_load) then best, best_load, best_parts = id, load, parts end
       if short and short ~= 'prompt_lane' and firsts[id] == ticket then
         -- Room now stands empty for it. If it gives up, settle.lua charges for that.

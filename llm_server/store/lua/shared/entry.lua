@@ -22,7 +22,8 @@ end
 
 -- Lowers the prompt's tokens, as limits count them, by what the cache is expected to save.
 local function discount_cached(ticket, pool, cached_weight)
-  if not (ticket.history and pool.reports_cache) then return end
+  -- A price has no discount, so a budget must reserve all of them.
+  if not (ticket.history and pool.reports_cache) or ticket.price_rates then return end
   local share = conversations.cached_tokens(ticket) / math.max(conversations.prompt_tokens(ticket), 1)
   ticket.prompt = math.ceil(ticket.prompt * (1 - share * (1 - cached_weight)))
 end
@@ -56,6 +57,7 @@ end
 function entry.answer(ticket, expected)
   return {
     prompt = ticket.prompt, output = ticket.output, lane = ticket.lane, forecast = expected,
+    waits_for = ticket.waited_for,
     left = meter.allowance(ticket), token_rate = records.pool(ticket.pool).token_rate or N.TOKEN_RATE,
   }
 end

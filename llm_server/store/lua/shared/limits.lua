@@ -2,13 +2,13 @@
 -- output, or move it to the idle lane. It writes nothing, so a flood of refusals does not grow Redis's file.
 
 local call, maths, meter, N = require('call'), require('maths'), require('meter'), require('numbers')
-local periods, records = require('periods'), require('records')
+local cost, periods, records = require('cost'), require('periods'), require('records')
 local limits = {}
 
 local USEFUL_OUTPUT = 16 -- an output limit is not lowered below this
 local HELD_CAUSES = {
   tokens_per_minute = 'minute_tokens_held', tokens_per_day = 'tokens_held', idle_tokens_per_day = 'idle_tokens_held',
-  tokens_per_week = 'week_tokens_held', tokens_per_month = 'month_tokens_held',
+  tokens_per_week = 'week_tokens_held', tokens_per_month = 'month_tokens_held', money_per_month = 'money_held',
 }
 
 local ticket, asked, refusal, checked -- its output limit as it came; and the kind of the scope that is being checked
@@ -30,20 +30,20 @@ local function each_scope(check, ...)
   checked = nil
 end
 
-local function cost(output)
-  return ticket.prompt + output * ticket.sequences
+local function cost_with(output)
+  return cost.of(ticket, cost.rates(ticket, checked), output)
 end
 
-local function output_within(tokens)
-  return math.floor((tokens - ticket.prompt) / math.max(ticket.sequences, 1))
+local function output_within(amount)
+  return cost.output_within(ticket, cost.rates(ticket, checked), amount)
 end
 
 -- Refuses, or returns the output that fits what is left of the limit `name`. `held` is the part of
 -- `used` that live tickets have reserved, and `wait_until_free` says when an amount will be free.
 local function room_in(name, limit, used, held, wait_until_free)
   if not limit then return end
-  if cost(math.min(asked, 1)) > limit then return refuse('never_' .. name, limit) end
-  local needed = cost(math.min(asked, USEFUL_OUTPUT, output_within(limit)))
+  if cost_with(math.min(asked, 1)) > limit then return refuse('never_' .. name, limit) end
+  local needed = cost_with(math.min(asked, USEFUL_OUTPUT, output_within(limit)))
   local missing = used + needed - limit
   if missing <= 0 then
     return output_within(limit - used)
@@ -78,6 +78,10 @@ local function check_tokens(scope, rules)
       fit(name, own[name], periods.spent_in(period, scope, rules), scope.held, function() return periods.until_next(period) end)
     end
   end
+  if own.money_per_month then
+    local spent = periods.spent_in('month', scope, rules)
+    fit('money_per_month', own.money_per_month, spent, scope.held, function() return periods.until_next('month') end)
+  end
   -- A minute's limit never cuts a reply short. What the reply takes beyond it delays the next request.
   room_in('tokens_per_minute', own.tokens_per_minute, scope.tokens, math.min(scope.held, scope.tokens),
     function(amount) return meter.wait_for(scope, meter.TOKENS, amount) end)
@@ -87,6 +91,8 @@ local function check_requests(scope, rules, networks_used)
   local limit, most_networks = rules.limits.requests_per_minute, rules.limits.networks_per_day
   local excess = limit and not ticket.in_batch and scope.requests + 1 - limit or 0
   if excess > 0 then refuse('requests_per_minute', limit, meter.wait_for(scope, meter.REQUESTS, excess)) end
+  local a_day = meter.counts_for_the_day(ticket) and rules.limits.requests_per_day
+  if a_day and (scope.day_requests or 0) >= a_day then refuse('requests_per_day', a_day, until_midnight()) end
   if networks_used and checked ~= 'person' and networks_used >= (most_networks or math.huge) then
     refuse('networks_per_day', most_networks, until_midnight())
   end

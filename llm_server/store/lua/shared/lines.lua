@@ -53,9 +53,12 @@ function lines.next_ticket(standing, user)
     redis.call('ZADD', held_key(standing, full), place, id)
     redis.call('PEXPIRE', held_key(standing, full), call.DAY)
     full.holds = true
-    -- This ticket is blocked by its person's limit, not its key's. So release a ticket that the key holds
-    -- back: it may be another person's, who can use the key's free room.
-    if ticket.key_limits and full.id == ticket.person then release_one(standing, user, records.scope('key:' .. ticket.key)) end
+    -- The scopes before the full one have room, which this ticket cannot use. So each releases a ticket that
+    -- it holds back: that may be another person's, or for another model.
+    for _, scope in ipairs((meter.scopes_of(ticket))) do
+      if scope == full then break end
+      if scope.holds then release_one(standing, user, scope) end
+    end
   end
 end
 

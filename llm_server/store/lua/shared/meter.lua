@@ -2,6 +2,7 @@
 -- 60 s after its last request. Tokens are booked at admission, and corrected when they are known.
 
 local call, N, periods, records = require('call'), require('numbers'), require('periods'), require('records')
+local cost = require('cost')
 local now, today, DAY = call.now, call.today, call.DAY
 local meter = {}
 
@@ -14,9 +15,21 @@ meter.REQUESTS, meter.TOKENS = REQUESTS, TOKENS
 
 local metered, aged = {}, {}
 
+local function rules_of(ticket, given, scope)
+  if given.kind == 'member' then return {kind = given.kind, limits = given.limits, user = given.id, row = ''} end
+  if (given.booked_as or '') == '' then return given end
+  local rules = {kind = given.kind, limits = given.limits, user = ticket.user, row = '', model = given.booked_as}
+  if not scope.caught_up then
+    meter.age(scope)
+    periods.catch_up(scope, rules)
+    scope.caught_up = true
+  end
+  return rules
+end
+
 -- Returns two parallel lists: the scopes whose limits apply to a ticket, and the rules of each. A rule has
--- `limits` and a `kind`: user (always the first), key, group, person, model, or member (the member account
--- that the person is joined to). If the scope has recorded usage, `user` names the usage hash and `row` is
+-- `limits` and a `kind`: user (always the first), key, or one of Scope in store/queue.py.
+-- If the scope has recorded usage, `user` names the usage hash and `row` is
 -- the start of its rows there.
 function meter.scopes_of(ticket)
   if not metered[ticket] then
@@ -32,16 +45,16 @@ function meter.scopes_of(ticket)
     end
     for _, one in ipairs(ticket.scopes or {}) do
       scopes[#scopes + 1] = records.scope(one.id)
-      rules[#rules + 1] = one.kind == 'member' and {kind = one.kind, limits = one.limits, user = one.id, row = ''} or one
+      rules[#rules + 1] = rules_of(ticket, one, scopes[#scopes])
     end
     metered[ticket] = {scopes, rules}
   end
   return metered[ticket][1], metered[ticket][2]
 end
 
--- A key's, a group's and a model's limits count both lanes together. A tier has a limit for each.
+-- A tier has limits for each lane. All others count both lanes together.
 function meter.holds_in_both_lanes(kind)
-  return kind == 'key' or kind == 'group' or kind == 'model'
+  return kind ~= 'user' and kind ~= 'person' and kind ~= 'member'
 end
 
 -- A scope's `running` or `waiting`, as its limit counts them.
@@ -80,6 +93,7 @@ function meter.age(scope)
   if scope.day ~= today then
     -- Requests that run over midnight bring their reservations along, and count on the new day.
     scope.day, scope.spent, scope.idle_spent, scope.audio = today, scope.held, scope.idle_held, nil
+    scope.day_requests = nil
   end
 end
 
@@ -116,48 +130,66 @@ local function book_now(scope, requests, tokens)
   add_to_entry(scope, entry_at(scope, now) or #scope.log + 1, requests, tokens, now)
 end
 
--- Of tokens in the main and the idle lane, those that count against a scope's minute and day.
-local function limited_tokens(rules, main, idle)
+-- Of what a ticket costs in the main lane, in the idle lane and in money, what counts in this scope.
+local function counted(rules, main, idle, money)
+  if rules.kind == 'budget' then return money or 0 end
   return meter.holds_in_both_lanes(rules.kind) and main + idle or main
 end
 
 -- The minute reserves only a usual reply. Agents allow replies far longer than those that they get, and
 -- a few at a time would hold all of it.
 local function minute_part(ticket, reserved)
-  return math.min(reserved, ticket.prompt + N.UNKNOWN_REPLY * ticket.sequences)
+  return math.min(reserved, cost.of(ticket, cost.rates(ticket), N.UNKNOWN_REPLY))
+end
+
+-- Requests that only count tokens are left out.
+function meter.counts_for_the_day(ticket)
+  return ticket.width > 0
+end
+
+local function count_for_the_day(ticket, scope, change)
+  if meter.counts_for_the_day(ticket) then scope.day_requests = math.max((scope.day_requests or 0) + change, 0) end
 end
 
 function meter.reserve(ticket)
-  local tokens = ticket.prompt + ticket.output * ticket.sequences
+  local tokens = cost.of(ticket, cost.rates(ticket), ticket.output)
   local idle = ticket.lane == 'idle' and tokens or 0
   ticket.admitted, ticket.reserved, ticket.idle_reserved = now, tokens - idle, idle
+  ticket.money_reserved = ticket.price_rates and cost.of(ticket, ticket.price_rates, ticket.output)
   local scopes, rules = meter.scopes_of(ticket)
   for i, scope in ipairs(scopes) do
-    local amount = limited_tokens(rules[i], ticket.reserved, idle)
+    local amount = counted(rules[i], ticket.reserved, idle, ticket.money_reserved)
     meter.age(scope)
     book_now(scope, ticket.in_batch and 0 or 1, minute_part(ticket, amount))
+    count_for_the_day(ticket, scope, 1)
     if ticket.audio_seconds then scope.audio = (scope.audio or 0) + ticket.audio_seconds end
     scope.spent, scope.held = scope.spent + amount, scope.held + amount
     scope.idle_spent, scope.idle_held = scope.idle_spent + idle, scope.idle_held + idle
   end
 end
 
--- Replaces the reservation by the real tokens. What goes beyond it is debt, booked now.
-function meter.settle(ticket, tokens, idle_tokens, counts_as_request, audio_seconds)
+meter.FREE = {charged = 0, idle_tokens = 0}
+
+-- Replaces the reservation by the `bill`, which is a Settlement. What goes beyond it is debt, booked now.
+function meter.settle(ticket, bill, counts_as_request)
   local idle_reserved = ticket.idle_reserved or 0
   local scopes, rules = meter.scopes_of(ticket)
   for i, scope in ipairs(scopes) do
-    local reserved = limited_tokens(rules[i], ticket.reserved, idle_reserved)
-    local excess = limited_tokens(rules[i], tokens, idle_tokens) - reserved
+    local reserved = counted(rules[i], ticket.reserved, idle_reserved, ticket.money_reserved)
+    local excess = counted(rules[i], bill.charged, bill.idle_tokens, bill.money) - reserved
     local minute_excess = reserved + excess - minute_part(ticket, reserved)
     meter.age(scope)
     periods.book_spending(scope, rules[i], reserved + excess)
     local at = (minute_excess < 0 or not counts_as_request) and entry_at(scope, ticket.admitted)
-    if at then add_to_entry(scope, at, not counts_as_request and not ticket.in_batch and -1 or 0, math.min(minute_excess, 0)) end
-    if ticket.audio_seconds then scope.audio = math.max(0, (scope.audio or 0) + (audio_seconds or 0) - ticket.audio_seconds) end
+    local requests = (counts_as_request or ticket.in_batch) and 0 or -1
+    if at then add_to_entry(scope, at, requests, math.min(minute_excess, 0)) end
+    if not counts_as_request and ticket.admitted >= today * DAY then count_for_the_day(ticket, scope, -1) end
+    if ticket.audio_seconds then
+      scope.audio = math.max(0, (scope.audio or 0) + (bill.audio_seconds or 0) - ticket.audio_seconds)
+    end
     if minute_excess > 0 then book_now(scope, 0, minute_excess) end
     scope.spent, scope.held = math.max(0, scope.spent + excess), math.max(0, scope.held - reserved)
-    scope.idle_spent = math.max(0, scope.idle_spent + idle_tokens - idle_reserved)
+    scope.idle_spent = math.max(0, scope.idle_spent + bill.idle_tokens - idle_reserved)
     scope.idle_held = math.max(0, scope.idle_held - idle_reserved)
   end
 end
@@ -187,6 +219,13 @@ function meter.allowance(ticket)
     end
     for period, name in pairs(periods.LIMITS) do
       if limits[name] then offer(period, limits[name], periods.spent_in(period, scope, rules[i]), periods.until_next(period)) end
+    end
+    if limits.requests_per_day then
+      offer('requests_day', limits.requests_per_day, scope.day_requests or 0, DAY - now % DAY)
+    end
+    if limits.money_per_month then -- without reservations, which come and go
+      local spent = periods.spent_in('month', scope, rules[i]) - scope.held
+      offer('money', limits.money_per_month, spent, periods.until_next('month'))
     end
     if limits.audio_seconds_per_day then
       offer('audio_day', limits.audio_seconds_per_day, scope.audio or 0, DAY - now % DAY)

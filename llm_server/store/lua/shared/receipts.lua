@@ -1,16 +1,32 @@
--- Each user's most recent requests, newest first, kept for a week.
+-- Each user's recent requests, newest first: all of the last two days up to a bound, and the last few
+-- until a week after the latest.
 
 local call = require('call')
 local prefix = call.prefix
 local receipts = {}
+
+local FEWEST, MOST, KEPT_SECONDS = 50, 20000, 2 * 86400
+local TRIMMED_EVERY = 16 -- receipts, so that most requests pay nothing for it
+
+local function trim(key, length)
+  if length > MOST then return redis.call('LTRIM', key, 0, MOST - 1) end
+  if length <= FEWEST or length % TRIMMED_EVERY ~= 0 then return end
+  -- Halves its way to the first that is too old.
+  local kept, dropped = FEWEST, length
+  while kept < dropped do
+    local middle = math.floor((kept + dropped) / 2)
+    local time = tonumber(redis.call('LINDEX', key, middle):match('"time":(%d+)')) or 0
+    if time + KEPT_SECONDS < call.now / 1000 then dropped = middle else kept = middle + 1 end
+  end
+  redis.call('LTRIM', key, 0, kept - 1)
+end
 
 -- Behind a front end, it also goes to the list of the `actor`, which others' requests cannot push it out of.
 function receipts.add(user_id, receipt, actor)
   if receipt == '' then return end -- a batch's rows have none
   for _, id in ipairs({user_id, actor}) do
     local key = prefix .. 'receipts:' .. id
-    redis.call('LPUSH', key, receipt)
-    redis.call('LTRIM', key, '0', '49')
+    trim(key, redis.call('LPUSH', key, receipt))
     call.renew(key, '604800')
   end
 end

@@ -15,6 +15,7 @@
 --   invite_uses               hash    invite -> times used
 --   usage:DAY:USER            hash    "MEASURE KEY MODEL" -> count; DAY is days since 1970
 --   usage_details:DAY:USER    hash    the same, by tier, group and person too (store/ledger.py)
+--   usage_hours:DAY:USER      hash    the same again, by hour too; kept for a month
 --   usage_index               zset    "DAY:USER", by day
 --   receipts:SCOPE            list    JSON (protocol/receipt.py), newest first; of a user or a person
 --   networks:DAY:KEY          set     the disguised networks that the key was used from
@@ -26,6 +27,9 @@
 --   recheck:USER              string  set while a process is asking
 --   refusals:HOUR             zset    users, by their refused requests; HOUR is hours since 1970
 --   history                   list    JSON of `metrics` in short, one a minute, newest first
+--   hour:HOUR, open_hours     hash, set  "COUNT\tMODEL" -> sum (policy/history.py); the hours that have one
+--   hours                     hash    HOUR -> the same, packed, once the hour is over (store/history.py)
+--   ram_hits:ENGINE           string  its count of tokens found in RAM, as far as `hour` has them
 --   history_taken             string  set while the newest of those is under a minute old
 --   restoring:KEY             any     what a restore has prepared, before it replaces KEY
 --   admins:lock               string  the token of whoever is ending an admin's access
@@ -70,7 +74,7 @@
 -- THE QUEUE (LANE is main or idle)
 --   queue_version             string  of the processes, the engines and the queue (version.lua)
 --   tickets                   hash    id -> ticket
---   state:SCOPE               string  scope. SCOPE is USER, key:KEY, group:NAME, person:HASH or model:HASH
+--   state:SCOPE               string  scope. SCOPE is USER, key:KEY, or the id of a Scope (store/queue.py)
 --   pools                     hash    name -> pool
 --   line:LANE:POOL:USER       zset    the user's waiting tickets, oldest first
 --   ready:LANE:POOL           zset    users with a ticket that may start, in fair order
@@ -85,11 +89,11 @@
 -- TICKET: one request. TicketSpec in store/queue.py describes what its process gives:
 --     id user key version model pool prompt output sequences width limits key_limits weight lane
 --     only avoided attempt size exact_size prefix_hashes parts counts_as_one least_output scopes person actor
---     stoppable in_batch audio_seconds details
+--     stoppable in_batch audio_seconds details rates price_rates may_borrow
 --   and the scripts add:
 --   process         the process that owns it
 --   admitted        when its tokens were reserved
---   reserved        those tokens, in the main lane; idle_reserved, in the idle lane
+--   reserved        what those count as in the main lane; idle_reserved, in the idle lane; money_reserved
 --   sequence        its order in its pool; and in its user's line, unless it has an `order` there
 --   position        in a front end's line: the GPU time that its person will have had by its start;
 --                   advance: what that person was charged for it on arrival
@@ -99,7 +103,8 @@
 --   used            the GPU time that it counts as in debts; debt, light_debt: what that has added to each
 --   is_short        it is light, and its prompt may use the memory of the reserve
 --   history         the CONVERSATION that it continues, cut to the part that they share; and
---                   expected, the tokens of it that should have been in the cache at the grant
+--                   expected, the tokens of it that should have been in the cache at the grant;
+--                   cache_needed, the size of a cache that would have kept all of it
 --   returns         its prompt is worth keeping in the cache
 --   is_aside        it waits in `evicted`, and not in its line; may_reread: it has done so
 --   waited_for      what was last short for it: slots, memory, prompt_lane, cache, own_limit or turn
@@ -125,6 +130,7 @@
 --   running, waiting   slots in use and tickets in line; idle_running, idle_waiting: those of them
 --                      in the idle lane
 --   batch_running, batch_waiting  those of the idle lane's that are lines of batches
+--   day_requests       today's requests
 --   audio              today's seconds of speech, with those that live tickets have reserved
 --   log                the last minute's requests and tokens (meter.lua); requests, tokens: its sums
 --   day                the day of the next four
@@ -187,6 +193,7 @@
 --     large              running tickets that are not short; growth: their memory beyond its estimate
 --     long_prompts       the operator's long_prompts_at_once
 --     paced              it has a pacer
+--     borrowed           a member runs it
 --     long_lanes, short_lanes  its readers of long prompts, and of others
 --     passed             since; and by class, the slots and memory of tickets that passed the first (room.lua)
 --     churn              all tokens that tickets which do not return have ever left in its cache
@@ -263,7 +270,7 @@ end
 function records.open_engines(pool)
   local count = 0
   for _, engine in pairs(pool.engines) do
-    if engine.state == 'open' then count = count + 1 end
+    if engine.state == 'open' and not engine.borrowed then count = count + 1 end
   end
   return math.max(count, 1)
 end
@@ -327,6 +334,8 @@ end
 
 function records.serves(ticket, engine_id)
   if ticket.avoided and has(ticket.avoided, engine_id) then return false end
+  local engine = records.pool(ticket.pool).engines[engine_id]
+  if engine and engine.borrowed and not ticket.may_borrow then return false end
   return not ticket.only or has(ticket.only, engine_id)
 end
 
@@ -393,12 +402,15 @@ local function grant_text(ticket)
   -- Ask the process to report the first token of every prompt that is not small, even if it is not a reader,
   -- because that report corrects the prompt's estimated size.
   local corrects = ticket.memory and ticket.tokens - ticket.cached > N.SMALL_PROMPT and 1 or nil
+  local history = ticket.history or {}
   return ticket.attempt .. ' ' .. ticket.engine .. ' ' .. cjson.encode({
     parts = ticket.batch, prompt_lanes = ticket.prompt_lanes or corrects,
     waited_for = ticket.waited_for and records.longest_wait(ticket)[1],
     priority = (engine.kv_tokens or engine.paced) and priority_of(ticket),
     skips_ram = engine.ram_tokens and not ticket.returns,
-    cached = pool.reports_cache and ticket.cached or nil, paced = engine.paced,
+    cached = pool.reports_cache and ticket.cached or nil, paced = engine.paced, light = ticket.light,
+    earlier_tokens = history.tokens, cache_needed = history.cache_needed,
+    pause_seconds = history.at and math.max((ticket.admitted or call.now) - history.at, 0) / 1000,
   })
 end
 

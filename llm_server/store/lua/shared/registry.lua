@@ -91,7 +91,7 @@ function registry.write(record)
     hold = hold and cjson.decode(hold).hold
     engine.slots, engine.reserved, engine.idle_slots, engine.layout = record.slots, record.reserved, record.idle_slots, record.layout
     engine.kv_tokens, engine.long_prompts, engine.paced = record.kv_tokens, record.long_prompts, record.paced
-    engine.ram_tokens, engine.prices = record.ram_tokens, record.prices
+    engine.ram_tokens, engine.prices, engine.borrowed = record.ram_tokens, record.prices, record.borrowed
     -- An engine that was down may come back with an empty cache.
     if not record.up and engine.state ~= 'closed' then cache.forget_all(record.id, engine) end
     engine.state, engine.load_seconds = state_of(record, hold, launch.phase), launch.load_seconds

@@ -53,7 +53,7 @@ return function(args, receipt)
   local ticket = records.find_ticket(args.id)
   if not ticket then return {[redis.call('SISMEMBER', call.done_key, args.id) == 1 and 'settled' or 'missing'] = true} end
   call.first_time(ticket.id)
-  if books.has_paid(args) then args['end'], args.idle_tokens = 'failed', 0 end
+  if books.has_paid(args) then args['end'], args.idle_tokens, args.money = 'failed', 0, 0 end
 
   local pool, standing = records.pool(ticket.pool), records.standing_of(ticket)
   local counts = args['end'] == 'done' or args['end'] == 'aborted'
@@ -77,7 +77,7 @@ return function(args, receipt)
   tickets.withdraw(ticket, pays and ticket.service or 0)
   -- A request that the engine refused still counts against the request limit. Otherwise such prompts could be
   -- sent without end.
-  meter.settle(ticket, args.charged, args.idle_tokens, counts or reached and args['end'] == 'refused', args.audio_seconds)
+  meter.settle(ticket, args, counts or reached and args['end'] == 'refused')
   if user_exists then receipts.add(ticket.user, receipt, ticket.actor) end
   tickets.depart(ticket)
   if #records.touched_pools() > 1 or pool.waiting > 0 then require('dispatch').run() end

@@ -4,6 +4,7 @@ import { api, readSession, session } from "./admin/api.js";
 import { audit } from "./admin/audit.js";
 import { batches } from "./admin/batches.js";
 import { engines } from "./admin/engines.js";
+import { history } from "./admin/history.js";
 import { invites } from "./admin/invites.js";
 import { member } from "./admin/member.js";
 import { members } from "./admin/members.js";
@@ -15,7 +16,7 @@ import { poll } from "./lib/notices.js";
 import { signOut, startSession } from "./lib/session.js";
 
 // Each returns {content, refresh, seconds}: its nodes, what fills them, and how often.
-const VIEWS = { overview, queue, members, member, usage, invites, batches, engines, audit };
+const VIEWS = { overview, history, queue, members, member, usage, invites, batches, engines, audit };
 
 let stopPolling;
 

@@ -1,15 +1,19 @@
 import { ask, showSecret } from "./lib/dialog.js";
-import { byId, copyButton, fill } from "./lib/dom.js";
+import { byId, copyButton, el, fill } from "./lib/dom.js";
 import { moment, withLocalTimes } from "./lib/format.js";
-import { onSubmit, poll, showProblem } from "./lib/notices.js";
+import { onSubmit, poll, say, showProblem } from "./lib/notices.js";
 import { call, callOnce, isUnanswered, setKey, signOut, startSession, tidySecret } from "./lib/session.js";
-import { daysChart, quotas, receiptsTable } from "./lib/usage.js";
+import { Receipts } from "./lib/receipts.js";
+import { daysChart, quotas } from "./lib/usage.js";
 import { Batches } from "./member/batches.js";
 import { Chat } from "./member/chat.js";
 import { Keys, replacePresentKey } from "./member/keys.js";
+import { Settings } from "./member/settings.js";
 
-let ownKeys = [];
-const receipts = receiptsTable((id) => ownKeys.find((key) => key.id === id));
+let keyNames = {};
+const receipts = new Receipts((page) => call(`/v1/usage/receipts?${new URLSearchParams(page)}`), (id) => keyNames[id]);
+const settings = new Settings();
+const borrowed = byId("borrowed").querySelector("input");
 const batches = new Batches();
 const keys = new Keys(refresh);
 const chat = new Chat(refreshOnceSettled);
@@ -38,8 +42,14 @@ function show(account) {
   byId("link").hidden = Boolean(identity) || !account.may_manage || !byId("link").querySelector("button");
   fill(byId("quota"), quotas(account));
   fill(byId("days"), daysChart(account));
-  ownKeys = account.keys;
-  receipts.show(account.recent);
+  fill(byId("costs"), account.models.filter((model) => model.cost).map((model) => el("p.muted", el("strong", model.id), `: ${model.cost}`)));
+  byId("borrowed").hidden = !account.borrowed;
+  if (account.borrowed) {
+    borrowed.checked = account.borrowed.allow;
+    byId("lenders").textContent = account.borrowed.run_by.join(", ");
+  }
+  keyNames = account.key_names;
+  Promise.all([receipts.refresh(), settings.offer(account.models)]).catch(() => null); // the next look reports an outage
   if (account.batches) batches.start();
   keys.show(account);
   chat.offer(account.models);
@@ -69,6 +79,10 @@ function open(account) {
 byId("sign-out").addEventListener("click", async () => {
   await call("/member/api/sign-out", {}, { signal: AbortSignal.timeout(3000) }).catch(() => null); // the tab forgets it anyway
   signOut();
+});
+borrowed.onchange = () => call("/member/api/borrowed", { allow: borrowed.checked }).then(() => say("Saved."), (error) => {
+  borrowed.checked = !borrowed.checked;
+  showProblem(error);
 });
 const link = async (provider, query = "") => location.assign((await call(`/member/api/link/${provider}${query}`, {})).url);
 for (const node of byId("link").querySelectorAll("button")) {

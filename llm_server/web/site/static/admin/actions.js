@@ -15,8 +15,7 @@ const label = (value = "") => fields.text("label", "Label", { value, maxLength: 
 const showKey = ({ data }) => showSecret(`The new key of ${data.user}`, data.key, { notices: [data.notice, describeEnded(data)] });
 
 export const isBanned = ({ status }) => ["banned", "suspended"].includes(status);
-// Someone behind a front end. A member's own name may have a slash too, but they have keys or a sign-in.
-export const isPerson = ({ user, keys, identity }) => user.includes("/") && !keys.length && !identity;
+export const isPerson = (member) => Boolean(member.front_end);
 
 function frontEnd(present) {
   const choices = [["", "No"], ...tierOptions().map(([tier]) => [tier, `Yes: each person has the limits of ${tier}`])];
@@ -36,8 +35,9 @@ export async function ban(user) {
   const closeInvite = fields.tick("close_invite", "Also revoke their invite code. It is still open, so they could join again.", !member.until);
   // Others may share that code, so a ban that ends leaves it alone unless asked.
   until.input.addEventListener("change", () => (closeInvite.input.checked = until.input.value === "never"));
+  const name = member.label ? `${member.label} (${member.user})` : member.user;
   perform("users/ban", { user }, {
-    title: `Ban ${user}`, verb: `Ban ${user}`, danger: true, done: `${user} is banned.`,
+    title: `Ban ${name}`, verb: `Ban ${member.label || member.user}`, danger: true, done: `${name} is banned.`,
     text: isFrontEnd
       ? `This is a front end, so everyone behind it is locked out. To ban one person, find them among the members as ${user}/…`
       : `${isPerson(member) ? "The front end's requests for them are refused" : "All their keys stop working"}, and their waiting requests leave the queue.`,
@@ -92,13 +92,18 @@ export const unlink = ({ user, identity }) => perform("users/unlink", { user }, 
   text: `Their keys will work whatever the provider says, and ${identity} can join as a new member.`,
 });
 
+export const part = (member, { user, label: name }) => perform("users/unlink", { user }, {
+  title: `Unlink ${name || user} from ${member.user}`, verb: "Unlink", danger: true, done: "They are two accounts again.",
+  text: "From now on, this person has a quota of their own. Their earlier files and usage stay the member's.",
+});
+
 export const remove = ({ user, status, people }) => perform("users/delete", { user }, {
   title: `Delete ${user}`, verb: `Delete ${user}`, danger: true, done: () => (location.hash = "#members"),
   text: `Their keys, files, batches, kept responses, usage and receipts go too.${people ? ` So do the ${people} people behind them, with all of theirs.` : ""} Totals of groups stay. This cannot be undone.${isBanned({ status }) ? " It also ends their ban." : ""}`,
 });
 
 export const addMember = () => perform("keys/create", { only: "new_user" }, {
-  title: "New member", verb: "Make member and key", done: showKey,
+  title: "New member", verb: "Make member and key", done: showKey, once: true,
   fields: [
     fields.text("user", "Name", { required: true, maxLength: 128 }),
     fields.choice("tier", "Tier", tierOptions(), session.default_tier), fields.when("expires", "Their key expires"),
@@ -106,7 +111,7 @@ export const addMember = () => perform("keys/create", { only: "new_user" }, {
 });
 
 export const addKey = ({ user, limits }) => perform("keys/create", { user, only: "existing_user" }, {
-  title: `New key for ${user}`, verb: "Make key", done: showKey,
+  title: `New key for ${user}`, verb: "Make key", done: showKey, once: true,
   fields: [label(), fields.when("expires", "Expires"), fields.choice("role", "Role", ROLES), frontEnd(), fields.limits({}, limits)],
 });
 
@@ -118,7 +123,7 @@ export const editKey = (key, tier) => perform("keys/update", { key: key.id }, {
 export const replaceKey = (key) => api.read("keys/made_with", { key: key.id }).then((made) => askToReplace(key, made), showProblem);
 
 const askToReplace = (key, made) => perform("keys/rotate", { key: key.id }, {
-  title: `Replace the key ${keyName(key)}`, verb: "Replace", danger: true,
+  title: `Replace the key ${keyName(key)}`, verb: "Replace", danger: true, once: true,
   text: `${key.status === "expired" ? "The new one lasts as long as this one did, and" : "It stops working at once. The new one"} has its label, limits and role.`,
   fields: [fields.leaked(made)],
   done: (reply) => {
@@ -145,13 +150,13 @@ export function importMembers() {
   const file = fields.text("file", "CSV file", { type: "file", accept: ".csv,.tsv,.txt" });
   const encoding = fields.choice("encoding", "Its encoding", [["", "Unicode (UTF-8 or UTF-16)"], ...options(ENCODINGS)]);
   // The server reads the bytes, so a file gives the same result here as on the command line.
-  let bytes;
-  file.input.onchange = async () => { bytes = file.input.files[0] && await base64Of(file.input.files[0]); };
+  const readFile = async () => (file.input.files[0] ? { file: await base64Of(file.input.files[0]) } : {});
   const cell = (value) => `"${String(value ?? "").replace(/(^|[;\t\r\n])(?=[\s"]*[=+@-])/g, "$1'").replaceAll('"', '""')}"`;
   const asCsv = (rows) => [["user", "tier", "expires", "key"], ...rows.map(Object.values)].map((row) => row.map(cell).join(",")).join("\n");
   perform("keys/import", {}, {
-    title: "Import members", verb: "Import", text: "Each row gets a new key, unless it brings one in a sha256 or key column.",
-    fields: [{ node: file.node, read: () => (bytes ? { file: bytes } : {}) }, encoding, csv, fields.choice("tier", "Tier, for rows that name none", [["", "Unchanged, or the default"], ...tierOptions()]),
+    title: "Import members", verb: "Import", once: true, text: "Each row gets a new key, unless it brings one in a sha256 or key column.",
+    fields: [{ node: file.node, read: readFile }, encoding, { node: csv.node, read: () => (csv.input.value || !file.input.files[0] ? csv.read() : {}) },
+      fields.choice("tier", "Tier, for rows that name none", [["", "Unchanged, or the default"], ...tierOptions()]),
       fields.tick("merge", "Rows with the name of a member, or of one another, are that same person")],
     done: ({ data, notices }) => showSecret(`${data.length} imported`, asCsv(data), { file: "keys.csv", notices }),
   });

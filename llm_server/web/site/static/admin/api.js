@@ -1,5 +1,5 @@
 import { ask } from "../lib/dialog.js";
-import { el } from "../lib/dom.js";
+import { download, el } from "../lib/dom.js";
 import { withLocalTimes } from "../lib/format.js";
 import { say } from "../lib/notices.js";
 import { call, callOnce, send } from "../lib/session.js";
@@ -15,7 +15,10 @@ export const mayModerate = () => session.role !== "viewer";
 export const api = {
   page: (operation, body = {}) => call(`${BASE}/${operation}`, body),
   read: async (operation, body) => (await api.page(operation, body)).data,
-  csv: async (operation, body) => (await send(`${BASE}/${operation}`, body, { headers: { Accept: "text/csv" } })).blob(),
+  async saveCsv(operation, body) {
+    const reply = await send(`${BASE}/${operation}`, body, { headers: { Accept: "text/csv" } });
+    download(/filename="(.*)"/.exec(reply.headers.get("Content-Disposition"))[1], await reply.blob());
+  },
   onChange: null, // refreshes the present view
 };
 
@@ -35,7 +38,16 @@ export function perform(operation, fixed, { done, once = false, ...dialog }) {
 }
 
 export const memberHash = (user) => `#member/${encodeURIComponent(user)}`;
-export const memberLink = (user) => el("a", { href: memberHash(user) }, user);
+// A name in brackets stands for an account that is gone, or for many. A front end's people go by ids, so their label comes first.
+export function memberLink(user, label) {
+  if (user.startsWith("(") && !user.startsWith("(anonymous-")) return user;
+  const link = el("a", { href: memberHash(user) }, label || user);
+  return label ? el("span", link, el("small.id.name", user)) : link;
+}
+
+// Whoever sent what a row is about: the person, if it came through a front end.
+export const senderLink = ({ user, person, label, person_label: personLabel }) =>
+  (person ? [memberLink(person, label ?? personLabel), el("small", "through ", memberLink(user))] : memberLink(user));
 
 // A visitor without a key is listed under a name that a member could take too. Only the server can tell them apart.
 export const readMember = (user) => api.read("users/show", { user }).catch((error) => {

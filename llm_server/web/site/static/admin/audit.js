@@ -4,7 +4,7 @@ import { capital, moment, withLocalTimes } from "../lib/format.js";
 import { showProblem } from "../lib/notices.js";
 import { Table } from "../lib/table.js";
 import { api } from "./api.js";
-import { Pager } from "./pager.js";
+import { Pager } from "../lib/pager.js";
 
 export function audit() {
   const table = new Table("audit", {
@@ -13,12 +13,7 @@ export function audit() {
   const pager = new Pager(50, () => refresh().catch(showProblem));
 
   const search = fields.text("search", "Find", { type: "search", maxLength: 128, placeholder: "A name, or a word" });
-  let typing;
-  search.input.oninput = () => {
-    pager.offset = 0;
-    clearTimeout(typing);
-    typing = setTimeout(() => refresh().catch(showProblem), 300);
-  };
+  search.input.oninput = () => pager.restartSoon();
 
   async function refresh() {
     const { limit, offset } = pager;

@@ -5,7 +5,7 @@ import { count, moment, withLocalTimes } from "../lib/format.js";
 import { showProblem } from "../lib/notices.js";
 import { Table } from "../lib/table.js";
 import { api, isAdmin, mayModerate, memberLink, options, perform, session, tierOptions } from "./api.js";
-import { Pager } from "./pager.js";
+import { Pager } from "../lib/pager.js";
 
 const nameOf = (batch) => (batch.label ? `“${batch.label}”` : `of ${moment(batch.created)}`);
 

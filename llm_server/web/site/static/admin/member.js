@@ -1,10 +1,11 @@
 import { badge, button, el, facts, fill, heading } from "../lib/dom.js";
 import { describeLimits, moment, number, withoutAdvice, words } from "../lib/format.js";
 import { showProblem } from "../lib/notices.js";
+import { Receipts } from "../lib/receipts.js";
 import { Table } from "../lib/table.js";
-import { daysChart, quotas, receiptsTable } from "../lib/usage.js";
+import { daysChart, quotas } from "../lib/usage.js";
 import * as actions from "./actions.js";
-import { api, isAdmin, mayModerate, readMember } from "./api.js";
+import { api, isAdmin, mayModerate, memberLink, readMember } from "./api.js";
 
 function about(member) {
   const boosts = Object.entries(member.boosts).map(([name, { value, until }]) => `${number(value)} ${words(name)}, until ${moment(until)}`);
@@ -13,6 +14,10 @@ function about(member) {
     Tier: member.tier_until ? `${member.tier} until ${moment(member.tier_until)}, then ${member.usual_tier}` : member.tier,
     Boosts: boosts.join("; "),
     "Known as": member.label,
+    Formerly: member.former_names.join(", "),
+    Behind: member.front_end && memberLink(member.front_end),
+    "Also is": member.joined.length > 0 && member.joined.map((person) =>
+      el("div", person.label || person.user, person.label && el("small.id", person.user), isAdmin() && button("Unlink", () => actions.part(member, person)))),
     Group: member.group,
     "Signs in as": member.identity && `${member.identity} (${member.subject})`,
     Access: member.identity && (member.access_until === "ended" ? "ended: they left the group" : `confirmed ${moment(member.confirmed)}`),
@@ -26,22 +31,22 @@ export function member(user) {
   const on = (action) => () => action(found);
   const onKey = (id, action) => () => refresh().then(() => action(found.keys.find((key) => key.id === id), found.limits), showProblem);
   const [tools, profile, summary, quota, days] = [el("div.tools"), el("div.card", { id: "profile" }), el("div.card"), el("div.grid"), el("div")];
-  const receipts = receiptsTable((id) => found.keys.find((key) => key.id === id));
+  const receipts = new Receipts((page) => api.page("users/receipts", { user, ...page }), (id) => found.keys.find((key) => key.id === id));
   const keys = new Table("keys", {
     Key: (key) => [key.label || "(no label)", el("small.id", key.id, key.ends_with && ` · …${key.ends_with}`)],
     Status: (key) => [badge(key.status), key.role && el("small", key.role), key.people_tier && el("small", `front end for ${key.people_tier}`)],
     Made: (key) => moment(key.created),
     Expires: (key) => moment(key.expires) ?? "never",
     Limits: (key) => describeLimits(key.limits) || "the tier's",
-    "": ({ id, status }) => isAdmin() && status !== "revoked" && [
-      button("Edit", onKey(id, actions.editKey)), button("Replace", onKey(id, actions.replaceKey)), button("Revoke", onKey(id, actions.revokeKey)),
+    "": ({ id, status, in_config: inConfig }) => isAdmin() && status !== "revoked" && [
+      button("Edit", onKey(id, actions.editKey)), !inConfig && button("Replace", onKey(id, actions.replaceKey)), button("Revoke", onKey(id, actions.revokeKey)),
     ],
   }, { key: (key) => key.id, empty: "No keys." });
   const title = el("h1", user);
   const keysPart = el("div", heading("h2", "Keys", isAdmin() && button("New key", on(actions.addKey))), keys.node);
   const body = el("div", { hidden: true },
     el("div.grid", profile, summary), quota, keysPart,
-    heading("h2", "Usage"), days, heading("h2", "The last 50 requests"), receipts.node);
+    heading("h2", "Usage"), days, heading("h2", "Requests"), receipts.node);
 
   function showTools() {
     const wanted = el("div",
@@ -70,8 +75,8 @@ export function member(user) {
     fill(quota, quotas(found));
     fill(days, daysChart(found));
     keys.show(found.keys.toSorted((one, other) => (one.status !== "active") - (other.status !== "active")));
-    receipts.show(found.recent);
     body.hidden = false;
+    await receipts.refresh();
   }
 
   return { content: [el("div.row.heading", title, tools), body], refresh, seconds: 10 };

@@ -1,11 +1,11 @@
 import { badge, button, el, heading } from "../lib/dom.js";
 import * as fields from "../lib/fields.js";
-import { moment } from "../lib/format.js";
+import { keyName, moment } from "../lib/format.js";
 import { showProblem } from "../lib/notices.js";
 import { Table } from "../lib/table.js";
 import { addMember, importMembers } from "./actions.js";
 import { api, isAdmin, memberLink, options, session, tierOptions } from "./api.js";
-import { Pager } from "./pager.js";
+import { Pager } from "../lib/pager.js";
 
 const ROLES = [...options(["admin", "moderator", "viewer"]), ["front_end", "front end"], ["person", "behind a front end"]];
 
@@ -26,7 +26,7 @@ export function members() {
     Group: (row) => row.group, Keys: (row) => row.keys, Joined: (row) => moment(row.created), Status: (row) => badge(row.status),
   }, { key: (row) => row.user, empty: "No member fits." });
   const shared = new Table("shared", {
-    Member: (row) => memberLink(row.user), Key: (row) => row.id, "Networks in a day": (row) => row.networks_in_a_day,
+    Member: (row) => memberLink(row.user), Key: (row) => [keyName(row), el("small.id", row.id)], "Networks in a day": (row) => row.networks_in_a_day,
   }, { empty: "No key was used from 3 or more networks in one day this week." });
   const pager = new Pager(25, () => refresh().catch(showProblem));
   pager.offset = lastChosen.offset ?? 0;
@@ -42,12 +42,6 @@ export function members() {
     pager.show(total);
   }
 
-  let typing;
-  const oninput = () => {
-    pager.offset = 0;
-    clearTimeout(typing);
-    typing = setTimeout(() => refresh().catch(showProblem), 200);
-  };
   const sharing = el("details", el("summary", "Keys that may be shared"), shared.node);
   sharing.ontoggle = () => sharing.open && api.read("keys/shared").then((rows) => shared.show(rows), showProblem);
   return {
@@ -55,7 +49,7 @@ export function members() {
     seconds: 30,
     content: [
       heading("h1", "Members", isAdmin() && [button("Import", importMembers), button("New member", addMember, "plain")]),
-      el("div.filters", { oninput, role: "search" }, filters.map((filter) => filter.node)), table.node, pager.node, sharing,
+      el("div.filters", { oninput: () => pager.restartSoon(), role: "search" }, filters.map((filter) => filter.node)), table.node, pager.node, sharing,
     ],
   };
 }

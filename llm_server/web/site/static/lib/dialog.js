@@ -27,7 +27,7 @@ export function ask({ title, text, fields = [], verb, danger = false, staysOpen 
   const closed = new AbortController();
   dialog.addEventListener("close", () => closed.abort());
   onSubmit(form, async () => {
-    await act(Object.assign({}, ...shown.map((field) => field.read())), closed.signal);
+    await act(Object.assign({}, ...(await Promise.all(shown.map((field) => field.read())))), closed.signal);
     if (!staysOpen) dialog.close();
   });
 }

@@ -5,7 +5,7 @@ import { capital, moment, number, words } from "./format.js";
 
 const SPANS = { "1h": "1 hour", "1d": "1 day", "7d": "7 days", "30d": "30 days", "90d": "90 days", "365d": "1 year" };
 export const LIMITS = [
-  "requests_per_minute", "tokens_per_minute", "tokens_per_day", "tokens_per_week", "tokens_per_month", "idle_tokens_per_day",
+  "requests_per_minute", "requests_per_day", "tokens_per_minute", "tokens_per_day", "tokens_per_week", "tokens_per_month", "idle_tokens_per_day",
   "concurrent", "queued", "max_output_tokens", "max_prompt_tokens", "networks_per_day", "audio_seconds_per_day",
 ];
 

@@ -1,6 +1,9 @@
 export const number = (value) => Math.round(value).toLocaleString("en");
 export const compact = (value) => value.toLocaleString("en", { notation: "compact", maximumFractionDigits: 1 });
 export const gib = (bytes) => `${(bytes / 2 ** 30).toFixed(1)} GiB`;
+export const size = (bytes) => (bytes < 1e4 ? count(bytes, "byte") : `${compact(bytes / (bytes < 1e6 ? 1e3 : 1e6))} ${bytes < 1e6 ? "kB" : "MB"}`);
+export const money = (amount) => amount.toLocaleString("en", amount < 1 ? { maximumSignificantDigits: 2 } : { minimumFractionDigits: 2, maximumFractionDigits: 2 });
+export const keyName = ({ label, ends_with: end }) => label || (end && `…${end}`);
 export const words = (name) => name.replaceAll("_", " ");
 export const capital = (text) => text[0].toUpperCase() + text.slice(1);
 export const count = (amount, noun) => `${number(amount)} ${noun}${amount === 1 ? "" : "s"}`;
@@ -29,6 +32,19 @@ export function batchCounts({ status, total, completed, failed }) {
   const wasCut = ["cancelling", "cancelled", "expired"].includes(status);
   return { done: wasCut ? completed : completed + failed, total, failures: failed > 0 && `${number(failed)} ${wasCut ? "not run, or failed" : "failed"}` };
 }
+
+// Green would say that all is well.
+export function batchStatus({ status, paused, total, failed }) {
+  if (paused) return "paused";
+  return status === "completed" && failed > 0 ? (failed === total ? "all failed" : "partly failed") : words(status);
+}
+
+// As reports/explaining.py words them.
+const WAITS = {
+  own_limit: "the limit on requests at once", turn: "a turn among the other members", slots: "a free slot", memory: "room in the engine's cache",
+  cache: "the conversation's turn to be cached", prompt_lane: "other long prompts to be read", engine: "an engine that was full", loading: "the model to load",
+};
+export const waitWords = (cause) => WAITS[cause] ?? words(cause);
 
 // From the reply to replacing a leaked key.
 export const describeEnded = ({ ended }) => ended?.length > 0 && `This also ended ${ended.join(", ")}.`;

@@ -7,6 +7,7 @@ import { onSubmit, poll, showProblem } from "./notices.js";
 
 const ENDS_SESSION = ["invalid_api_key", "account_suspended", "access_ended"];
 const KEY = `key:${location.pathname}`;
+const ROTATIONS = ["/member/api/rotate", "/admin/api/keys/rotate"];
 const FAREWELL = "farewell";
 
 export const setKey = (key) => sessionStorage.setItem(KEY, key);
@@ -38,7 +39,7 @@ export async function send(path, body, { key = sessionStorage.getItem(KEY), sign
   if (response.ok) return response;
   const refusal = await refusalIn(response);
   // While its replacement is on the way, a key's refusal is no news.
-  const current = key && key === sessionStorage.getItem(KEY) && !(refusal.status === 401 && isUnanswered("/member/api/rotate"));
+  const current = key && key === sessionStorage.getItem(KEY) && !(refusal.status === 401 && ROTATIONS.some(isUnanswered));
   if (current && ENDS_SESSION.includes(refusal.code)) {
     // Replacing a leaked key can end the present one too, and a sign-out would wipe the new key off the screen.
     afterSecrets(() => key === sessionStorage.getItem(KEY) && signOut(refusal.message));

@@ -1,8 +1,9 @@
 import { ask } from "../lib/dialog.js";
 import { badge, button, byId, download, el } from "../lib/dom.js";
 import * as fields from "../lib/fields.js";
-import { batchCounts, count, moment, number, withoutAdvice, words } from "../lib/format.js";
+import { batchCounts, batchStatus, moment, number, size, withoutAdvice } from "../lib/format.js";
 import { poll, showProblem } from "../lib/notices.js";
+import { Pager } from "../lib/pager.js";
 import { call, send } from "../lib/session.js";
 import { Table } from "../lib/table.js";
 
@@ -20,6 +21,19 @@ function progress({ status, request_counts: counts, expected_end_at: end }) {
   ];
 }
 
+function outlook({ resumes_at: resumes, expires_at: expires }) {
+  if (!resumes) return `It goes on by itself, if it can before ${moment(expires)}.`;
+  return resumes < expires ? `It goes on by itself at ${moment(resumes)}.` : `That lasts until ${moment(resumes)}, and the batch expires at ${moment(expires)}.`;
+}
+
+async function readList(path) {
+  const rows = [];
+  for (let page = { has_more: true }; page.has_more; rows.push(...page.data)) {
+    page = await call(`${path}?limit=100${rows.length ? `&after=${rows.at(-1).id}` : ""}`);
+  }
+  return rows;
+}
+
 // The route that a file's first line names, if any. Only its start is read, since a file can be very large.
 async function routeIn(file) {
   const named = [...(await file.slice(0, 65536).text()).matchAll(/"url"\s*:\s*"([^"]*)"/g)].map((match) => match[1]);
@@ -29,39 +43,56 @@ async function routeIn(file) {
 // The member's batches: files of requests, which run while the GPU has time.
 export class Batches {
   #started = false;
+  #found = { batches: [], files: [] };
+  #pagers = { batches: new Pager(20, () => this.#draw()), files: new Pager(20, () => this.#draw()) };
   #table = new Table("batches", {
-    Batch: (batch) => [batch.metadata?.file ?? batch.endpoint, el("small", moment(batch.created_at))],
+    Batch: (batch) => [
+      el("span.name", batch.input_file_name ?? batch.metadata?.file ?? batch.endpoint), el("small", moment(batch.created_at)), el("small.id.name", batch.id),
+    ],
     Status: (batch) => [
-      badge(batch.paused ? "paused" : words(batch.status)),
-      batch.paused && [el("small.warn", withoutAdvice(batch.paused)), el("small", `It goes on by itself, if it can before ${moment(batch.expires_at)}.`)],
+      badge(batchStatus({ ...batch, ...batch.request_counts })),
+      batch.paused && [el("small.warn", withoutAdvice(batch.paused)), el("small", outlook(batch))],
+      !batch.errors && batch.end_cause && el("small.refused", batch.status === "completed" ? `The commonest error: ${batch.end_cause}` : batch.end_cause),
       batch.errors?.data.slice(0, SHOWN_ERRORS).map(({ line, message }) => el("small.refused", line ? `Line ${line}: ${message}` : message)),
       batch.errors?.data.length > SHOWN_ERRORS && el("small.refused", "More lines have mistakes."),
     ],
     Progress: progress,
     "": (batch) => [
       isOpen(batch) && button("Cancel", () => this.#cancel(batch)),
-      batch.output_file_id && button("Results", () => save(batch.output_file_id, `${batch.id}.jsonl`)),
-      batch.error_file_id && button("Errors", () => save(batch.error_file_id, `${batch.id}-errors.jsonl`)),
+      this.#result("Results", batch.output_file_id, `${batch.id}.jsonl`),
+      this.#result("Errors", batch.error_file_id, `${batch.id}-errors.jsonl`),
     ],
   }, { key: (batch) => batch.id, empty: "Hand in a file of requests, and collect the results here. They run while the GPU has time." });
   #files = new Table("files", {
-    File: (file) => file.filename, Bytes: (file) => file.bytes, "Kept until": (file) => moment(file.expires_at),
+    File: (file) => el("span.name", file.filename), Size: (file) => size(file.bytes), "Kept until": (file) => moment(file.expires_at),
     "": (file) => button("Delete", () => this.#delete(file)),
   }, { key: (file) => file.id, empty: "No files." });
 
   start() {
     if (this.#started) return;
     this.#started = true;
-    byId("batch-list").append(this.#table.node, el("details", el("summary", "Your files"), this.#files.node));
+    byId("batch-list").append(this.#table.node, this.#pagers.batches.node, el("details", el("summary", "Your files"), this.#files.node, this.#pagers.files.node));
     byId("new-batch").onclick = () => this.#create();
     byId("batch-section").hidden = false;
     poll(() => this.#refresh(), 3);
   }
 
   async #refresh() {
-    const [batches, files] = await Promise.all([call("/v1/batches?limit=100"), call("/v1/files?limit=100")]);
-    this.#table.show(batches.data);
-    this.#files.show(files.data);
+    // Batches first: a result that one of them names is then among the files, unless it is gone.
+    const batches = await readList("/v1/batches");
+    const files = await readList("/v1/files");
+    this.#found = { batches, files };
+    this.#draw();
+  }
+
+  #draw() {
+    this.#table.show(this.#pagers.batches.slice(this.#found.batches));
+    this.#files.show(this.#pagers.files.slice(this.#found.files));
+  }
+
+  #result(label, id, name) {
+    if (!id) return null;
+    return this.#found.files.some((file) => file.id === id) ? button(label, () => save(id, name)) : el("small", `${label}: no longer kept`);
   }
 
   #create() {
@@ -77,7 +108,7 @@ export class Batches {
       const form = new FormData();
       form.append("purpose", "batch");
       form.append("file", file.input.files[0]);
-      status.textContent = `Uploading ${count(file.input.files[0].size, "byte")}. Keep this page open.`;
+      status.textContent = `Uploading ${size(file.input.files[0].size)}. Keep this page open.`;
       return call("/v1/files", form, { signal }).finally(() => (status.textContent = ""));
     };
     ask({

@@ -33,9 +33,9 @@ export class Keys {
     Caps: (key) => describeLimits(key.limits) || "none",
     Spent: ({ spent }) => spent && [`${count(spent.today, "token")} today`, el("small", `${number(spent.last_30_days)} in 30 days`)],
     Expires: (key) => [moment(key.expires) ?? "never", key.status === "expired" && el("small", badge("expired"))],
-    "": ({ id }) => [
+    "": ({ id, may_replace: mayReplace }) => [
       this.#account.may_manage && button("Edit", () => this.#open(id, this.#edit)),
-      button("Replace", () => this.#open(id, this.#replace)),
+      mayReplace && button("Replace", () => this.#open(id, this.#replace)),
       this.#account.may_manage && button("Revoke", () => this.#open(id, this.#revoke)),
     ],
   }, { key: (key) => key.id, empty: "You have no key yet. Make one, and give it to your client." });

@@ -1,5 +1,5 @@
-import { button, el } from "../lib/dom.js";
-import { number } from "../lib/format.js";
+import { button, el } from "./dom.js";
+import { number } from "./format.js";
 
 // Says which part of a list is shown, and moves through it.
 export class Pager {
@@ -7,6 +7,8 @@ export class Pager {
   #words = el("span.muted");
   #back;
   #next;
+  #onMove;
+  #typing;
 
   constructor(limit, onMove) {
     const move = (by) => () => {
@@ -14,9 +16,17 @@ export class Pager {
       onMove();
     };
     this.limit = limit;
+    this.#onMove = onMove;
     this.#back = button("Previous", move(-limit));
     this.#next = button("Next", move(limit));
     this.node = el("div.row.pager", { hidden: true }, this.#words, el("div.tools", this.#back, this.#next));
+  }
+
+  // For a filter that is being typed: back to the first page, once they pause.
+  restartSoon() {
+    this.offset = 0;
+    clearTimeout(this.#typing);
+    this.#typing = setTimeout(this.#onMove, 250);
   }
 
   show(total) {
