@@ -12,22 +12,26 @@ WAITS = {
     "engine": "an engine that was full",
     "loading": "the model to load",
 }
+_PARTS = ("queued", "reading", "writing")
+_SHORTEST_MILLISECONDS = 50  # nobody wonders about a quicker request
 _WORTH_NAMING = 0.05  # of the whole time
 
 
 def explained(receipt: Json) -> Json:
-    """The receipt with a `summary`, if it was admitted and took any time."""
-    parts = [
-        (receipt.get("queued_ms", 0), _waiting(receipt)),
-        (receipt.get("reading_ms", 0), _reading(receipt)),
-        (receipt.get("writing_ms", 0), f"writing {receipt.get('completion_tokens', 0):,} tokens"),
-    ]
-    if not (whole := sum(milliseconds for milliseconds, _ in parts)):
+    """The receipt with a `summary`, if it took long enough to notice."""
+    waiting, reading, writing = (receipt.get(f"{one}_ms", 0) for one in _PARTS)
+    if (whole := waiting + reading + writing) < _SHORTEST_MILLISECONDS:
         return receipt
-    named = [f"{_seconds(time)} {what}" for time, what in parts if time >= _WORTH_NAMING * whole]
-    where = f" on {receipt['engine']}" if "engine" in receipt else ""
     about = "about " if receipt.get("split_is_estimated") else ""
-    return receipt | {"summary": f"It took {_seconds(whole)}{where}: {about}{'; '.join(named)}."}
+    written = f"writing {receipt.get('completion_tokens', 0):,} tokens"
+    parts = [
+        (waiting, f"{_seconds(waiting)} {_waiting(receipt)}"),
+        (reading, f"{about}{_seconds(reading)} {_reading(receipt)}"),
+        (writing, f"{about}{_seconds(writing)} {written}"),
+    ]
+    named = [words for time, words in parts if time >= _WORTH_NAMING * whole]
+    where = f" on {receipt['engine']}" if "engine" in receipt else ""
+    return receipt | {"summary": f"It took {_seconds(whole)}{where}: {'; '.join(named)}."}
 
 
 def _waiting(receipt: Json) -> str:

@@ -112,7 +112,7 @@ def _summary(row: Json) -> str:
         said.append(f"The work took {duration_text(gpu)} of GPU time, {part:.0%} of it for {name}.")
     if row["refusals"]:
         outcome, count = next(iter(row["refusals"].items()))
-        said.append(f"{count:,} were refused or failed with `{outcome}`.")
+        said.append(f"Refused or failed with `{outcome}`: {count:,}.")
     return " ".join(said)
 
 

@@ -91,7 +91,7 @@ def explain_recent(receipts: Sequence[Json]) -> list[str]:
             f"Usually {prompt:,.0f} prompt tokens, and {median(speeds):,.0f} tokens a second."
         )
     if failed := [one for one in receipts if "cause" in one]:
-        said.append(f"{_count(failed)} were refused or failed; the latest: {failed[0]['cause']}")
+        said.append(f"Refused or failed: {_count(failed)}. The latest: {failed[0]['cause']}")
     return said
 
 
@@ -178,7 +178,7 @@ class Profiles:
             usage |= self.usage(scope, "", standing.tier.numbers, None, standing.scopes, found)
         keys = Keys(self._accounts, self._ledger, config, self._clock).listing(user)
         has_people = found.front_ends or any(key["people_tier"] for key in keys)
-        others = self._accounts.users() if has_people else []
+        others = list(self._accounts.users()) if has_people else []
         if found.front_ends:
             usage |= self._load_of(found) | {"recent": self.receipts_of(user)}
         behind = self._accounts.names([found.front_end]) if found.front_end else {}

@@ -18,7 +18,7 @@ OF_ACCOUNTS = [row for row in CHANGING if row not in OF_ENGINES]
 def aimed(office):
     """Gives each operation's arguments, aimed as hard as can be at the only admin."""
     tiers = {"default": {"tokens_per_day": 10}, "agent": {}}
-    office.configure(tiers=tiers, groups={"lab": {}})
+    office.configure(tiers=tiers, groups={"lab": {}}, gpus=[2**35])
     invite = office.do("invites/create", uses=9)[0]["code"]
     office.do("redeem", invite=invite, user="root")
     key = office.do("keys/create", user="root", admin=True)["key"]
@@ -43,6 +43,7 @@ def aimed(office):
         )["id"],
         "csv": "user,tier\nroot,agent",
         "merge": True,
+        "gpu": 0,
     }
     special = {
         "batches/move_here": {},

@@ -45,7 +45,7 @@ def test_a_file_is_handed_in_and_its_results_are_collected(browser, client, choo
     browser.soon(lambda: browser.value("dialog [name=endpoint]") == "/v1/completions")
     browser.check_looks("batch-dialog")
     browser.submit("dialog")
-    browser.shows("completed", "#batches")
+    browser.shows("partly failed", "#batches")
     assert all(text in browser.text("#batches") for text in ("<img", "2 of 2", "1 failed"))
     for label, name in (("Results", "good"), ("Errors", "bad")):
         assert json.loads(browser.download(label, tmp_path / label))["custom_id"] == name

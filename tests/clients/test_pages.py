@@ -47,7 +47,8 @@ def test_a_member_joins_and_chats(browser, server):
     browser.shows("You stopped the reply.")
     browser.shows("aborted", "#recent")
     left = Client(server.url, key).usage()["remaining"]["tokens_per_day"]["remaining"]
-    assert left > 99_000 and f"{left:,}" in browser.text("#quota")
+    assert left > 99_000
+    browser.shows(f"{left:,}", "#quota")
     browser.press("New chat")
     server.admin("keys/update", key=key, limits={"max_output_tokens": 3})
     browser.submit(

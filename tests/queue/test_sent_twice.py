@@ -11,6 +11,7 @@ from llm_server.store.accounts import Accounts, Invite, Key, User
 from llm_server.store.adapters import LoadedAdapters
 from llm_server.store.belongings import Belongings
 from llm_server.store.core import Store, read_scripts
+from llm_server.store.history import History
 from llm_server.store.jobs import offer_job
 from llm_server.store.ledger import Ledger
 from llm_server.store.queue import Settlement
@@ -76,6 +77,8 @@ def test_every_script_changes_nothing_the_second_time(make_queue, monkeypatch):
     queue.registry.hold("one", "pause")
     queue.registry.launches({"one": (LaunchStatus(Phase.LOADING, ["m"], 60), None)})
     queue.registry.read()
+    queue.registry.forget_removed("a supervisor", ["one"])
+    History(store).note_ram_hits("one", "m", 5)
     queue.registry.unpublish("one")
 
     accounts, user = Accounts(store), User("cai", "default", 0)

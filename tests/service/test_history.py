@@ -53,7 +53,7 @@ def test_agents_that_miss_the_cache_are_told_of_by_capacity_and_doctor(stack, me
     for turn in range(4):
         for number, agent in enumerate(agents):
             assert agent.chat(f"{number} " + "word " * (30_000 + 200 * turn)).ok
-    assert "had left the cache" in agents[0].usage()["recent"][0]["summary"]
+    assert agents[0].usage()["recent"][0]["reread_tokens"] > 25_000
     wait_for(lambda: server.admin("capacity") and server.admin("capacity")[0]["short"] == "ram")
     assert 150_000 < server.admin("capacity")[0]["cache_tokens"] < 300_000
     assert "RAM was short" in server.cli("doctor", check=False).stdout

@@ -88,6 +88,7 @@ class Client:
         connection.connect(("127.0.0.1", urlsplit(self.url).port))
         data = json.dumps(body).encode()
         head = f"POST {path} HTTP/1.1\r\nHost: test\r\nAuthorization: Bearer {self.key}\r\n"
+        head += "".join(f"{name}: {value}\r\n" for name, value in self.headers.items())
         connection.sendall(f"{head}Content-Length: {length or len(data)}\r\n\r\n".encode() + data)
         return connection
 

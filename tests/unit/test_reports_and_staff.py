@@ -79,7 +79,7 @@ def test_a_profile_counts_repeated_refusals_and_names_the_longest_wait():
     receipts = [{"waited_for": cause, "queued_ms": ms} for cause, ms in waits]
     receipts.append({"queued_ms": 0, "cause": "Too many requests.", "repeats": 280})
     waited, refused = explain_recent(receipts)
-    assert waited.startswith("3 of their last 284") and "their own limit" in waited
+    assert waited.startswith("3 of their last 284") and "the limit on requests at once" in waited
     assert refused.startswith("281 were refused")
 
 
@@ -99,3 +99,30 @@ def test_a_slow_schema_pauses_its_sender_and_not_the_others_on_the_key(monkeypat
         pauses.take_turn(Who.behind("webui", person), brakes.ENGINE_LOOP_SHARE)
         starts.append(clock.now)
     assert starts == pytest.approx([0, 1 / FRONT_END_SHARES, 1])
+
+
+def test_people_beyond_the_bound_are_summed_and_the_report_says_so(office, shared_redis):
+    office.do("keys/create", user="webui", front_end=True)
+    prefix, webui, day = (
+        office.store.prefix,
+        office.parts.accounts.named("webui").id,
+        office.store.today(),
+    )
+    shared_redis.client.zadd(f"{prefix}usage_index", {f"{day}:{webui}": day})
+    field = "requests@main key tiny\tdefault\t\tothers"
+    shared_redis.client.hset(f"{prefix}usage_details:{day}:{webui}", field, 7)
+    report = office.parts.usage.rows(by=["person"])
+    assert [(row["person"], row["requests"]) for row in report] == [("(others)", 7)]
+    assert "has the sum of the rest" in report.notices[0]
+
+
+def test_former_names_are_found_in_lists_and_in_the_audit_trail(office):
+    key = office.do("keys/create", user="webui", front_end=True)["key"]
+    office.caller(key, "ann-1")
+    office.do("users/rename", user="webui", name="chat")
+    office.do("users/rename", user="chat", name="portal")
+    for search in ("webui", "chat", "portal"):
+        found = [row["user"] for row in office.do("users/list", search=search)]
+        assert found == ["portal", "webui/ann-1"]
+        assert len(office.do("audit", search=search)) == 3
+    assert office.do("users/show", user="portal/ann-1")["front_end"] == "portal"

@@ -49,7 +49,7 @@ export function history() {
   let [rows, latest] = [[], null];
 
   function offer({ input }, options) {
-    const chosen = input.value;
+    const chosen = input.selectedOptions[0]?.value;
     fill(input, options.map(([value, title]) => new Option(title, value, false, value === chosen)));
   }
 

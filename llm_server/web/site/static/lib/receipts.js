@@ -14,6 +14,8 @@ const notes = (one) => [
   Object.entries(one.changed).map((pair) => pair.join(" ")).join("; "),
 ].filter(Boolean).join(" ");
 
+const nameOf = (key) => (key ? keyName(key) || "the member's page" : "another key, such as a front end's");
+
 const tokens = (one) => one.prompt_tokens !== undefined && [
   el("span.nowrap", `${number(one.prompt_tokens)} in, ${number(one.completion_tokens)} out`),
   one.cached_tokens > 0 && el("small", `${number(one.cached_tokens)} cached`),
@@ -30,11 +32,10 @@ export class Receipts {
     this.#table = new Table("recent", {
       Time: (one) => [moment(one.time), el("small.id", one.id)],
       Result: (one) => el(one.status === 200 ? "span.up" : "span.refused", words(one.outcome)),
-      Model: (one) => one.model,
-      Key: ({ key_id: id }) => id && (keyName(keyOf(id) ?? {}) || (keyOf(id) ? "this page" : "another key")),
+      "Model and key": ({ model, key_id: id }) => [el("span.name", model), id && el("small.name", nameOf(keyOf(id)))],
       Tokens: tokens,
       Counted: (one) => [one.idle_lane ? "as a batch" : number(one.charged_tokens), one.money && el("small", `${money(one.money)} in money`)],
-      Notes: notes,
+      Notes: (one) => el("span.name", notes(one)),
     }, { key: (one) => one.id, empty: "No requests in the last week, other than lines of batches." });
     this.node = el("div", this.#table.node, this.#pager.node);
   }

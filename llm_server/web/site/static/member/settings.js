@@ -10,7 +10,8 @@ export class Settings {
   #where = el("span.muted");
   #text = el("pre", { id: "settings-text" });
   #shortfalls = el("div", { id: "shortfalls" });
-  #body = el("div", el("div.filters", this.#tool.node, this.#model.node), this.#shortfalls, el("div.row", this.#where, copyButton(this.#text)), this.#text);
+  #body = el("div", el("div.filters", this.#tool.node, this.#model.node), this.#shortfalls, el("div.row", this.#where, copyButton(this.#text)), this.#text,
+    el("p.muted", "Your key is not in there. Put it in place of YOUR_KEY, or where the text has LLM_KEY, first run: ", el("code", "export LLM_KEY=YOUR_KEY")));
   #none = el("p.muted", { hidden: true }, "No chat model is on offer to you right now.");
   #found;
 
@@ -42,7 +43,7 @@ export class Settings {
 
   #draw() {
     const { where, text, is_agent: isAgent } = this.#found.tools.find(({ tool }) => tool === this.#tool.input.value);
-    this.#where.textContent = where;
+    this.#where.textContent = where.replaceAll("`", "");
     this.#text.textContent = text;
     fill(this.#shortfalls, isAgent && this.#found.shortfalls.map((line) => el("p.warn", line)));
   }
