@@ -124,7 +124,7 @@ class Community:
         call = self._calls[name := output.request_id]
         is_first = not call.arrivals
         call.arrivals += [self._clock.now] * len(output.new_token_ids)
-        if is_first and self._queue and self._queue.grants[name].prompt_lanes:
+        if is_first and self._queue and self._queue.grants[name].reports_first_token:
             with self._redis() as queue:
                 queue.first_token(name)
         if output.finish_reason is not None:

@@ -62,7 +62,7 @@ class Engines:
                     "pacer": card.pacer_status,
                     "ram_tokens": card.ram_tokens,
                     "ram_cache": _ram_status(card),
-                    "reading_prompts": load.long_lanes + load.short_lanes,
+                    "reading_prompts": load.long_readers + load.short_readers,
                     "waiting": pools.get(card.pool, {}).get("waiting", 0),
                     "workers": len(card.workers),
                     "message": card.absence.message if card.absence else "",

@@ -27,7 +27,7 @@ class LoraxEngine(OpenAiEngine):
         ),
         embeddings=False,
         counts=False,
-        batches=False,
+        lists=False,
         images=False,  # it would paste them into a text model's prompt
         cuts_at_stops=False,  # it sends the stop too, and sees one only at a token's end
     )

@@ -30,7 +30,7 @@ class PetalsEngine(Engine):
         chat=False,
         embeddings=False,
         adapters=False,
-        batches=False,
+        lists=False,
     )
 
     def check_health(self) -> None:

@@ -24,7 +24,7 @@ class PetalsClientEngine(OpenAiEngine):
         chat=False,
         embeddings=False,
         adapters=False,
-        batches=False,
+        lists=False,
     )
     stream_options: ClassVar[Json] = {"include_usage": True, "continuous_usage_stats": True}
 

@@ -26,7 +26,7 @@ class Abilities:
     embeddings: bool = True
     counts: bool = True
     adapters: bool = True
-    batches: bool = True  # n, lists of prompts and token ids
+    lists: bool = True  # n, lists of prompts and token ids
     images: bool = True
     cuts_at_stops: bool = True
 

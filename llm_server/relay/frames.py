@@ -37,10 +37,10 @@ class Outbox:
         self._frames.setdefault(process, []).append(header + data)
 
     def _flush(self) -> None:
-        batches, self._frames = self._frames, {}
+        by_process, self._frames = self._frames, {}
         start = b"frames %b " % self._store.process.encode()
         sent = {
-            to: self._store.tell(to, start + b"".join(frames)) for to, frames in batches.items()
+            to: self._store.tell(to, start + b"".join(frames)) for to, frames in by_process.items()
         }
         for process, listeners in sent.items():
             with suppress(StoreUnavailableError):

@@ -44,7 +44,7 @@ from llm_server.store.queue import (
     Allowance,
     Ending,
     Grant,
-    NextBatch,
+    NextSlice,
     Settlement,
     TicketSpec,
 )
@@ -152,7 +152,7 @@ class QueuedRequest:
         slices, weight = _slices_for(plan, spec), self._host.config.queue.cached_token_weight
         admission = self._tickets.move(self._ticket, spec, weight)
         if not admission.refused:
-            self._timing.end_call(time.monotonic(), next_batch=True)
+            self._timing.end_call(time.monotonic(), next_slice=True)
             self._begin_with(plan, slices)
             self._note_admission(admission)
         return not admission.refused
@@ -185,7 +185,7 @@ class QueuedRequest:
                 self._ticket.cancellation.resume()
                 self._running, self._waiting.cause = None, "turn"
                 self._retries.start_over()
-                self._timing.end_call(time.monotonic(), next_batch=True)
+                self._timing.end_call(time.monotonic(), next_slice=True)
         if self._unsent:
             yield self._unsent
 
@@ -276,12 +276,12 @@ class QueuedRequest:
         # Ask the engine for a stream, even if the client did not, in three cases: the queue wants
         # to hear of the first token; the reply is large and should be read in pieces; or the pacer
         # may pause the request, which must then be billed by the tokens we saw and not by its time.
-        # Beside a pacer, a batch's line needs neither the first nor the last: it is billed only
+        # Beside a pacer, a batch's row needs neither the first nor the last: it is billed only
         # when it is whole. Hundreds of streams would keep vLLM's one API process busy for nothing.
         may_rest = grant.paced and bool(grant.priority)
         is_watched = not (grant.paced and self._ticket.spec.in_batch)
         is_bulky = plan.bulk_bytes > BULKY_BYTES
-        wants_stream = is_bulky or (is_watched and (grant.prompt_lanes > 0 or may_rest))
+        wants_stream = is_bulky or (is_watched and (grant.reports_first_token or may_rest))
         wants_stream = wants_stream or self._is_borrowed  # or we could not tell slow from stuck
         can_stream = job.operation.generates and plan.model.abilities.streams
         stream = job.stream or (can_stream and wants_stream)
@@ -346,9 +346,9 @@ class QueuedRequest:
         if self._delivered():
             self._waiting.cost_so_far = "You were charged only for the prompts that were answered."
         self._retries.start_over()
-        self._timing.end_call(time.monotonic(), next_batch=True)
+        self._timing.end_call(time.monotonic(), next_slice=True)
         counts = self._bill("done", self._finished)
-        self._tickets.requeue(self._ticket, NextBatch(counts, slices.parts, slices.size))
+        self._tickets.requeue(self._ticket, NextSlice(counts, slices.parts, slices.size))
         return False
 
     def _retry(self, error: ApiError | EngineFaultError, job: Job) -> Job | None:

@@ -15,7 +15,7 @@ from llm_server.store.queue import (
     Admission,
     Allowance,
     Grant,
-    NextBatch,
+    NextSlice,
     Queue,
     Settlement,
     TicketSpec,
@@ -27,7 +27,7 @@ class Ticket:
     """A request's place in the queue, as its process knows it. It waits while `grant` is None."""
 
     __slots__ = (
-        *("admitted", "begun", "cancellation", "grant", "granted", "next_batch", "requeue_owed"),
+        *("admitted", "begun", "cancellation", "grant", "granted", "next_slice", "requeue_owed"),
         *("account_changed", "spec", "usage"),
     )
 
@@ -39,7 +39,7 @@ class Ticket:
         self.granted = Event()
         self.admitted = False
         self.begun = False  # the present call has made its first token
-        self.next_batch: NextBatch | None = None  # set if that is why it went back in line
+        self.next_slice: NextSlice | None = None  # set if that is why it went back in line
         self.requeue_owed = False
         self.account_changed = False  # so its caller is checked again
 
@@ -47,8 +47,8 @@ class Ticket:
     def engine(self) -> str | None:
         return self.grant.engine if self.grant else None
 
-    def wait_again(self, next_batch: NextBatch | None = None) -> None:
-        self.grant, self.begun, self.next_batch = None, False, next_batch
+    def wait_again(self, next_slice: NextSlice | None = None) -> None:
+        self.grant, self.begun, self.next_slice = None, False, next_slice
         self.granted.clear()
         self.spec.attempt += 1
 
@@ -83,13 +83,13 @@ class Tickets:
 
     def first_token(self, ticket: Ticket) -> None:
         ticket.begun = True
-        if ticket.grant and ticket.grant.prompt_lanes:
+        if ticket.grant and ticket.grant.reports_first_token:
             self.queue.first_token(ticket.spec.id, ticket.spec.attempt, ticket.usage.prompt)
 
-    def requeue(self, ticket: Ticket, next_batch: NextBatch | None = None) -> None:
-        ticket.wait_again(next_batch)
-        if next_batch:
-            ticket.spec.parts, ticket.spec.size = next_batch.parts, next_batch.size
+    def requeue(self, ticket: Ticket, next_slice: NextSlice | None = None) -> None:
+        ticket.wait_again(next_slice)
+        if next_slice:
+            ticket.spec.parts, ticket.spec.size = next_slice.parts, next_slice.size
         self._send_requeue(ticket)
 
     def move(self, ticket: Ticket, spec: TicketSpec, cached_weight: float) -> Admission:
@@ -160,7 +160,7 @@ class Tickets:
         ticket.requeue_owed = False
         with suppress(StoreUnavailableError):
             self.queue.requeue(
-                ticket.spec.id, ticket.spec.attempt, ticket.next_batch, ticket.spec.avoided
+                ticket.spec.id, ticket.spec.attempt, ticket.next_slice, ticket.spec.avoided
             )
 
     def _send_settlement(

@@ -4,23 +4,23 @@
 class Timing:
     """The moments in one request's life. Time that no engine spends on it is waiting."""
 
-    __slots__ = ("_batch_due", "_call_began", "_first_token", "_ran", "_ran_for_batch", "arrived")
+    __slots__ = ("_call_began", "_first_token", "_ran", "_ran_for_slice", "_slice_due", "arrived")
 
     def __init__(self, now: float) -> None:
-        self.arrived = self._batch_due = now
+        self.arrived = self._slice_due = now
         self._call_began: float | None = None
         self._first_token: float | None = None
-        self._ran = self._ran_for_batch = 0.0
+        self._ran = self._ran_for_slice = 0.0
 
     def begin_call(self, now: float) -> None:
         self._call_began = self._call_began or now
 
-    def end_call(self, now: float, reached: bool = True, next_batch: bool = False) -> None:
-        """The request goes back in line. Each batch of a list may wait the whole limit."""
+    def end_call(self, now: float, reached: bool = True, next_slice: bool = False) -> None:
+        """The request goes back in line. Each slice of a list may wait the whole limit."""
         ran = now - (self._call_began or now) if reached else 0
         self._call_began, self._ran = None, self._ran + ran
-        self._ran_for_batch = 0 if next_batch else self._ran_for_batch + ran
-        self._batch_due = now if next_batch else self._batch_due
+        self._ran_for_slice = 0 if next_slice else self._ran_for_slice + ran
+        self._slice_due = now if next_slice else self._slice_due
 
     def note_token(self, now: float) -> None:
         self._first_token = self._first_token or now
@@ -28,8 +28,8 @@ class Timing:
     def queued(self, now: float) -> float:
         return (self._call_began or now) - self.arrived - self._ran
 
-    def waited_for_batch(self, now: float) -> float:
-        return now - self._batch_due - self._ran_for_batch
+    def waited_for_slice(self, now: float) -> float:
+        return now - self._slice_due - self._ran_for_slice
 
     @property
     def first_token_ms(self) -> int | None:

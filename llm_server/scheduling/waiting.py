@@ -53,7 +53,7 @@ class Waiting:
                     check_caller()
             loads = self._follow_load(loads, now - looked_at)
             looked_at = now
-            remaining = self._deadline.remaining(self._timing.waited_for_batch(now))
+            remaining = self._deadline.remaining(self._timing.waited_for_slice(now))
             if remaining <= 0 or self._deadline.needs_engine(now):
                 self._give_up(timed_out=remaining <= 0)
             if not ticket.granted.wait(min(TICK_SECONDS, remaining)):
@@ -76,7 +76,7 @@ class Waiting:
         # A request that has waited for its turn, and never got to the engine, keeps its place.
         if fault.reached or not self.was_queued:
             self.expect_an_engine()
-        if self._timing.waited_for_batch(now) > self._deadline.limit and not fault.reached:
+        if self._timing.waited_for_slice(now) > self._deadline.limit and not fault.reached:
             self._give_up(timed_out=is_busy)
             raise engine_unavailable()
 

@@ -145,13 +145,13 @@ def _account_writes(prefix: str, backup: Json) -> Iterator[Command]:
 
 def _usage_writes(prefix: str, draft: str, usage: Usage) -> Iterator[Command]:
     usage = iter(usage)
-    while batch := list(islice(usage, 200)):
+    while some := list(islice(usage, 200)):
         days: list[str | int] = [
-            one for name, _ in batch for one in (int(name.partition(":")[0]), name)
+            one for name, _ in some for one in (int(name.partition(":")[0]), name)
         ]
         kinds = ("usage", "usage_details")
-        yield "UNLINK", *(f"{prefix}{kind}:{name}" for name, _ in batch for kind in kinds)
-        for (name, counts), kind in product(batch, kinds):
+        yield "UNLINK", *(f"{prefix}{kind}:{name}" for name, _ in some for kind in kinds)
+        for (name, counts), kind in product(some, kinds):
             own = (pair for pair in counts.items() if kind == kinds["\t" in pair[0]])
             fields: list[str | int] = [one for field, count in own for one in (field, int(count))]
             if fields:

@@ -29,7 +29,7 @@ COMPLAINT_SECONDS = 10.0  # a full Redis refuses every command
 MOST_MERGED = 32  # calls in one script, during which Redis serves nobody else
 
 Command = Sequence[str | bytes | int | float]
-_Batch = list[tuple[Command, "AsyncResult[Any] | _Answers"]]
+_Commands = list[tuple[Command, "AsyncResult[Any] | _Answers"]]
 _log = logging.getLogger(__name__)
 
 
@@ -133,7 +133,7 @@ class Pipeline:
         self._url = url
         self._on_connect = on_connect
         self._link: _Link | None = None
-        self._pending: _Batch = []
+        self._pending: _Commands = []
         self._sender: gevent.Greenlet[..., None] | None = None
         self._wanted = Event()
         self._written = Event()  # of the pending commands
@@ -188,32 +188,32 @@ class Pipeline:
             while not self._pending:
                 self._wanted.clear()
                 self._wanted.wait()
-            batch, written = self._take_pending()
+            pending, written = self._take_pending()
             try:
-                self._exchange(batch, written)
+                self._exchange(pending, written)
             except Exception as error:  # whatever it is, nobody may be left waiting
                 self._outage = error
                 later, later_written = self._take_pending()
-                for _, result in batch + later:
+                for _, result in pending + later:
                     if not result.ready():
                         result.set_exception(StoreUnavailableError(error))
                 written.set()
                 later_written.set()
                 self._await_redis()
 
-    def _take_pending(self) -> tuple[_Batch, Event]:
+    def _take_pending(self) -> tuple[_Commands, Event]:
         taken = self._pending, self._written
         self._pending, self._written = [], Event()
         return taken
 
-    def _exchange(self, batch: _Batch, written: Event) -> None:
+    def _exchange(self, pending: _Commands, written: Event) -> None:
         if self._link and self._link.demoted:
             self._disconnect()
         connection = self._link.connection if self._link else self._open()
-        commands: list[Any] = [tuple(command) for command, _ in batch]
+        commands: list[Any] = [tuple(command) for command, _ in pending]
         connection.send_packed_command([b"".join(map(hiredis.pack_command, commands))])
         written.set()
-        for _, result in batch:
+        for _, result in pending:
             try:
                 result.set(connection.read_response())
             except redis.ResponseError as error:

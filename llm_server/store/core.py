@@ -27,7 +27,7 @@ FORMAT_VERSION = 2
 READABLE_FORMATS = (1, FORMAT_VERSION)
 DAY_SECONDS = 86400
 
-_BATCH = 500
+_AT_A_TIME = 500
 _MERGED = ("admit", "settle")  # lua/requests.lua runs these, several at a time
 
 T = TypeVar("T")
@@ -91,15 +91,15 @@ class Store:
         return self._pipeline.send(command).get()
 
     def call_all(self, commands: Iterable[Command]) -> Iterator[Any]:
-        """The replies, in order. Sent in batches, so that requests get their turn in between."""
-        batch = []
+        """The replies, in order. Sent in parts, so that requests get their turn in between."""
+        sent = []
         for command in commands:
-            batch.append(self._pipeline.send(command))
-            if len(batch) == _BATCH:
-                yield from [result.get() for result in batch]
-                batch = []
+            sent.append(self._pipeline.send(command))
+            if len(sent) == _AT_A_TIME:
+                yield from [result.get() for result in sent]
+                sent = []
                 gevent.sleep(0.001)  # Redis may answer so fast that no read ever waits
-        yield from [result.get() for result in batch]
+        yield from [result.get() for result in sent]
 
     def run(self, script: str, arguments: object, *more: bytes) -> Json:
         reply: Any = self.start(script, arguments, *more).get()
@@ -131,7 +131,7 @@ class Store:
     def scan_hash(self, name: str) -> dict[str, bytes]:
         entries, cursor = {}, b"0"
         while True:
-            cursor, flat = self.call("HSCAN", self.prefix + name, cursor, "COUNT", _BATCH)
+            cursor, flat = self.call("HSCAN", self.prefix + name, cursor, "COUNT", _AT_A_TIME)
             entries.update(as_dict(flat))
             if cursor == b"0":
                 return entries
@@ -155,7 +155,7 @@ def in_turns(items: Iterable[T]) -> Iterator[T]:
     """Lets the process's streams go on, now and then, while a long list is worked through."""
     for number, item in enumerate(items, 1):
         yield item
-        if number % _BATCH == 0:
+        if number % _AT_A_TIME == 0:
             gevent.sleep(0.001)
 
 

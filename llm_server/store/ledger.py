@@ -233,9 +233,9 @@ class Ledger:
         samples = self._store.call("LRANGE", f"{self._prefix}history", 0, minutes)
         return list(map(orjson.loads, reversed(samples)))
 
-    def add_counts(self, counts: Mapping[str, float], batch: str | None = None) -> None:
-        """Adds to the metrics, and to the history. Repeating the last `batch` id adds nothing."""
-        arguments: Json = {"counts": {}, "hourly": {}, "batch": batch or new_id()}
+    def add_counts(self, counts: Mapping[str, float], counts_id: str | None = None) -> None:
+        """Adds to the metrics, and to the history. Repeating the last `counts_id` adds nothing."""
+        arguments: Json = {"counts": {}, "hourly": {}, "id": counts_id or new_id()}
         for sample, amount in counts.items():
             kind = "hourly" if sample.startswith(HOURLY) else "counts"
             arguments[kind][sample.removeprefix(HOURLY)] = amount

@@ -19,9 +19,8 @@ OTHER_QUEUE = (
     "Stop it on every host, and then start this one."
 )
 
-Allowance = Mapping[
-    str, Sequence[int]
-]  # requests, tokens, day, week, month, idle_day: limit, remaining, ms until whole
+# For each kind of limit: the limit, what remains of it, and the milliseconds until it is whole.
+Allowance = Mapping[str, Sequence[int]]
 Ending = Literal["done", "aborted", "refused", "failed"]
 
 
@@ -66,14 +65,14 @@ class TicketSpec:
     size: int | None = None  # the likely tokens of its largest next part
     exact_size: bool | None = None
     prefix_hashes: str | None = None  # see policy/prompt_size.py
-    parts: int = 1  # the prompts of a list that its next batch may hold
+    parts: int = 1  # the prompts of a list that its next slice may hold
     counts_as_one: bool | None = None  # against `concurrent`, however many parts run at a time
     least_output: int | None = None
     scopes: Sequence[Scope] | None = None
     person: str | None = None  # the id of its person scope, if a front end named a person
     actor: str | None = None  # likewise, even where that scope does not limit this request
     stoppable: bool | None = None  # its client gets nothing before the end, so it can start anew
-    in_batch: bool | None = None  # a line of a batch. It counts as no request against any limit
+    in_batch: bool | None = None  # a row of a batch. It counts as no request against any limit
     audio_seconds: int | None = None  # as estimated
     details: str | None = None  # what its usage is booked under; see store/ledger.py
     rates: Rates | None = None  # what its tokens count as in quotas; None is once each
@@ -127,7 +126,7 @@ class Grant(msgspec.Struct, frozen=True):
     attempt: int = 0
     engine: str = ""
     parts: int = 1
-    prompt_lanes: int = 0  # if any, Redis is to be told of the first token
+    reports_first_token: bool = False  # Redis is to be told of it
     priority: int | None = None
     cached: int = 0  # the prompt tokens that the engine should have in its cache
     waited_for: str | None = None
@@ -161,17 +160,17 @@ class Settlement:
     prompt_was_read: bool = False  # so `prompt` is the engine's count, and is in its cache
     cached_is_known: bool = False
     audio_seconds: int = 0
-    once: tuple[str, int] | Literal[False] = False  # a batch and its line, which pays only once
+    once: tuple[str, int] | Literal[False] = False  # a batch and its row, which pays only once
     unawaited: bool = False  # nobody waits for the answer, so it need not say what is left
     money: int = 0  # in millionths
     engine: str = ""  # the name of the one that served it last
 
 
 @dataclass(frozen=True, slots=True)
-class NextBatch:
-    """What is left of a list after one of its batches."""
+class NextSlice:
+    """What is left of a list after one of its slices."""
 
-    counts: Settlement  # of all its batches so far
+    counts: Settlement  # of all its slices so far
     parts: int
     size: int
 
@@ -243,8 +242,8 @@ class Queue:
         self.store.flush()
 
     def charge_once(self, ticket: TicketSpec, settlement: Settlement) -> None:
-        """Books a batch's line whose ticket was lost, unless that has been done."""
-        self.run("charge_line", {"ticket": ticket.as_stored(), "settlement": settlement})
+        """Books a batch's row whose ticket was lost, unless that has been done."""
+        self.run("charge_row", {"ticket": ticket.as_stored(), "settlement": settlement})
 
     def first_token(self, ticket_id: str, attempt: int, prompt_tokens: int) -> None:
         """Tells Redis that a ticket's prompt has been read.
@@ -282,10 +281,10 @@ class Queue:
         self,
         ticket_id: str,
         attempt: int,
-        next_batch: NextBatch | None = None,
+        next_slice: NextSlice | None = None,
         avoided: Sequence[str] | None = None,
     ) -> None:
-        changes = {"attempt": attempt, "next_batch": next_batch, "avoided": avoided}
+        changes = {"attempt": attempt, "next_slice": next_slice, "avoided": avoided}
         self.run("requeue", without_none({"id": ticket_id, **changes}))
 
     def restore(

@@ -32,8 +32,8 @@ class EngineLoad:
     used: int = 0  # slots
     memory: int = 0
     kept_memory: int = 0
-    long_lanes: int = 0
-    short_lanes: int = 0
+    long_readers: int = 0
+    short_readers: int = 0
 
 
 @dataclass(frozen=True)

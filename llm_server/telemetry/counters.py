@@ -17,7 +17,7 @@ HOURLY = "hourly\t"  # starts a sample that is for the history, and not for /met
 class CountStore(Protocol):
     """Where the counts of all processes are summed."""
 
-    def add_counts(self, counts: Mapping[str, float], batch: str) -> None: ...
+    def add_counts(self, counts: Mapping[str, float], counts_id: str) -> None: ...
 
 
 class Counters:
@@ -47,7 +47,7 @@ class Counters:
         self._pending[f"{histogram}\tsum"] += seconds
 
     def flush(self) -> None:
-        """A batch that got no answer may have been added. It goes again, alone, under its id."""
+        """Counts that got no answer may have been added. They go again, alone, under their id."""
         with self._sending:
             self._flush_due = False
             try:

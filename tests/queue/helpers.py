@@ -27,7 +27,7 @@ def chats(queue, user="person"):
 
 
 def read_all(queue):
-    while reading := [one for one in queue.running if "lane_kind" in queue.record(one)]:
+    while reading := [one for one in queue.running if "reader_kind" in queue.record(one)]:
         queue.first_token(reading[0])
 
 

@@ -148,7 +148,7 @@ def test_a_list_takes_what_is_free_and_then_goes_to_the_back(make_queue):
     (listed,) = queue.add("script", parts=20)
     assert queue.grants[listed].parts == 3
     others = [queue.add(user)[0] for user in ("ann", "bob")]
-    queue.next_batch(listed, 17, prompt=30, completion=60)
+    queue.next_slice(listed, 17, prompt=30, completion=60)
     assert set(others) < set(queue.running) and queue.grants[listed].parts == 1
 
 

@@ -56,7 +56,7 @@ class History:
     def end_a_batch(self):
         for ticket in list(self.queue.running)[:1]:
             if rest := self.queue.tickets[ticket].parts - self.queue.grants[ticket].parts:
-                self.queue.next_batch(ticket, rest, 100, via=self.owner[ticket])
+                self.queue.next_slice(ticket, rest, 100, via=self.owner[ticket])
 
     def flip_engine(self):
         name = self.random.choice(list(self.up))
@@ -128,15 +128,15 @@ class History:
 
     def check_resources(self, engine, records):
         assert engine["memory"] == sum(record.get("memory", 0) for record in records) <= CACHE
-        for kind in ("long_lanes", "short_lanes"):
-            lanes = [one["prompt_lanes"] for one in records if one.get("lane_kind") == kind]
+        for kind in ("long_readers", "short_readers"):
+            lanes = [one["readers"] for one in records if one.get("reader_kind") == kind]
             assert engine[kind] == sum(lanes) <= 4
         if "kv_tokens" in engine:
             assert engine["large"] == sum(not record.get("is_short") for record in records)
             assert engine["turn_memory"] == sum(
                 one["memory"] for one in records if "returns" in one
             )
-            assert all(one["memory"] >= one["size"] * one["batch"] for one in records)
+            assert all(one["memory"] >= one["size"] * one["slice"] for one in records)
 
     def check_meters(self, user, limits, slots):
         state = self.queue.queue.allowance(user, user, {"tokens_per_day": 10**9}, None)

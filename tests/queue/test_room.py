@@ -64,7 +64,7 @@ def test_a_lost_ticket_is_restored_with_its_memory_and_lane(queue):
     queue.queue.heartbeat({})
     assert engine(queue)["memory"] == 0
     queue.queue.restore(queue.tickets[ticket], "one")
-    assert [engine(queue)[name] for name in ("memory", "long_lanes")] == [before["memory"], 1]
+    assert [engine(queue)[name] for name in ("memory", "long_readers")] == [before["memory"], 1]
 
 
 def test_the_forecast_knows_that_memory_is_short(queue):
@@ -146,7 +146,7 @@ def test_a_stuck_prompt_stops_counting_as_a_reader(queue):
     for seconds in (29, 2):
         queue.advance(seconds)
         queue.queue.heartbeat({stuck: 0})
-        readers.append(engine(queue)["long_lanes"])
+        readers.append(engine(queue)["long_readers"])
     assert readers == [1, 0]
 
 

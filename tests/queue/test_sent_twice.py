@@ -65,7 +65,7 @@ def test_every_script_changes_nothing_the_second_time(make_queue, monkeypatch):
     queue.queue.move(replace(queue.tickets[waiting], model="another"), 1)
     assert queue.queue.take_over()
     queue.queue.allowance("ann", "ann", {}, None)
-    queue.next_batch(first, 1, prompt=600)
+    queue.next_slice(first, 1, prompt=600)
     spec = queue.tickets[second]
     queue.end(second)
     queue.queue.restore(spec, "one")

@@ -9,7 +9,7 @@ from llm_server.policy.engine_card import EngineCard
 from llm_server.protocol.events import Usage
 from llm_server.scheduling.billing import EngineCall, bill
 from llm_server.store.core import Store
-from llm_server.store.queue import Grant, NextBatch, Queue, Scope, Settlement, TicketSpec
+from llm_server.store.queue import Grant, NextSlice, Queue, Scope, Settlement, TicketSpec
 from llm_server.store.registry import Registry
 
 NOON = 20000 * 86400 + 43200
@@ -84,7 +84,7 @@ class ClockedQueue:
         arguments = {"id": identifier, "attempt": ticket.attempt, "prompt": prompt or ticket.size}
         (via or self.queue).run("first_token", arguments)
 
-    def next_batch(self, identifier, parts, prompt, completion=0, via=None):
+    def next_slice(self, identifier, parts, prompt, completion=0, via=None):
         """`prompt` and `completion` are the tokens of all its batches so far."""
         ticket, counts = (
             self.tickets[identifier],
@@ -93,7 +93,7 @@ class ClockedQueue:
         ticket.attempt, ticket.parts = ticket.attempt + 1, parts
         del self.running[identifier]
         (via or self.queue).requeue(
-            identifier, ticket.attempt, NextBatch(counts, parts, ticket.size)
+            identifier, ticket.attempt, NextSlice(counts, parts, ticket.size)
         )
 
     def end(self, identifier, end="done", completion=None, via=None, prompt=None, cached=None):

@@ -241,7 +241,7 @@ for _, packed in ipairs(redis.call('HVALS', ARGV[1] .. 'pools')) do
   check(pool.name, pool, 'waiting idle_waiting running turns evicted')
   for id, engine in pairs(pool.engines) do
     check(id, engine, 'used idle_used memory idle_memory turn_memory script_memory large growth')
-    check(id, engine, 'long_lanes short_lanes')
+    check(id, engine, 'long_readers short_readers')
   end
 end
 return found

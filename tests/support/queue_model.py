@@ -130,7 +130,7 @@ class Model:
     def _reply(self, name, call):
         member, queue = call.member, self.queue
         is_lost = self.chance.random() < self.faults
-        if not call.told and queue.grants[name].prompt_lanes and not is_lost:
+        if not call.told and queue.grants[name].reports_first_token and not is_lost:
             queue.first_token(name)
         tokens = min(TOKEN_RATE * TICK, member.output - call.made)
         call.made, call.told = call.made + tokens, True

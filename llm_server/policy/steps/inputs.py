@@ -60,7 +60,7 @@ def _read_prompts(draft: Draft) -> None:
     body, job, model = draft.body, draft.job, draft.model
     name = "prompt" if job.operation.takes_messages else job.operation.input_field
     prompts = _as_list(name, body[name], MAX_PROMPTS if job.operation.generates else MAX_INPUTS)
-    if not model.abilities.batches and not isinstance(prompts[0], str):
+    if not model.abilities.lists and not isinstance(prompts[0], str):
         raise invalid(name, "this model's engine takes text, not token ids")
     if job.operation.generates and "" in prompts and not body.get("suffix"):
         raise invalid(name, "a prompt may be empty only beside a `suffix`")
@@ -77,7 +77,7 @@ def _read_prompts(draft: Draft) -> None:
     if body.get("echo"):
         job.echoed = [len(prompt) if isinstance(prompt, str) else None for prompt in prompts]
     draft.fields = pick(body, name, *_OF_INPUTS)
-    if job.operation.generates and body[name] == "" and model.abilities.batches:
+    if job.operation.generates and body[name] == "" and model.abilities.lists:
         draft.fields[name] = prompts  # vLLM takes an empty prompt only in a list
 
 

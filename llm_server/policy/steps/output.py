@@ -51,7 +51,7 @@ def set_choices(draft: Draft) -> None:
     most = draft.tightest("concurrent", model.widest) or 1
     if draft.body.get("service_tier") == "flex":
         most = min(most, max(1, min(engine.slots for engine in model.engines) // 2))
-    if not model.abilities.batches:
+    if not model.abilities.lists:
         most = 1
     if job.n > most:
         rules = draft.config.out_of_range

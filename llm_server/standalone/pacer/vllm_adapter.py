@@ -257,8 +257,8 @@ class _Steering:
             report_prices(self.pacer.prices())
 
     def after_output(self, outputs: dict[int, Any]) -> None:
-        for batch in outputs.values() if self._vllm.num_spec_tokens else ():
-            if made := [len(one.new_token_ids) for one in batch.outputs if one.new_token_ids]:
+        for of_client in outputs.values() if self._vllm.num_spec_tokens else ():
+            if made := [len(one.new_token_ids) for one in of_client.outputs if one.new_token_ids]:
                 self._tokens_per_step += (sum(made) / len(made) - self._tokens_per_step) / 16
 
     def _sort_running(self) -> tuple[list[list[Any]], list[Work], list[Any]]:

@@ -9,7 +9,7 @@ local prefix, args = call.prefix, call.args
 local key = prefix .. 'attempt_ids:' .. args.name
 if redis.call('SISMEMBER', key, args.id) == 1 then return '{}' end
 local count = redis.call('SCARD', key)
-if count >= args.limit then return cjson.encode({wait = math.max(redis.call('PTTL', key), 1)}) end
+if count >= args.limit then return cjson.encode({ wait = math.max(redis.call('PTTL', key), 1) }) end
 redis.call('SADD', key, args.id)
 if count == 0 then redis.call('PEXPIRE', key, args.window) end
 return '{}'

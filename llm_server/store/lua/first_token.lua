@@ -2,13 +2,17 @@
 -- In:  id, attempt, prompt (the engine's count; 0 if it gave none)
 -- If this is lost, the next heartbeat ends the reading. Sent twice, it acts once.
 
-local conversations, dispatch, reading = require('conversations'), require('dispatch'), require('reading')
-local records, room, args = require('records'), require('room'), require('call').args
+local conversations = require('conversations')
+local dispatch = require('dispatch')
+local reading = require('reading')
+local records = require('records')
+local room = require('room')
+local args = require('call').args
 
 local ticket = records.find_ticket(args.id)
 if ticket and ticket.memory and not ticket.begun and ticket.attempt == args.attempt then
   local engine = records.engine_of(ticket)
-  if args.prompt > 0 and ticket.batch == 1 then
+  if args.prompt > 0 and ticket.slice == 1 then
     local more = args.prompt - ticket.tokens
     conversations.learn_density(ticket, args.prompt)
     room.add(ticket, engine, 0, math.max(more, args.prompt - ticket.memory))
@@ -16,7 +20,6 @@ if ticket and ticket.memory and not ticket.begun and ticket.attempt == args.atte
   end
   reading.finish(ticket, engine)
   ticket.begun = true
-  records.keep_ticket(ticket)
   dispatch.run()
 end
 return records.finish({})

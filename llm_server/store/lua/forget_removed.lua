@@ -1,7 +1,9 @@
 -- Forgets the engines that were removed from a supervisor's config while it was not running.
 -- In:  owner (names the supervisor), names {engine name: true} (those that it has now)
 
-local call, records, registry = require('call'), require('records'), require('registry')
+local call = require('call')
+local records = require('records')
+local registry = require('registry')
 local prefix, args = call.prefix, call.args
 
 local key = prefix .. 'engine_names'

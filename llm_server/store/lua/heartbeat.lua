@@ -4,16 +4,26 @@
 --      caller has not heard of
 -- Charges and memory are only ever raised here.
 
-local call, dispatch, lines, prices = require('call'), require('dispatch'), require('lines'), require('prices')
-local meter, N, reading, records = require('meter'), require('numbers'), require('reading'), require('records')
-local registry, room, tickets = require('registry'), require('room'), require('tickets')
+local call = require('call')
+local dispatch = require('dispatch')
+local lines = require('lines')
+local meter = require('meter')
+local N = require('numbers')
+local prices = require('prices')
+local reading = require('reading')
+local records = require('records')
+local registry = require('registry')
+local room = require('room')
+local tickets = require('tickets')
 local prefix, args, now = call.prefix, call.args, call.now
 
 local FORGET_ENGINE_AFTER = 600000
 
 local function owned(process)
   local by_id, flat = {}, redis.call('HGETALL', prefix .. 'owned:' .. process)
-  for i = 1, #flat, 2 do by_id[flat[i]] = flat[i + 1] end
+  for i = 1, #flat, 2 do
+    by_id[flat[i]] = flat[i + 1]
+  end
   return by_id
 end
 
@@ -26,39 +36,47 @@ end
 
 local function note_progress(ticket, made)
   local engine, slots = records.engine_of(ticket), records.slots_taken(ticket)
-  local parts = ticket.batch
+  local parts = ticket.slice
   local price = prices.of_tokens(ticket, parts, ticket.tokens * parts, ticket.cached * parts, made)
   local service = ticket.width > 0 and prices.at_least_slot_time(ticket, price) or 0
   if service > ticket.service then
     tickets.charge(ticket, service)
-    records.keep_ticket(ticket)
     lines.rank(records.scope(ticket.user))
   end
-  if ticket.lane_kind and (made > 0 and ticket.batch == 1 or now - ticket.granted > N.LONGEST_READING) then
+  if
+    ticket.reader_kind
+    and (made > 0 and ticket.slice == 1 or now - ticket.granted > N.LONGEST_READING)
+  then
     reading.finish(ticket, engine)
-    records.keep_ticket(ticket)
   end
   if not ticket.memory or made <= (ticket.made or 0) then return end
   local own = records.habits_of(ticket)
-  if own.peak_output or made / slots > N.UNKNOWN_REPLY then own.peak_output = math.max(own.peak_output or 0, made / slots) end
+  if own.peak_output or made / slots > N.UNKNOWN_REPLY then
+    own.peak_output = math.max(own.peak_output or 0, made / slots)
+  end
   ticket.made = made
-  records.keep_ticket(ticket)
-  local more = ticket.tokens * ticket.batch + math.min(made + N.GROWTH * slots, ticket.output * slots) - ticket.memory
+  local more = ticket.tokens * ticket.slice
+    + math.min(made + N.GROWTH * slots, ticket.output * slots)
+    - ticket.memory
   if more <= 0 then return end
   room.add(ticket, engine, 0, more)
-  if not ticket.is_short then engine.growth, ticket.growth = engine.growth + more, (ticket.growth or 0) + more end
+  if not ticket.is_short then
+    engine.growth, ticket.growth = engine.growth + more, (ticket.growth or 0) + more
+  end
 end
 
 -- On an engine without a pacer, the idle lane's tickets go back in line, uncharged and the newest
 -- first, for as long as somebody else waits for their room.
 local function stop_idle(running)
   local stopped = {}
-  table.sort(running, function(one, other) return one.sequence > other.sequence end)
+  table.sort(running, function(one, other)
+    return one.sequence > other.sequence
+  end)
   for _, ticket in ipairs(running) do
     local first, engine = lines.ready_at(0, 'main:' .. ticket.pool), records.engine_of(ticket)
     local may_block = first and records.serves(first, ticket.engine) and not engine.paced
     local short = may_block and select(2, room.parts_that_fit(first, engine, ticket.engine))
-    if short and (short ~= 'prompt_lane' or ticket.lane_kind) then
+    if short and (short ~= 'prompt_lane' or ticket.reader_kind) then
       tickets.withdraw(ticket, 0)
       ticket.attempt = ticket.attempt + 1
       stopped[ticket.id] = ticket.attempt
@@ -69,12 +87,15 @@ local function stop_idle(running)
   return stopped
 end
 
--- Returns whether processes with expired leases may be removed now. If no process at all has sent a heartbeat
--- for a while, Redis itself was probably unreachable, so all processes first get time to renew their leases.
+-- Returns whether processes with expired leases may be removed now. If no process at all has sent a
+-- heartbeat for a while, Redis itself was probably unreachable, so all processes first get time to
+-- renew their leases.
 local function may_reap()
   local clock = redis.call('HMGET', prefix .. 'heartbeat', 'last', 'reap_from')
   local reap_from = tonumber(clock[2]) or 0
-  if now - (tonumber(clock[1]) or 0) > 2 * args.interval then reap_from = now + 2 * args.interval end
+  if now - (tonumber(clock[1]) or 0) > 2 * args.interval then
+    reap_from = now + 2 * args.interval
+  end
   redis.call('HSET', prefix .. 'heartbeat', 'last', now, 'reap_from', reap_from)
   return now >= reap_from
 end
@@ -92,7 +113,9 @@ for id, grant in pairs(known) do
   elseif grant ~= '' then
     local ticket = records.find_ticket(id)
     note_progress(ticket, made)
-    if ticket.lane == 'idle' and ticket.stoppable and ticket.width > 0 then stoppable[#stoppable + 1] = ticket end
+    if ticket.lane == 'idle' and ticket.stoppable and ticket.width > 0 then
+      stoppable[#stoppable + 1] = ticket
+    end
   elseif runs then
     missing[id] = true -- it runs, and Redis has lost its grant
   end
@@ -106,12 +129,16 @@ end
 
 if may_reap() then
   for _, process in ipairs(redis.call('ZRANGEBYSCORE', prefix .. 'processes', '-inf', now)) do
-    for id in pairs(owned(process)) do drop(records.find_ticket(id)) end
+    for id in pairs(owned(process)) do
+      drop(records.find_ticket(id))
+    end
     registry.remove_worker(process)
     redis.call('ZREM', prefix .. 'processes', process)
   end
   for _, record in pairs(registry.read()) do
-    if record.left_at and now - record.left_at > FORGET_ENGINE_AFTER then registry.forget(record, false) end
+    if record.left_at and now - record.left_at > FORGET_ENGINE_AFTER then
+      registry.forget(record, false)
+    end
   end
 end
 registry.end_holds_that_are_over()
@@ -119,4 +146,8 @@ registry.end_holds_that_are_over()
 records.read_all_pools()
 dispatch.run()
 local stopped = stop_idle(stoppable)
-return records.finish({missing = missing, stopped = stopped, engines_version = redis.call('GET', prefix .. 'engines_version')})
+return records.finish({
+  missing = missing,
+  stopped = stopped,
+  engines_version = redis.call('GET', prefix .. 'engines_version'),
+})

@@ -3,7 +3,10 @@
 -- Out: demands {engine id: the fields of Demand in store/registry.py}
 -- It writes only when something has changed, since it is called several times a second.
 
-local call, dispatch, records, registry = require('call'), require('dispatch'), require('records'), require('registry')
+local call = require('call')
+local dispatch = require('dispatch')
+local records = require('records')
+local registry = require('registry')
 local prefix, args, now = call.prefix, call.args, call.now
 
 local KEEP = 3600000
@@ -23,11 +26,16 @@ end
 if changed then dispatch.run() end
 for id in pairs(args) do
   local own_pool = published[id] and published[id].pool ~= '' and records.pool(published[id].pool)
-  local demand = own_pool and own_pool.engines[id] and {
-    running = own_pool.engines[id].used, waiting = own_pool.waiting, idle_waiting = own_pool.idle_waiting,
-    idle_seconds = (now - own_pool.granted_at) / 1000,
-  } or {}
+  local demand = own_pool
+      and own_pool.engines[id]
+      and {
+        running = own_pool.engines[id].used,
+        waiting = own_pool.waiting,
+        idle_waiting = own_pool.idle_waiting,
+        idle_seconds = (now - own_pool.granted_at) / 1000,
+      }
+    or {}
   demand.restart = redis.call('GET', prefix .. 'restart:' .. id) or nil
   demands[id] = demand
 end
-return changed and records.finish({demands = demands}) or cjson.encode({demands = demands})
+return changed and records.finish({ demands = demands }) or cjson.encode({ demands = demands })

@@ -1,7 +1,10 @@
 -- The caller stops taking jobs for an engine. Its running tickets go on.
 -- In:  id; forget, if the engine was removed from the config
 
-local call, dispatch, records, registry = require('call'), require('dispatch'), require('records'), require('registry')
+local call = require('call')
+local dispatch = require('dispatch')
+local records = require('records')
+local registry = require('registry')
 local caller, args = call.caller, call.args
 
 registry.remove_worker(caller, args.id)

@@ -14,4 +14,4 @@ if owned and args.step == 'free' then
 elseif owned then
   redis.call('SET', key, args.token, 'PX', args.milliseconds)
 end
-return cjson.encode({owned = owned})
+return cjson.encode({ owned = owned })

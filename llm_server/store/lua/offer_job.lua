@@ -4,9 +4,13 @@
 -- Sent twice, it offers once.
 
 local call = require('call')
-local prefix, caller, args, done_key, first_time = call.prefix, call.caller, call.args, call.done_key, call.first_time
+local prefix = call.prefix
+local caller = call.caller
+local args = call.args
+local done_key = call.done_key
+local first_time = call.first_time
 
-if redis.call('SISMEMBER', done_key, args.id) == 1 then return cjson.encode({heard = true}) end
+if redis.call('SISMEMBER', done_key, args.id) == 1 then return cjson.encode({ heard = true }) end
 local message = 'job ' .. args.id .. ' ' .. args.engine .. ' ' .. caller
 local heard = redis.call('PUBLISH', prefix .. 'inbox:' .. args.worker, message) > 0
 if heard then
@@ -14,4 +18,4 @@ if heard then
   redis.set_repl(redis.REPL_NONE) -- keeps prompts out of the append-only file and the replicas
   redis.call('SET', prefix .. 'job:' .. args.id, ARGV[4], 'EX', 10)
 end
-return cjson.encode({heard = heard})
+return cjson.encode({ heard = heard })

@@ -2,9 +2,11 @@
 -- In:  id
 -- Out: place, seconds; nothing if it does not wait
 
-local forecast, records, args = require('forecast'), require('records'), require('call').args
+local forecast = require('forecast')
+local records = require('records')
+local args = require('call').args
 
 local ticket = records.find_ticket(args.id)
 if not ticket or ticket.engine then return '{}' end
 local place, seconds = forecast.of(ticket)
-return cjson.encode({place = place, seconds = seconds})
+return cjson.encode({ place = place, seconds = seconds })

@@ -6,7 +6,10 @@
 -- It is up while any worker says so. A new failure makes them all say so again, so that a dead
 -- engine is closed at once, and one that only the caller cannot reach is closed only briefly.
 
-local call, dispatch, records, registry = require('call'), require('dispatch'), require('records'), require('registry')
+local call = require('call')
+local dispatch = require('dispatch')
+local records = require('records')
+local registry = require('registry')
 local prefix, caller, args, now = call.prefix, call.caller, call.args, call.now
 
 local LAST_SEEN = 'pool card slots reserved idle_slots kv_tokens ram_tokens layout paced prices'
@@ -16,11 +19,15 @@ local old = published[args.id]
 local record = args
 record.workers = old and old.workers or {}
 if record.workers[caller] and not record.up then
-  for process in pairs(record.workers) do record.workers[process] = false end
+  for process in pairs(record.workers) do
+    record.workers[process] = false
+  end
 end
 record.workers[caller] = record.up
 if old and (record.pool == '' or (not record.up and registry.is_up(record))) then
-  for name in LAST_SEEN:gmatch('%S+') do record[name] = old[name] end
+  for name in LAST_SEEN:gmatch('%S+') do
+    record[name] = old[name]
+  end
 elseif old then
   if old.card ~= record.card then registry.note_former_models(old, true, record) end
   if old.pool ~= record.pool then registry.leave_pool(old) end

@@ -1,19 +1,24 @@
 -- Books one day of a user's usage anew.
--- In:  user, day; and either person and heir, to move that person's rows to a member or ('') to nobody;
---      or the tier and group of a user who was deleted. What they used in a group then stays in its
---      total, under the user `deleted`, and the rest goes.
+-- In:  user, day; and either person and heir, to move that person's rows to a member or ('') to
+--      nobody; or the tier and group of a user who was deleted. What they used in a group then
+--      stays in its total, under the user `deleted`, and the rest goes.
 -- Sent twice, the second finds nothing to move.
 
-local call, meter, records = require('call'), require('meter'), require('records')
+local call = require('call')
+local meter = require('meter')
+local records = require('records')
 local prefix, args = call.prefix, call.args
 
 local DELETED = 'deleted'
-local plain, details = prefix .. 'usage:' .. args.day .. ':', prefix .. 'usage_details:' .. args.day .. ':'
+local plain = prefix .. 'usage:' .. args.day .. ':'
+local details = prefix .. 'usage_details:' .. args.day .. ':'
 local hours = prefix .. 'usage_hours:' .. args.day .. ':' .. args.user
 
 local function each_field(key, visit)
   local flat = redis.call('HGETALL', key)
-  for i = 1, #flat, 2 do visit(flat[i], tonumber(flat[i + 1]), key) end
+  for i = 1, #flat, 2 do
+    visit(flat[i], tonumber(flat[i + 1]), key)
+  end
 end
 
 -- What a person has spent counts against the limits of the member whom they have joined.
@@ -29,14 +34,18 @@ local function move_person(field, count, key)
   if person ~= args.person then return end
   redis.call('HINCRBY', key, rest .. args.heir, count)
   redis.call('HDEL', key, field)
-  if args.heir ~= '' and key ~= hours and field:find('^charged_tokens[ @]') then add_to_spending(args.heir, count) end
+  if args.heir ~= '' and key ~= hours and field:find('^charged_tokens[ @]') then
+    add_to_spending(args.heir, count)
+  end
 end
 
 local function keep_for_group(field, count)
   local measure, model, tier, group = field:match('^(%S+) %S* (.*)\t([^\t]*)\t([^\t]*)\t[^\t]*$')
   if group == '' then return end
   local row, name = measure .. ' - ' .. model, measure:match('^[^@]*')
-  if name ~= 'audio_seconds' then redis.call('HINCRBY', plain .. DELETED, name .. ' - ' .. model, count) end
+  if name ~= 'audio_seconds' then
+    redis.call('HINCRBY', plain .. DELETED, name .. ' - ' .. model, count)
+  end
   redis.call('HINCRBY', details .. DELETED, row .. '\t' .. tier .. '\t' .. group .. '\t', count)
   redis.call('ZADD', prefix .. 'usage_index', args.day, args.day .. ':' .. DELETED)
 end

@@ -1,7 +1,8 @@
 -- Keeps responses that a conversation still uses for longer, or forgets them.
 -- In:  user, ids ("ID:PART"), milliseconds (0 forgets)
 
-local call, responses = require('call'), require('responses')
+local call = require('call')
+local responses = require('responses')
 local prefix, args = call.prefix, call.args
 
 for _, id in ipairs(args.ids) do

@@ -2,8 +2,14 @@
 -- In:  ticket; and if it is running, engine, parts, and begun (its first token has come)
 -- A ticket that is there gets back only its grant; one that was settled, nothing.
 
-local call, conversations, dispatch, lines = require('call'), require('conversations'), require('dispatch'), require('lines')
-local meter, records, tickets, args = require('meter'), require('records'), require('tickets'), call.args
+local call = require('call')
+local conversations = require('conversations')
+local dispatch = require('dispatch')
+local lines = require('lines')
+local meter = require('meter')
+local records = require('records')
+local tickets = require('tickets')
+local args = call.args
 
 local ticket = records.find_ticket(args.ticket.id)
 if ticket and args.engine and not ticket.engine then
@@ -18,7 +24,11 @@ else
   meter.reserve(ticket)
 end
 ticket.begun = args.begun
-if args.engine then tickets.start(ticket, args.engine, args.parts) else lines.join(ticket) end
+if args.engine then
+  tickets.start(ticket, args.engine, args.parts)
+else
+  lines.join(ticket)
+end
 lines.rank(records.scope(ticket.user))
 dispatch.run()
 return records.finish({})

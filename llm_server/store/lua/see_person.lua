@@ -3,13 +3,14 @@
 -- In:  user (id), record (as a newcomer's)
 -- Out: record; or nothing, if they are new and their name is taken
 
-local call, names = require('call'), require('names')
+local call = require('call')
+local names = require('names')
 local prefix, args = call.prefix, call.args
 
 local FORGET_AFTER, MOST_PEOPLE = 30 * call.DAY, 20000
 
 local account = redis.call('HGET', prefix .. 'users', args.user)
-if account then return cjson.encode({record = account}) end
+if account then return cjson.encode({ record = account }) end
 local people, seen = prefix .. 'people', prefix .. 'people_seen'
 local record = redis.call('HGET', people, args.user) or args.record
 local kept, new = cjson.decode(record), cjson.decode(args.record)
@@ -26,9 +27,11 @@ redis.call('HSET', people, args.user, record)
 redis.call('ZADD', seen, call.now, args.user)
 for _ = 1, 2 do -- more than are added, so that it shrinks too
   local oldest, moment = unpack(redis.call('ZRANGE', seen, 0, 0, 'WITHSCORES'))
-  if tonumber(moment) > call.now - FORGET_AFTER and redis.call('ZCARD', seen) <= MOST_PEOPLE then break end
+  if tonumber(moment) > call.now - FORGET_AFTER and redis.call('ZCARD', seen) <= MOST_PEOPLE then
+    break
+  end
   redis.call('ZREM', seen, oldest)
   names.free(oldest)
   redis.call('HDEL', people, oldest)
 end
-return cjson.encode({record = record})
+return cjson.encode({ record = record })

@@ -1,4 +1,4 @@
 -- Makes the live queue one of this release's version, if no other release is using it.
 -- Out: ours
 
-return cjson.encode({ours = require('version').take_over()})
+return cjson.encode({ ours = require('version').take_over() })

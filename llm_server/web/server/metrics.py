@@ -124,8 +124,8 @@ class _StoreCollector(Collector):
             values = (
                 *(card.slots, load.used, card.kv_tokens or 0, load.memory, load.kept_memory),
                 *(
-                    load.long_lanes,
-                    load.short_lanes,
+                    load.long_readers,
+                    load.short_readers,
                     card.optional or ((card.up or card.stopping) and bool(card.workers)),
                 ),
                 {"on": 1, "failed": -1}.get(card.pacer_status, 0),

@@ -1,7 +1,10 @@
--- Our model of an engine's cache, on the GPU and in RAM. Each evicts what was used longest ago, and a
--- prompt from its end. So a prompt has lost as much as all that was used after it has left no room for.
+-- Our model of an engine's cache, on the GPU and in RAM. Each evicts what was used longest ago, and
+-- a prompt from its end. So a prompt has lost as much as all that was used after it has left no
+-- room for.
 
-local call, N, records = require('call'), require('numbers'), require('records')
+local call = require('call')
+local N = require('numbers')
+local records = require('records')
 local cache, now = {}, call.now
 
 local function key_of(engine_id)
@@ -64,7 +67,8 @@ function cache.surviving_tokens(history, pool)
   return tokens - tokens % (engine.layout and engine.layout.block or 1)
 end
 
--- Whether conversations that are still active have pushed much of the ticket's own out of the cache.
+-- Whether conversations that are still active have pushed much of the ticket's own out of the
+-- cache.
 function cache.is_crowded_out(ticket)
   local history = ticket.returns and ticket.history
   local engine = history and history.entry and records.pool(ticket.pool).engines[history.engine]

@@ -1,9 +1,9 @@
--- What a ticket counts as against limits: its tokens, at the rates that were fixed when it was made.
--- Rates in config/settings.py has the same formula. prices.lua has its cost in fair order.
+-- What a ticket counts as against limits: its tokens, at the rates that were fixed when it was
+-- made. Rates in config/settings.py has the same formula. prices.lua has its cost in fair order.
 
 local cost = {}
 
-local EACH_ONCE, ROUNDING = {input = 1, output = 1}, 1e-6
+local EACH_ONCE, ROUNDING = { input = 1, output = 1 }, 1e-6
 
 -- A budget counts in millionths of money. All other limits count tokens.
 function cost.rates(ticket, kind)

@@ -1,18 +1,26 @@
--- Gives what is free to waiting tickets, in O(log users) for each grant. They are tried in this order:
+-- Gives what is free to waiting tickets, in O(log users) for each grant. They are tried in this
+-- order:
 --   1. light tickets
 --   2. the first in fair order, and then the few users behind it
 --   3. the idle lane, if no other ticket may start
 -- Tickets of 1 and 2 pass the first in fair order only as far as room.lua lets them.
 
-local call, evicted, lines = require('call'), require('evicted'), require('lines')
-local N, records, room, tickets = require('numbers'), require('records'), require('room'), require('tickets')
+local call = require('call')
+local evicted = require('evicted')
+local lines = require('lines')
+local N = require('numbers')
+local records = require('records')
+local room = require('room')
+local tickets = require('tickets')
 local dispatch, NOBODY = {}, {}
 
--- Returns whether an engine that serves the ticket is open or about to be. If one is, the ticket waits for it
--- and is not sent to an engine that is draining.
+-- Returns whether an engine that serves the ticket is open or about to be. If one is, the ticket
+-- waits for it and is not sent to an engine that is draining.
 function dispatch.has_open_engine(ticket)
   for id, engine in pairs(records.pool(ticket.pool).engines) do
-    if (engine.state == 'open' or engine.state == 'coming') and records.serves(ticket, id) then return true end
+    if (engine.state == 'open' or engine.state == 'coming') and records.serves(ticket, id) then
+      return true
+    end
   end
 end
 
@@ -30,17 +38,22 @@ local function rank_of(ticket, engine, id)
   return engine.borrowed and BORROWED + load or load
 end
 
--- Chooses an engine for the ticket. Returns the engine's id and how many parts it can start, or nil, nil and what is lacking.
--- `firsts` maps each engine's id to the first ticket in fair order that it serves.
+-- Chooses an engine for the ticket. Returns the engine's id and how many parts it can start, or
+-- nil, nil and what is lacking. `firsts` maps each engine's id to the first ticket in fair order
+-- that it serves.
 local function choose_engine(ticket, firsts)
   local state = dispatch.has_open_engine(ticket) and 'open' or 'drain'
   local best, best_load, best_parts, shortage
   for id, engine in pairs(records.pool(ticket.pool).engines) do
     if engine.state == state and records.serves(ticket, id) then
       local parts, short = 1, nil
-      if ticket.width > 0 then parts, short = room.parts_that_fit(ticket, engine, id, firsts[id] ~= ticket and firsts[id]) end
+      if ticket.width > 0 then
+        parts, short = room.parts_that_fit(ticket, engine, id, firsts[id] ~= ticket and firsts[id])
+      end
       local load = rank_of(ticket, engine, id)
-      if parts > 0 and (not best or load < best_load) then best, best_load, best_parts = id, load, parts end
+      if parts > 0 and (not best or load < best_load) then
+        best, best_load, best_parts = id, load, parts
+      end
       if short and short ~= 'prompt_lane' and firsts[id] == ticket then
         -- Room now stands empty for it. If it gives up, settle.lua charges for that.
         ticket.blocking_since = ticket.blocking_since or call.now
@@ -54,7 +67,9 @@ end
 
 local function grant(ticket, engine_id, parts, first)
   local pool = records.pool(ticket.pool)
-  if ticket.width > 0 then pool.granted_at, parts = call.now, math.min(parts, (lines.parts_by_limits(ticket))) end
+  if ticket.width > 0 then
+    pool.granted_at, parts = call.now, math.min(parts, (lines.parts_by_limits(ticket)))
+  end
   tickets.start(ticket, engine_id, parts, first)
   records.announce_grant(ticket)
 end
@@ -63,7 +78,11 @@ end
 -- A ticket that takes no slot never waits.
 function dispatch.grant_at_once(ticket)
   local pool, standing, user = records.pool(ticket.pool), records.standing_of(ticket)
-  if ticket.width > 0 and (pool.waiting + user.waiting > 0 or lines.parts_by_limits(ticket) < 1) then return end
+  if
+    ticket.width > 0 and (pool.waiting + user.waiting > 0 or lines.parts_by_limits(ticket) < 1)
+  then
+    return
+  end
   if evicted.must_wait(ticket) then return end
   local engine_id, parts = choose_engine(ticket, NOBODY)
   if not engine_id then return end
@@ -83,41 +102,47 @@ local function try_grant(ticket, firsts)
     lines.join(ticket)
     return true
   end
-  local pool, blocking = records.pool(ticket.pool), ticket.blocking_since
+  local pool = records.pool(ticket.pool)
   local engine_id, parts, shortage = choose_engine(ticket, firsts)
   if not engine_id then
-    if ticket.blocking_since ~= blocking then records.keep_ticket(ticket) end
     if shortage then records.note_wait(ticket, shortage) end
     pool.shortage = shortage or pool.shortage
     return
   end
   local first, standing, user = firsts[engine_id], records.standing_of(ticket)
-  if first == ticket then pool.virtual_time[ticket.lane] = math.max(pool.virtual_time[ticket.lane], standing.counter) end
+  if first == ticket then
+    pool.virtual_time[ticket.lane] = math.max(pool.virtual_time[ticket.lane], standing.counter)
+  end
   lines.leave(ticket)
   grant(ticket, engine_id, parts, first ~= ticket and first or nil)
   lines.rank(user)
   return true
 end
 
--- Grants one of the first few waiting light tickets, or takes one that may not start out of the index, until
--- lines.rank puts it back. Returns whether it did either.
+-- Grants one of the first few waiting light tickets, or takes one that may not start out of the
+-- index, until lines.rank puts it back. Returns whether it did either.
 local function grant_light(pool, firsts)
   local key = call.prefix .. 'light:' .. pool.name
   for _, id in ipairs(redis.call('ZRANGE', key, 0, N.LOOKAHEAD - 1)) do
     local ticket = records.find_ticket(id)
-    if not ticket or ticket.engine or lines.parts_by_limits(ticket) < 1 then return redis.call('ZREM', key, id) end
+    if not ticket or ticket.engine or lines.parts_by_limits(ticket) < 1 then
+      return redis.call('ZREM', key, id)
+    end
     if try_grant(ticket, firsts) then return true end
   end
 end
 
--- Maps each engine's id to the first ticket in fair order that it serves. The second value is the highest of
--- those tickets' ranks.
+-- Maps each engine's id to the first ticket in fair order that it serves. The second value is the
+-- highest of those tickets' ranks.
 local function first_in_order(pool, name)
   local firsts, deepest = {}, 0
   for id in pairs(pool.engines) do
     for rank = 0, N.MOST_SKIPPED do
       local ticket = lines.ready_at(rank, name)
-      if not ticket or records.serves(ticket, id) then firsts[id], deepest = ticket, math.max(deepest, rank) break end
+      if not ticket or records.serves(ticket, id) then
+        firsts[id], deepest = ticket, math.max(deepest, rank)
+        break
+      end
     end
   end
   return firsts, deepest
@@ -142,7 +167,8 @@ end
 -- Runs over every pool that the script has touched. The list grows if a grant touches another.
 function dispatch.run()
   for _, pool in ipairs(records.touched_pools()) do
-    repeat until pool.waiting == 0 or not grant_one(pool)
+    repeat
+    until pool.waiting == 0 or not grant_one(pool)
   end
 end
 

@@ -1,13 +1,16 @@
--- Whose conversations stay cached. If more of them ran in turn than the cache holds, each would evict
--- the next, and every turn would read its whole prompt again. So the turn of a conversation that others
--- have crowded out is set aside, and those that fit go on. It joins its line when
+-- Whose conversations stay cached. If more of them ran in turn than the cache holds, each would
+-- evict the next, and every turn would read its whole prompt again. So the turn of a conversation
+-- that others have crowded out is set aside, and those that fit go on. It joins its line when
 --   1. no other conversation has a turn, or there is room for it again; or
 --   2. reading evicted conversations has had less than REREAD_SHARE of the time; or
 --   3. it has waited for LONGEST_EVICTION.
 -- Reading it evicts the conversation that has paused longest, so all take turns.
 
-local cache, call, N = require('cache'), require('call'), require('numbers')
-local prices, records = require('prices'), require('records')
+local cache = require('cache')
+local call = require('call')
+local N = require('numbers')
+local prices = require('prices')
+local records = require('records')
 local evicted, now = {}, call.now
 
 function evicted.key(pool)
@@ -29,11 +32,11 @@ end
 function evicted.set_aside(ticket)
   local pool, line = records.pool(ticket.pool), records.line_of(ticket)
   local after = line.evicted > 0 and math.max(line.evicted_until, now) or now
-  line.evicted, line.evicted_until = line.evicted + 1, after + evicted.time_to_repay(ticket) / ticket.weight
+  line.evicted = line.evicted + 1
+  line.evicted_until = after + evicted.time_to_repay(ticket) / ticket.weight
   redis.call('ZADD', evicted.key(pool), line.evicted_until, ticket.id)
   pool.evicted, ticket.is_aside = pool.evicted + 1, true
   records.note_wait(ticket, 'cache')
-  records.keep_ticket(ticket)
 end
 
 function evicted.remove(ticket)

@@ -1,8 +1,11 @@
 -- Expected waits. A busy pool starts tickets as fast as it gets through their prices, so the wait
 -- follows a change of load before any ticket of the new kind has ended.
 
-local call, evicted, lines = require('call'), require('evicted'), require('lines')
-local N, records = require('numbers'), require('records')
+local call = require('call')
+local evicted = require('evicted')
+local lines = require('lines')
+local N = require('numbers')
+local records = require('records')
 local forecast, prefix, now = {}, call.prefix, call.now
 
 local function is_serving(engine)
@@ -13,14 +16,20 @@ end
 local function seconds_for(pool, price, tickets)
   local slots, has_learnt = 0, false
   for _, engine in pairs(pool.engines) do
-    if is_serving(engine) then slots, has_learnt = slots + engine.slots - engine.reserved, has_learnt or engine.prices end
+    if is_serving(engine) then
+      slots, has_learnt = slots + engine.slots - engine.reserved, has_learnt or engine.prices ~= nil
+    end
   end
   local engines, by_slots = records.open_engines(pool), tickets / math.max(slots, 1)
   -- Tickets on an engine that was not full say little, so nothing goes faster than a learnt price.
-  local stretch = math.max((pool.priced or 0) > 0 and pool.held / pool.priced or 1, has_learnt and 1 or 0)
+  local stretch =
+    math.max((pool.priced or 0) > 0 and pool.held / pool.priced or 1, has_learnt and 1 or 0)
   local least = (pool.priced or has_learnt) and 0 or N.RUN_SECONDS
   -- A pool that has granted nothing for a while is slower than its history says.
-  return math.max(price * stretch / engines, math.max(least, (now - pool.granted_at) / 1000) * by_slots)
+  return math.max(
+    price * stretch / engines,
+    math.max(least, (now - pool.granted_at) / 1000) * by_slots
+  )
 end
 
 -- The seconds until this many running tickets have ended.
@@ -33,7 +42,8 @@ function forecast.until_turn(ticket, place)
   local pool, line, user = records.pool(ticket.pool), records.line_of(ticket)
   local ready, price = prefix .. 'ready:' .. line.name, line.waiting_price / line.waiting
   if ticket.lane == 'idle' then return seconds_for(pool, pool.waiting * price, pool.waiting) end
-  local rank, users = redis.call('ZRANK', ready, user.id) or 0, math.max(redis.call('ZCARD', ready), 1)
+  local rank = redis.call('ZRANK', ready, user.id) or 0
+  local users = math.max(redis.call('ZCARD', ready), 1)
   -- While its own earlier tickets are served, so is every other user who waits.
   local before = (place - 1) * users
   return forecast.until_ended(pool, rank + 1) + seconds_for(pool, before * price, before)
@@ -52,12 +62,18 @@ function forecast.of(ticket)
   local loading, is_open = nil, false
   for _, engine in pairs(pool.engines) do
     is_open = is_open or engine.state == 'open'
-    if engine.state == 'coming' then loading = math.min(loading or math.huge, engine.load_seconds) end
+    if engine.state == 'coming' then
+      loading = math.min(loading or math.huge, engine.load_seconds)
+    end
   end
   if loading and not is_open then return place, loading end
-  if ticket.is_aside then return place, until_reread(ticket, pool) + forecast.until_ended(pool, 1) end
-  local among_light = ticket.light and redis.call('ZRANK', prefix .. 'light:' .. pool.name, ticket.id)
-  local turn = among_light and forecast.until_ended(pool, among_light + 1) or forecast.until_turn(ticket, place)
+  if ticket.is_aside then
+    return place, until_reread(ticket, pool) + forecast.until_ended(pool, 1)
+  end
+  local among_light = ticket.light
+    and redis.call('ZRANK', prefix .. 'light:' .. pool.name, ticket.id)
+  local turn = among_light and forecast.until_ended(pool, among_light + 1)
+    or forecast.until_turn(ticket, place)
   local run_seconds = math.max(line.run_seconds or N.RUN_SECONDS, ticket.price)
   local is_at_limit = user.concurrent and lines.parts_by_limits(ticket) < place
   local own_limit = is_at_limit and place * run_seconds * ticket.width / user.concurrent or 0

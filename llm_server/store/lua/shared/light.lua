@@ -1,12 +1,16 @@
--- Who is light: a user whose recent GPU time is within their fair share. They are served as chat is.
+-- Who is light, and so served as chat is: a user whose recent GPU time is within their fair share.
 --
--- GPU time becomes a user's `debt`. All debts together are paid off at LIGHT_SHARE of the pool's time,
--- divided by weight among those who have one, so what one user leaves goes to the others. The pool's
--- `paid` is how much that has come to for a weight of 1, and a debt is stored as the value of `paid`
--- at which it is gone. No debt falls below zero, so a pause earns nothing.
+-- GPU time becomes a user's `debt`. All debts together are paid off at LIGHT_SHARE of the pool's
+-- time, divided by weight among those who have one, so what one user leaves goes to the others. The
+-- pool's `paid` is how much that has come to for a weight of 1, and a debt is stored as the value
+-- of `paid` at which it is gone. No debt falls below zero, so a pause earns nothing.
 
-local call, conversations, maths = require('call'), require('conversations'), require('maths')
-local N, prices, records = require('numbers'), require('prices'), require('records')
+local call = require('call')
+local conversations = require('conversations')
+local maths = require('maths')
+local N = require('numbers')
+local prices = require('prices')
+local records = require('records')
 local light, prefix, now = {}, call.prefix, call.now
 
 -- Brings the pool's `paid` up to the present, and returns it.
@@ -16,9 +20,13 @@ local function paid(pool)
   pool.paid_at = now
   while seconds > 0 and pool.debtors_weight > 0 do
     local first, gone_at = unpack(redis.call('ZRANGE', key, '0', '0', 'WITHSCORES'))
-    if not first then pool.debtors_weight = 0 break end
+    if not first then
+      pool.debtors_weight = 0
+      break
+    end
     local needed = math.max(gone_at - pool.paid, 0) * pool.debtors_weight
-    pool.paid, seconds = pool.paid + math.min(needed, seconds) / pool.debtors_weight, seconds - needed
+    pool.paid = pool.paid + math.min(needed, seconds) / pool.debtors_weight
+    seconds = seconds - needed
     if seconds >= 0 then
       redis.call('ZREM', key, first)
       pool.debtors_weight = pool.debtors_weight - tonumber(first:match('%S+'))
@@ -42,8 +50,9 @@ local function add_to_debt(record, name, ticket, seconds)
   return record[name]
 end
 
--- Sets the GPU time that the ticket adds to the debt of whoever sent it. A front end's people each have
--- their own. So that together they get no more than one user, all light work is also a debt of the front end.
+-- Sets the GPU time that the ticket adds to the debt of whoever sent it. A front end's people each
+-- have their own. So that together they get no more than one user, all light work is also a debt of
+-- the front end.
 function light.set_use(ticket, used)
   local seconds = used - (ticket.used or 0)
   if ticket.lane ~= 'main' or seconds == 0 then return end
@@ -53,7 +62,8 @@ function light.set_use(ticket, used)
   if ticket.light then add_to_debt(standing, 'light_debt', ticket, seconds) end
   gone_at = math.max(gone_at, standing.light_debt or 0)
   local key, member = prefix .. 'debtors:' .. pool.name, ticket.weight .. ' ' .. ticket.user
-  pool.debtors_weight = pool.debtors_weight + redis.call('ZADD', key, gone_at, member) * ticket.weight
+  pool.debtors_weight = pool.debtors_weight
+    + redis.call('ZADD', key, gone_at, member) * ticket.weight
 end
 
 function light.note_chatting(ticket)
@@ -71,7 +81,9 @@ end
 local function share_of_reserve(ticket, own, open)
   if not ticket.is_short or open > N.FEW_OPEN then return 0 end
   local forced = ticket.least_output or 0
-  if math.max(forced, math.min(own.peak_output or 0, ticket.output)) > N.LONG_REPLY then return 0 end
+  if math.max(forced, math.min(own.peak_output or 0, ticket.output)) > N.LONG_REPLY then
+    return 0
+  end
   local may_be_long = math.max(forced, own.peak_output and 0 or ticket.output) >= N.UNKNOWN_REPLY
   return (may_be_long or open > 1) and 0.5 or 1
 end
@@ -92,7 +104,8 @@ function light.classify(ticket)
     light.note_chatting(ticket)
     -- It counts from now, or any number of tickets could wait as light ones.
     light.set_use(ticket, ticket.price)
-    ticket.light_order = math.floor(math.max(own.debt or 0, records.standing_of(ticket).light_debt or 0) * 1000)
+    ticket.light_order =
+      math.floor(math.max(own.debt or 0, records.standing_of(ticket).light_debt or 0) * 1000)
   elseif was_light then
     redis.call('ZREM', prefix .. 'chatting:' .. ticket.pool, ticket.person or ticket.user)
   end

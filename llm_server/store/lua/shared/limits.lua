@@ -1,22 +1,34 @@
--- Checks a new ticket against every limit on requests, tokens and networks. It may lower the ticket's
--- output, or move it to the idle lane. It writes nothing, so a flood of refusals does not grow Redis's file.
+-- Checks a new ticket against every limit on requests, tokens and networks. It may lower the
+-- ticket's output, or move it to the idle lane. It writes nothing, so a flood of refusals does not
+-- grow Redis's file.
 
-local call, maths, meter, N = require('call'), require('maths'), require('meter'), require('numbers')
-local cost, periods, records = require('cost'), require('periods'), require('records')
+local call = require('call')
+local cost = require('cost')
+local maths = require('maths')
+local meter = require('meter')
+local N = require('numbers')
+local periods = require('periods')
+local records = require('records')
 local limits = {}
 
 local USEFUL_OUTPUT = 16 -- an output limit is not lowered below this
 local HELD_CAUSES = {
-  tokens_per_minute = 'minute_tokens_held', tokens_per_day = 'tokens_held', idle_tokens_per_day = 'idle_tokens_held',
-  tokens_per_week = 'week_tokens_held', tokens_per_month = 'month_tokens_held', money_per_month = 'money_held',
+  tokens_per_minute = 'minute_tokens_held',
+  tokens_per_day = 'tokens_held',
+  idle_tokens_per_day = 'idle_tokens_held',
+  tokens_per_week = 'week_tokens_held',
+  tokens_per_month = 'month_tokens_held',
+  money_per_month = 'money_held',
 }
 
-local ticket, asked, refusal, checked -- its output limit as it came; and the kind of the scope that is being checked
+-- Its output limit as it came; and the kind of the scope that is being checked.
+local ticket, asked, refusal, checked
 
 local function refuse(cause, limit, wait, needed, left)
   -- The longest wait is the true one; a refusal without a wait is final.
   if not refusal or (wait or math.huge) > (refusal.wait or math.huge) then
-    refusal = {cause = cause, limit = limit, wait = wait, needed = needed, left = left, scope = checked}
+    refusal =
+      { cause = cause, limit = limit, wait = wait, needed = needed, left = left, scope = checked }
   end
 end
 
@@ -69,30 +81,52 @@ local function check_tokens(scope, rules)
   local own = rules.limits
   if ticket.lane == 'idle' then
     if own.idle_tokens_per_day == 0 then return refuse('idle_lane_off') end
-    fit('idle_tokens_per_day', own.idle_tokens_per_day, scope.idle_spent, scope.idle_held, until_midnight)
+    fit(
+      'idle_tokens_per_day',
+      own.idle_tokens_per_day,
+      scope.idle_spent,
+      scope.idle_held,
+      until_midnight
+    )
     if not meter.holds_in_both_lanes(rules.kind) then return end
   end
   fit('tokens_per_day', own.tokens_per_day, scope.spent, scope.held, until_midnight)
   for period, name in pairs(periods.LIMITS) do
     if own[name] then
-      fit(name, own[name], periods.spent_in(period, scope, rules), scope.held, function() return periods.until_next(period) end)
+      fit(name, own[name], periods.spent_in(period, scope, rules), scope.held, function()
+        return periods.until_next(period)
+      end)
     end
   end
   if own.money_per_month then
     local spent = periods.spent_in('month', scope, rules)
-    fit('money_per_month', own.money_per_month, spent, scope.held, function() return periods.until_next('month') end)
+    fit('money_per_month', own.money_per_month, spent, scope.held, function()
+      return periods.until_next('month')
+    end)
   end
-  -- A minute's limit never cuts a reply short. What the reply takes beyond it delays the next request.
-  room_in('tokens_per_minute', own.tokens_per_minute, scope.tokens, math.min(scope.held, scope.tokens),
-    function(amount) return meter.wait_for(scope, meter.TOKENS, amount) end)
+  -- A minute's limit never cuts a reply short. What the reply takes beyond it delays the next
+  -- request.
+  room_in(
+    'tokens_per_minute',
+    own.tokens_per_minute,
+    scope.tokens,
+    math.min(scope.held, scope.tokens),
+    function(amount)
+      return meter.wait_for(scope, meter.TOKENS, amount)
+    end
+  )
 end
 
 local function check_requests(scope, rules, networks_used)
   local limit, most_networks = rules.limits.requests_per_minute, rules.limits.networks_per_day
   local excess = limit and not ticket.in_batch and scope.requests + 1 - limit or 0
-  if excess > 0 then refuse('requests_per_minute', limit, meter.wait_for(scope, meter.REQUESTS, excess)) end
+  if excess > 0 then
+    refuse('requests_per_minute', limit, meter.wait_for(scope, meter.REQUESTS, excess))
+  end
   local a_day = meter.counts_for_the_day(ticket) and rules.limits.requests_per_day
-  if a_day and (scope.day_requests or 0) >= a_day then refuse('requests_per_day', a_day, until_midnight()) end
+  if a_day and (scope.day_requests or 0) >= a_day then
+    refuse('requests_per_day', a_day, until_midnight())
+  end
   if networks_used and checked ~= 'person' and networks_used >= (most_networks or math.huge) then
     refuse('networks_per_day', most_networks, until_midnight())
   end

@@ -1,15 +1,25 @@
 -- Each user's line of waiting tickets, and the two indexes of those that may start: `ready` has
--- users in fair order, and `light` has tickets. No search ever walks past a ticket that is at a limit.
+-- users in fair order, and `light` has tickets. No search ever walks past a ticket that is at a
+-- limit.
 
-local call, conversations, evicted = require('call'), require('conversations'), require('evicted')
-local meter, N, records = require('meter'), require('numbers'), require('records')
+local call = require('call')
+local conversations = require('conversations')
+local evicted = require('evicted')
+local meter = require('meter')
+local N = require('numbers')
+local records = require('records')
 local lines, prefix = {}, call.prefix
 
 lines.HELD = 2 ^ 200 -- the place in its line of a ticket whose key or person is at its limit
 lines.LIGHT_CLASS = 2 ^ 40 -- the places of one class in the `light` index
 -- A front end's line goes by GPU time, in ticks. Tickets of one tick go by their sequence.
 local TICKS_PER_SECOND, PLACES_PER_TICK = 10000, 2 ^ 18
-local CLASS_BY_RESERVE_SHARE, AFTER_SMALL_PROMPTS = {[1] = 0, [0.5] = 1, [0] = 2}, 3
+-- By the size of its prompt, and then by the share of the reserve that a ticket may use.
+local LIGHT_CLASSES = {
+  small = { [1] = 0, [0.5] = 1, [0] = 2 },
+  short = { [1] = 3, [0.5] = 4, [0] = 5 },
+  long = 6,
+}
 
 function lines.key(standing, user)
   return prefix .. 'line:' .. standing.name .. ':' .. user.id
@@ -19,33 +29,36 @@ local function held_key(standing, scope)
   return prefix .. 'held:' .. standing.name .. ':' .. scope.id
 end
 
--- Returns how many parts (prompts of a list) of the ticket may start under the `concurrent` limits of all its
--- scopes. If a scope other than the user allows none, it returns 0 and that scope.
+-- Returns how many parts (prompts of a list) of the ticket may start under the `concurrent` limits
+-- of all its scopes. If a scope other than the user allows none, it returns 0 and that scope.
 function lines.parts_by_limits(ticket)
   local parts, scopes, rules = math.huge, meter.scopes_of(ticket)
   for i, scope in ipairs(ticket.in_batch and {} or scopes) do
-    local limit = (i == 1 and scope or rules[i].limits).concurrent or math.huge -- the user's is that of their latest ticket
+    -- The user's is that of their latest ticket.
+    local limit = (i == 1 and scope or rules[i].limits).concurrent or math.huge
     local running = meter.count_in(scope, rules[i], 'running', ticket.lane)
-    local own = ticket.counts_as_one and running < limit and math.huge or math.floor((limit - running) / ticket.width)
+    local own = ticket.counts_as_one and running < limit and math.huge
+      or math.floor((limit - running) / ticket.width)
     if own < 1 and running > 0 and i > 1 then return 0, scope end
     parts = math.min(parts, math.max(own, running == 0 and 1 or 0))
   end
   return parts
 end
 
--- Takes the first ticket that this scope's limit holds back, and returns it to its original place in the
--- user's line.
+-- Takes the first ticket that this scope's limit holds back, and returns it to its original place
+-- in the user's line.
 local function release_one(standing, user, scope)
   local id, place = unpack(redis.call('ZPOPMIN', held_key(standing, scope)))
   if id then redis.call('ZADD', lines.key(standing, user), 'XX', place, id) end
 end
 
--- Returns the user's first waiting ticket that the `concurrent` limits allow to start, if any. Tickets ahead
--- of it that are blocked by another scope, such as a key or a person, are moved to the back of the line and
--- noted in that scope's `held` set.
+-- Returns the user's first waiting ticket that the `concurrent` limits allow to start, if any.
+-- Tickets ahead of it that are blocked by another scope, such as a key or a person, are moved to
+-- the back of the line and noted in that scope's `held` set.
 function lines.next_ticket(standing, user)
   while standing.waiting > standing.evicted do
-    local id, place = unpack(redis.call('ZRANGE', lines.key(standing, user), '0', '0', 'WITHSCORES'))
+    local id, place =
+      unpack(redis.call('ZRANGE', lines.key(standing, user), '0', '0', 'WITHSCORES'))
     local ticket = records.find_ticket(id)
     local parts, full = lines.parts_by_limits(ticket)
     if not full or tonumber(place) >= lines.HELD then return parts >= 1 and ticket or nil end
@@ -53,8 +66,8 @@ function lines.next_ticket(standing, user)
     redis.call('ZADD', held_key(standing, full), place, id)
     redis.call('PEXPIRE', held_key(standing, full), call.DAY)
     full.holds = true
-    -- The scopes before the full one have room, which this ticket cannot use. So each releases a ticket that
-    -- it holds back: that may be another person's, or for another model.
+    -- The scopes before the full one have room, which this ticket cannot use. So each releases a
+    -- ticket that it holds back: that may be another person's, or for another model.
     for _, scope in ipairs((meter.scopes_of(ticket))) do
       if scope == full then break end
       if scope.holds then release_one(standing, user, scope) end
@@ -62,8 +75,8 @@ function lines.next_ticket(standing, user)
   end
 end
 
--- Called when a ticket leaves its line or its engine. Each of its scopes that holds tickets back returns the
--- first of them to its place in the line.
+-- Called when a ticket leaves its line or its engine. Each of its scopes that holds tickets back
+-- returns the first of them to its place in the line.
 function lines.release_held(ticket)
   local user = records.scope(ticket.user)
   for _, scope in ipairs((meter.scopes_of(ticket))) do
@@ -75,14 +88,18 @@ function lines.release_held(ticket)
   end
 end
 
--- Adds the ticket to the pool's index of waiting light tickets. Small prompts come first, and among those
--- the tickets that may use more of the reserve, so that no ticket waits behind one that is harder to fit.
--- Then the one whose debt will be gone first.
+-- Light tickets are tried in the order of LIGHT_CLASSES, so that none waits behind one that is
+-- harder to fit.
+local function light_class(ticket)
+  if not ticket.is_short then return LIGHT_CLASSES.long end
+  local is_small = conversations.prompt_tokens(ticket) <= N.SMALL_PROMPT
+  return LIGHT_CLASSES[is_small and 'small' or 'short'][ticket.reserve_share]
+end
+
+-- Within a class, the ticket whose debt will be gone first comes first.
 local function index_light(ticket)
-  local class = CLASS_BY_RESERVE_SHARE[ticket.reserve_share]
-  if conversations.prompt_tokens(ticket) > N.SMALL_PROMPT then class = class + AFTER_SMALL_PROMPTS end
-  if not ticket.is_short then class = class + AFTER_SMALL_PROMPTS end
-  redis.call('ZADD', prefix .. 'light:' .. ticket.pool, class * lines.LIGHT_CLASS + ticket.light_order, ticket.id)
+  local place = light_class(ticket) * lines.LIGHT_CLASS + ticket.light_order
+  redis.call('ZADD', prefix .. 'light:' .. ticket.pool, place, ticket.id)
 end
 
 -- Brings the indexes in line with the user's state. A user who becomes ready is lifted to virtual
@@ -97,7 +114,8 @@ function lines.rank(user)
       if ticket.light then index_light(ticket) end
     elseif standing.ready then
       redis.call('ZREM', prefix .. 'ready:' .. name, user.id)
-      records.pool(standing.pool) -- dispatch will visit it: what was being saved for this user is free again
+      -- Dispatch will visit it: what was being saved for this user is free again.
+      records.pool(standing.pool)
     end
     standing.ready = ticket ~= nil
   end
@@ -109,10 +127,10 @@ function lines.ready_at(rank, name)
   return user_id and lines.next_ticket(records.scope(user_id).lanes[name], records.scope(user_id))
 end
 
--- Sets the ticket's place in its user's line, which is normally at the back. A cached turn goes further
--- ahead, so that it does not wait until the user's new conversation may be read. A front end's line is kept in
--- fair order among its people instead: a ticket's `position` is the GPU time that its person will have
--- had when it starts.
+-- Sets the ticket's place in its user's line, which is normally at the back. A cached turn goes
+-- further ahead, so that it does not wait until the user's new conversation may be read. A front
+-- end's line is kept in fair order among its people instead: a ticket's `position` is the GPU time
+-- that its person will have had when it starts.
 function lines.give_place(ticket)
   local pool, line = records.pool(ticket.pool), records.line_of(ticket)
   pool.sequence = pool.sequence + 1
@@ -121,7 +139,8 @@ function lines.give_place(ticket)
   ticket.order = is_cached and ticket.sequence - N.PASSED_BY_CACHED or nil
   if not (ticket.person or line.position) then return end
   ticket.position = math.max(records.habits_of(ticket).served or 0, line.position or 0)
-  ticket.order = math.floor(ticket.position * TICKS_PER_SECOND) * PLACES_PER_TICK + ticket.sequence % PLACES_PER_TICK
+  ticket.order = math.floor(ticket.position * TICKS_PER_SECOND) * PLACES_PER_TICK
+    + ticket.sequence % PLACES_PER_TICK
 end
 
 local function count_waiting(ticket, change)
@@ -137,7 +156,6 @@ function lines.enter(ticket)
   local line, user = records.line_of(ticket)
   redis.call('ZADD', lines.key(line, user), ticket.order or ticket.sequence, ticket.id)
   if ticket.light then index_light(ticket) end
-  records.keep_ticket(ticket)
   lines.rank(user)
 end
 

@@ -1,5 +1,5 @@
--- Each user's recent requests, newest first: all of the last two days up to a bound, and the last few
--- until a week after the latest.
+-- Each user's recent requests, newest first: all of the last two days up to a bound, and the last
+-- few until a week after the latest.
 
 local call = require('call')
 local prefix = call.prefix
@@ -16,15 +16,20 @@ local function trim(key, length)
   while kept < dropped do
     local middle = math.floor((kept + dropped) / 2)
     local time = tonumber(redis.call('LINDEX', key, middle):match('"time":(%d+)')) or 0
-    if time + KEPT_SECONDS < call.now / 1000 then dropped = middle else kept = middle + 1 end
+    if time + KEPT_SECONDS < call.now / 1000 then
+      dropped = middle
+    else
+      kept = middle + 1
+    end
   end
   redis.call('LTRIM', key, 0, kept - 1)
 end
 
--- Behind a front end, it also goes to the list of the `actor`, which others' requests cannot push it out of.
+-- Behind a front end, it also goes to the list of the `actor`, which others' requests cannot push
+-- it out of.
 function receipts.add(user_id, receipt, actor)
   if receipt == '' then return end -- a batch's rows have none
-  for _, id in ipairs({user_id, actor}) do
+  for _, id in ipairs({ user_id, actor }) do
     local key = prefix .. 'receipts:' .. id
     trim(key, redis.call('LPUSH', key, receipt))
     call.renew(key, '604800')

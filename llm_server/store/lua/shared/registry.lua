@@ -1,6 +1,8 @@
 -- The engines that workers have published. A pool holds a copy of what dispatch needs from each.
 
-local cache, call, records = require('cache'), require('call'), require('records')
+local cache = require('cache')
+local call = require('call')
+local records = require('records')
 local prefix, caller, now, time = call.prefix, call.caller, call.now, call.time
 local registry = {}
 
@@ -8,7 +10,9 @@ local REMEMBER_MODELS, MOST_FORMER_MODELS = 30 * call.DAY, 2000
 
 function registry.read()
   local found, flat = {}, redis.call('HGETALL', prefix .. 'engines')
-  for i = 1, #flat, 2 do found[flat[i]] = cmsgpack.unpack(flat[i + 1]) end
+  for i = 1, #flat, 2 do
+    found[flat[i]] = cmsgpack.unpack(flat[i + 1])
+  end
   return found
 end
 
@@ -35,7 +39,8 @@ function registry.note_former_models(record, was_replaced, successor)
   local has_noted = false
   for name in pairs(card.models or {}) do
     if kept[name] == nil then
-      local former = {engine = record.name, was_replaced = was_replaced, task = card.task, at = now}
+      local former =
+        { engine = record.name, was_replaced = was_replaced, task = card.task, at = now }
       redis.call('HSET', key, name, cjson.encode(former))
       has_noted = true
     end
@@ -89,9 +94,16 @@ function registry.write(record)
     local engine = engines[record.id] or records.new_engine()
     local hold = redis.call('HGET', prefix .. 'holds', record.name)
     hold = hold and cjson.decode(hold).hold
-    engine.slots, engine.reserved, engine.idle_slots, engine.layout = record.slots, record.reserved, record.idle_slots, record.layout
-    engine.kv_tokens, engine.long_prompts, engine.paced = record.kv_tokens, record.long_prompts, record.paced
-    engine.ram_tokens, engine.prices, engine.borrowed = record.ram_tokens, record.prices, record.borrowed
+    engine.slots = record.slots
+    engine.reserved = record.reserved
+    engine.idle_slots = record.idle_slots
+    engine.layout = record.layout
+    engine.kv_tokens = record.kv_tokens
+    engine.long_prompts = record.long_prompts
+    engine.paced = record.paced
+    engine.ram_tokens = record.ram_tokens
+    engine.prices = record.prices
+    engine.borrowed = record.borrowed
     -- An engine that was down may come back with an empty cache.
     if not record.up and engine.state ~= 'closed' then cache.forget_all(record.id, engine) end
     engine.state, engine.load_seconds = state_of(record, hold, launch.phase), launch.load_seconds

@@ -1,5 +1,5 @@
--- Keeps the sizes and indexes of stored responses. Redis expires a response's text by itself, and its size
--- and index entries are removed when a later response is stored.
+-- Keeps the sizes and indexes of stored responses. Redis expires a response's text by itself, and
+-- its size and index entries are removed when a later response is stored.
 
 local call = require('call')
 local prefix, now = call.prefix, call.now
@@ -13,11 +13,15 @@ end
 
 function responses.count_bytes(entry, change)
   local user = entry:match('^[^:]*')
-  for _, name in ipairs({entry, user, 'all'}) do
+  for _, name in ipairs({ entry, user, 'all' }) do
     if redis.call('HINCRBY', sizes, name, change) <= 0 then redis.call('HDEL', sizes, name) end
   end
   local size, index = responses.kept_bytes(user), prefix .. 'response_users'
-  if size > 0 then redis.call('ZADD', index, size, user) else redis.call('ZREM', index, user) end
+  if size > 0 then
+    redis.call('ZADD', index, size, user)
+  else
+    redis.call('ZREM', index, user)
+  end
 end
 
 function responses.forget(entry)
@@ -29,8 +33,10 @@ function responses.forget(entry)
 end
 
 function responses.keep_for(entry, milliseconds)
-  local indexes = {prefix .. 'responses', prefix .. 'responses:' .. entry:match('^[^:]*')}
-  for _, index in ipairs(indexes) do redis.call('ZADD', index, now + milliseconds, entry) end
+  local indexes = { prefix .. 'responses', prefix .. 'responses:' .. entry:match('^[^:]*') }
+  for _, index in ipairs(indexes) do
+    redis.call('ZADD', index, now + milliseconds, entry)
+  end
   redis.call('PEXPIRE', prefix .. 'response:' .. entry, milliseconds)
 end
 

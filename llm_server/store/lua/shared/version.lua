@@ -12,7 +12,9 @@ version.OURS = VERSION
 
 local function drop_live_keys()
   local is_live = {}
-  for name in LIVE_KEYS:gmatch('%S+') do is_live[name] = true end
+  for name in LIVE_KEYS:gmatch('%S+') do
+    is_live[name] = true
+  end
   for _, key in ipairs(redis.call('KEYS', prefix:gsub('%p', '\\%0') .. '*')) do
     if is_live[key:match('^[^:]*', #prefix + 1)] then redis.call('UNLINK', key) end
   end

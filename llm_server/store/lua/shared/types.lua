@@ -1,0 +1,231 @@
+---@meta
+-- The fields of the records that the scripts keep. No script loads this file; scripts/check_lua.py
+-- checks them all against it. docs/store.md lists the keys.
+
+---What a process gives of a request. TicketSpec in store/queue.py describes these.
+---@class (exact) TicketSpec
+---@field id string
+---@field user string
+---@field key string
+---@field version? string
+---@field model string
+---@field pool string
+---@field prompt number
+---@field output number
+---@field sequences number
+---@field width number
+---@field limits table<string, number>
+---@field key_limits? table<string, number>
+---@field weight number
+---@field lane 'main'|'idle'
+---@field only? string[]
+---@field avoided? string[]
+---@field attempt number
+---@field size number
+---@field exact_size? boolean
+---@field prefix_hashes? string
+---@field parts number
+---@field counts_as_one? boolean
+---@field least_output? number
+---@field scopes? table[]
+---@field person? string
+---@field actor? string
+---@field stoppable? boolean
+---@field in_batch? boolean
+---@field audio_seconds? number
+---@field details? string
+---@field rates? table
+---@field price_rates? table
+---@field may_borrow? boolean
+
+---What a ticket has only while it runs.
+---@class (exact) Running
+---@field engine? string
+---@field granted? number when
+---@field slice? number the parts that it was granted
+---@field service? number the GPU time that its user has been charged for this slice so far
+---@field tokens? number one prompt's expected size
+---@field cached? number how much of that is expected in the cache
+---@field memory? number the KV-cache tokens that are counted for it
+---@field made? number its output at the last heartbeat
+---@field growth? number the memory that heartbeats have added
+---@field passed? number if it passed the first in fair order: the `since` of that count
+---@field class? number its class in that count (room.lua)
+---@field reader_kind? string while it is a reader (reading.lua): the engine's count that it is in
+---@field readers? number as how many readers it counts
+---@field begun? boolean its first token has come
+
+---One request, from its admission to its settlement.
+---@class (exact) Ticket: TicketSpec, Running
+---@field process string the process that owns it
+---@field admitted? number when its tokens were reserved
+---@field reserved number what those count as in the main lane
+---@field idle_reserved number and in the idle lane
+---@field money_reserved? number
+---@field sequence number its order in its pool
+---@field order? number its order in its user's line, where that is not `sequence`
+---@field position? number in a front end's line: the GPU time of its person, by its start
+---@field advance? number what that person was charged for it on arrival
+---@field price number the GPU time that its next or present slice is expected to take
+---@field light? boolean it is served as chat is
+---@field reserve_share? number how much of the reserve it may then use
+---@field light_order? number the `paid` at which its debt will be gone, in milliseconds
+---@field used? number the GPU time that it counts as in debts
+---@field debt? number what that has added to its sender's debt
+---@field light_debt? number and to its user's debt for light work
+---@field is_short? boolean it is light, and its prompt may use the memory of the reserve
+---@field history? Conversation the one that it continues, cut to the part that they share
+---@field returns? boolean its prompt is worth keeping in the cache
+---@field is_aside? boolean it waits in `evicted`, and not in its line
+---@field may_reread? boolean it has done so
+---@field waited_for? string slots, memory, prompt_lane, cache, own_limit or turn
+---@field waited_since? number since when
+---@field waited_most? table the cause that has lasted longest so far, and how long
+---@field blocking_since? number since when room has been saved for it
+---@field blocked_share? number how much of an engine that is
+---@field failed_on? string the engine that failed it
+---@field served? number the GPU time of its finished slices
+---@field earlier? table their token counts
+
+---Whatever has limits: a user, a key, a group, a model, or a person behind a front end.
+---@class (exact) Scope
+---@field id string
+---@field queue string the version of the queue that its live counts belong to
+---@field running number slots in use
+---@field waiting number tickets in line
+---@field idle_running number those in the idle lane
+---@field idle_waiting number
+---@field batch_running? number those of the idle lane's that are rows of batches
+---@field batch_waiting? number
+---@field log string the last minute's requests and tokens (meter.lua)
+---@field requests number the log's sum
+---@field tokens number likewise
+---@field day number the day that the counts below are of
+---@field day_requests? number
+---@field audio? number seconds of speech, with those that live tickets have reserved
+---@field spent number tokens against the day's limit
+---@field held number the part of them that live tickets have reserved
+---@field idle_spent number the same for the idle lane
+---@field idle_held number
+---@field earlier? table its `day`, and what was spent in that `week` and `month` before that day
+---@field caught_up? string|boolean `spent` was checked against the books, at this user's version
+---@field concurrent? number of the user's latest ticket
+---@field weight? number likewise
+---@field holds? boolean there may be tickets in its `held` sets
+---@field lanes table<string, Standing> by "LANE:POOL"
+
+---A user's place in the fair order of one lane and pool. The same table holds the next two.
+---@class (exact) Standing: Line, Habits
+---@field pool string
+---@field counter number GPU time had, divided by weight
+---@field light_debt? number of all their light work (light.lua)
+---@field ready? boolean whether the user is in that set
+
+---A user's tickets in one lane and pool.
+---@class (exact) Line
+---@field name string "LANE:POOL"
+---@field kind string the lane
+---@field waiting number
+---@field live number those that wait or run
+---@field waiting_price number the sum of the waiting ones' prices
+---@field evicted number those of them that are set aside
+---@field evicted_until? number the last one's place there
+---@field run_seconds? number the mean time from a grant to its end
+---@field moved_at? number when a ticket last started
+---@field pace? number the mean seconds between such starts
+---@field position? number of a front end: the highest that a ticket has started with
+
+---What the queue has learnt of one user, or of one person behind a front end.
+---@class (exact) Habits
+---@field peak_output? number the longest of the recent replies
+---@field debt? number of all their work (light.lua)
+---@field is_light? boolean whether their last ticket was
+---@field density? number real tokens for each estimated one
+---@field hits? number the share of expected cache hits that were real
+---@field returns? number the share of prompts that continue a conversation
+---@field remembered? boolean whether there are conversation records
+---@field served? number the position of their next ticket in a front end's line
+
+---The engines that serve one model.
+---@class (exact) Pool
+---@field name string
+---@field engines table<string, Engine>
+---@field waiting number
+---@field idle_waiting number
+---@field sequence number the last number given to a ticket
+---@field virtual_time table<string, number> by lane: the counter that a newcomer is lifted to
+---@field granted_at number the last grant
+---@field contended_at? number the last moment at which anyone waited
+---@field shortage? string what the last blocked ticket lacked
+---@field running number tickets of the main lane that run
+---@field running_price number the sum of their prices
+---@field held? number the time of recent tickets, by their share of an engine
+---@field priced? number their prices
+---@field measured_at? number when those two were last faded
+---@field paid number the clock of debts (light.lua)
+---@field paid_at number
+---@field debtors_weight number
+---@field turns number live tickets that return
+---@field evicted number those of them that are set aside
+---@field reread_at? number when the next of those is due
+---@field token_rate? number mean tokens a second of one sequence
+---@field reports_cache? boolean its engines tell how much of a prompt was cached
+---@field users? number this and the next three are only in the answer of snapshot.lua
+---@field chatting? number
+---@field wait_seconds? number
+---@field long_wait_seconds? number
+
+---What EngineCard in policy/engine_card.py says of an engine's size and speed.
+---@class (exact) Capacity
+---@field slots number
+---@field reserved number those that are kept for newcomers
+---@field idle_slots? number how many the idle lane may fill beside a pacer, if not `slots`
+---@field kv_tokens? number its cache's size; none if it works by slots alone
+---@field ram_tokens? number the size of its cache in RAM
+---@field layout? table its CacheLayout, if not every token costs the same
+---@field long_prompts? number the operator's long_prompts_at_once
+---@field paced? boolean
+---@field prices? table what its pacer has learnt (policy/costs.py)
+---@field borrowed? boolean a member runs it
+
+---An engine as its pool knows it. Its `state` is open; drain (it gets no new tickets); coming
+---(tickets wait for it to load); closed; or none, once it has left and tickets still run on it.
+---@class (exact) Engine: Capacity
+---@field state? 'open'|'drain'|'coming'|'closed'
+---@field load_seconds? number how long it last took to load
+---@field used number slots in use
+---@field idle_used number those of them in the idle lane
+---@field memory number cache tokens counted for running tickets
+---@field idle_memory number the part of that in the idle lane
+---@field turn_memory number the part of tickets that return
+---@field script_memory number the part of heavy tickets that do not
+---@field large number running tickets that are not short
+---@field growth number their memory beyond its estimate
+---@field long_readers number of long prompts
+---@field short_readers number of others
+---@field passed? table `since`; and by class, the `slots` and `memory` of tickets that passed
+---@field churn number all tokens that tickets which do not return have ever left in its cache
+---@field emptied_at? number when it last went down
+---@field kept_memory? number only in the answer of snapshot.lua
+
+---An engine as its workers have published it.
+---@class (exact) EngineRecord: Capacity
+---@field id string
+---@field name string
+---@field pool string
+---@field up boolean
+---@field card string JSON with the rest of its EngineCard
+---@field workers table<string, boolean> by process: whether the engine answers it
+---@field left_at? number when the last of them left
+
+---What a finished prompt left in an engine's cache.
+---@class (exact) Conversation
+---@field prefix_hashes? string its ticket's
+---@field size number likewise
+---@field tokens number its real size
+---@field engine string
+---@field at number when it ended
+---@field churn number its engine's, at that time
+---@field entry? string its member of `cached`, if it was expected to return
+---@field expected? number on a ticket: the tokens that should have been cached at the grant
+---@field cache_needed? number on a ticket: the size of a cache that would have kept them all
