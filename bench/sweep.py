@@ -40,27 +40,24 @@ def _measure(
 
 
 def _show(results: Results, cells: Sequence[Cell], ways: Sequence[str]) -> None:
+    """The last of the `ways` is ours."""
     rows = []
     for cell in cells:
         found = [results[*cell, way] for way in ways]
-        busy = [one for way, one in zip(ways, found, strict=True) if way != IDLE]
-        done = [
-            f"{kind} {', '.join(f'{one.done.get(kind, 0):.0f}' for one in busy)}"
-            for kind in busy[-1].done
-        ]
+        alone, ours = results[*cell, ALONE], found[-1]
         rows.append(
             [
                 *cell,
-                ", ".join(f"{one.first_token:.2f}" for one in found),
-                ", ".join(f"{one.speed:.0f}" for one in found),
-                ", ".join(f"{one.gap:.2f}" for one in busy),
-                f"{'; '.join(done)} ({busy[-1].work / max(busy[0].work, 1):.0%})",
-                f"{max(busy[-1].longest_wait.values()):.0f}",
+                *(f"{one.first_token:.2f}" for one in found),
+                *(f"{one.speed:.0f}" for one in found),
+                f"{ours.gap:.2f}",
+                f"{ours.work / max(alone.work, 1):.0%}",
+                f"{max(ours.longest_wait.values()):.0f}",
             ]
         )
-    print(f"\nEach cell has: {', '.join(ways)}. The last three leave out `{IDLE}`.")
-    head = ["GPU", "load", "chat's p99 first token, s", "median tokens/s", "p99 gap, s"]
-    table([*head, "heavy requests done", "our longest wait, s"], rows)
+    names = [{IDLE: "idle", ALONE: "vLLM"}.get(way, "ours") for way in ways]
+    head = [f"{what}: {name}" for what in ("first token", "speed") for name in names]
+    table(["GPU", "load", *head, "gap", "work", "wait"], rows)
 
 
 def _check_targets(results: Results, cells: Sequence[Cell]) -> None:

@@ -1,7 +1,7 @@
 """People at coding agents, at their real size, in the simulator. See `bench/run workday --help`."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import click
@@ -76,27 +76,18 @@ def _turns(figures: Figures) -> float:
 
 
 def _show_days(results: Results, names: Sequence[str]) -> None:
-    rows = []
-    for name in names:
-        found = [results[name, way] for way in WAYS.values()]
-        idle, tuned, ours, endless = (results[name, way] for way in (IDLE, TUNED, OURS, ENDLESS))
-        rows.append(
-            [
-                name,
-                ", ".join(f"{_turns(one):.0f}" for one in found),
-                ", ".join(f"{_turns(ours) / max(_turns(one), 1):.0%}" for one in (tuned, endless)),
-                ", ".join(f"{one.turn_seconds:.1f}" for one in (tuned, ours)),
-                ", ".join(f"{one.longest_wait.get('turns', 0):.0f}" for one in (tuned, ours)),
-                ", ".join(f"{one.first_token:.2f}" for one in (idle, tuned, ours)),
-                ", ".join(f"{one.speed:.0f}" for one in (idle, tuned, ours)),
-                ", ".join(f"{one.done.get('documents', 0):.0f}" for one in (tuned, ours)),
-                f"{ours.forecast_error:.1f}",
-            ]
-        )
-    head = ["", f"turns: {', '.join(WAYS)}", "ours, of tuned and of endless"]
-    head += ["median turn, s: tuned, ours", "longest wait, s: tuned, ours"]
-    head += ["chat's p99 first token, s: idle, tuned, ours", "its tokens/s: idle, tuned, ours"]
-    table([*head, "documents: tuned, ours", "our expected wait is off by a factor of"], rows)
+    def show(title: str, ways: Mapping[str, str], read: Callable[[Figures], str]) -> None:
+        rows = [[name, *(read(results[name, way]) for way in ways.values())] for name in names]
+        table([title, *ways], rows)
+
+    with_idle = {"idle": IDLE, **WAYS}
+    show("turns", WAYS, lambda one: f"{_turns(one):.0f}")
+    show("median turn, s", WAYS, lambda one: f"{one.turn_seconds:.1f}")
+    show("longest wait, s", WAYS, lambda one: f"{one.longest_wait.get('turns', 0):.0f}")
+    show("documents", WAYS, lambda one: f"{one.done.get('documents', 0):.0f}")
+    show("chat's p99 first token, s", with_idle, lambda one: f"{one.first_token:.2f}")
+    show("chat's tokens a second", with_idle, lambda one: f"{one.speed:.0f}")
+    show("expected wait is off, times", {"ours": OURS}, lambda one: f"{one.forecast_error:.1f}")
 
 
 def _plot(results: Results) -> None:

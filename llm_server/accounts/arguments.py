@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
-from llm_server.config.settings import NUMERIC_LIMITS
+from llm_server.config.limits import NUMERIC_LIMITS
 from llm_server.protocol.events import Json
 
 MAY_BE_ZERO = ("queued", "idle_tokens_per_day")  # any other limit is at least 1

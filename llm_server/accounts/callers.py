@@ -13,7 +13,8 @@ from llm_server.accounts.standing import is_usable, refuse_if_banned, refuse_if_
 from llm_server.accounts.users import set_tier_of
 from llm_server.accounts.values import Clock
 from llm_server.accounts.who import Who
-from llm_server.config.settings import Config, Limits, Tier
+from llm_server.config.limits import Limits, Tier
+from llm_server.config.settings import Config
 from llm_server.policy.model import Model
 from llm_server.policy.plan import Plan
 from llm_server.protocol.errors import ApiError

@@ -20,8 +20,9 @@ from llm_server.accounts.values import (
     parse_time,
     time_text,
 )
+from llm_server.config.limits import NUMERIC_LIMITS
 from llm_server.config.reader import parse_number
-from llm_server.config.settings import NUMERIC_LIMITS, Config
+from llm_server.config.settings import Config
 from llm_server.config.text import NotTextError, decode
 from llm_server.protocol.errors import ApiError, invalid, shorten
 from llm_server.protocol.events import Json

@@ -18,7 +18,8 @@ from llm_server.accounts.leaks import maker_id
 from llm_server.accounts.standing import is_usable
 from llm_server.accounts.users import change_account
 from llm_server.accounts.values import Clock, future_time, missing
-from llm_server.config.settings import Config, Tier
+from llm_server.config.limits import Tier
+from llm_server.config.settings import Config
 from llm_server.policy.validation import Schema
 from llm_server.protocol.errors import ApiError, invalid
 from llm_server.protocol.events import Json

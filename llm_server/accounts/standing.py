@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from llm_server.accounts.values import time_text
-from llm_server.config.settings import NUMERIC_LIMITS, Config, Limits, SignIn, Tier
+from llm_server.config.limits import NUMERIC_LIMITS, Limits, Tier
+from llm_server.config.settings import Config, SignIn
 from llm_server.protocol.errors import ApiError
 from llm_server.store.accounts import Identity, Key, User, has_passed
 from llm_server.store.queue import Scope

@@ -4,7 +4,7 @@ import csv
 import io
 import re
 
-from llm_server.config.settings import NUMERIC_LIMITS
+from llm_server.config.limits import NUMERIC_LIMITS
 from llm_server.config.text import tidy_name
 from llm_server.protocol.errors import ApiError, shorten
 from llm_server.protocol.events import Json

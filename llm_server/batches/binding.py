@@ -7,7 +7,7 @@ model for unknown names. So those are written into the batch when it is made.
 from collections.abc import Sequence
 from contextlib import suppress
 
-from llm_server.config.settings import Limits
+from llm_server.config.limits import Limits
 from llm_server.policy.catalog import Catalog, has_no_engine, not_found
 from llm_server.policy.changes import Changes
 from llm_server.policy.model import Model

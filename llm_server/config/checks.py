@@ -13,10 +13,11 @@ from urllib.parse import parse_qs, urlsplit
 from jinja2 import TemplateSyntaxError
 
 from llm_server.config.cost_checks import check_costs
+from llm_server.config.engine_settings import MOST_DEFAULT_SLOTS, has_version
 from llm_server.config.gpu_checks import check_gpus, check_placing
 from llm_server.config.problems import Place, Problems, nearest
 from llm_server.config.reader import parse_number
-from llm_server.config.settings import MIB, MOST_DEFAULT_SLOTS, Document, has_version
+from llm_server.config.settings import MIB, Document
 from llm_server.config.templates import compile_template
 from llm_server.config.text import NAME_RULE, NotTextError, decode, tidy_name
 

@@ -2,9 +2,10 @@
 
 import re
 
+from llm_server.config.engine_settings import Launch
 from llm_server.config.problems import Fail, Place
 from llm_server.config.reader import parse_number
-from llm_server.config.settings import GIB, MIB, Document, Launch
+from llm_server.config.settings import GIB, MIB, Document
 
 
 def check_gpus(document: Document, fail: Fail) -> None:

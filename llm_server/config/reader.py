@@ -13,8 +13,9 @@ from typing import Any
 import yaml
 
 from llm_server.config.blanks import LOADER, line_with_a_stray_tab, with_plain_layout
+from llm_server.config.limits import NUMERIC_LIMITS
 from llm_server.config.problems import Place, Problems, nearest
-from llm_server.config.settings import NUMERIC_LIMITS, Document
+from llm_server.config.settings import Document
 from llm_server.config.text import NotTextError, decode
 
 _NUMBER = re.compile(r"([-+]?(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?) ?(k|m|g|kb|mb|gb|kib|mib|gib)?")

@@ -4,17 +4,16 @@ import math
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from fnmatch import fnmatchcase
 from functools import cached_property
 from ipaddress import IPv4Network, IPv6Network, ip_network
-from itertools import dropwhile, takewhile
-from pathlib import PurePath
 from typing import Any
+
+from llm_server.config.engine_settings import EngineSettings, Launch
+from llm_server.config.limits import DEFAULT_TIER, Limits, Tier
 
 Document = dict[str, Any]
 
 MIB, GIB = 2**20, 2**30
-MOST_DEFAULT_SLOTS = 128  # the lowest --max-num-seqs that any build of vLLM has by default
 _PUBLIC_ISSUERS = re.compile(
     r"//(accounts\.google\.com|gitlab\.com|huggingface\.co|codeberg\.org|orcid\.org|"
     r"appleid\.apple\.com|id\.twitch\.tv|slack\.com"
@@ -23,120 +22,6 @@ _PUBLIC_ISSUERS = re.compile(
 PETALS_SLOTS = 2  # a peer's cache holds two sessions of full length by default
 # A member's own PC cannot be trusted to say how much it can take, or that it is only busy.
 BORROWED_DEFAULTS: Document = {"slots": 4, "optional": True, "first_token_timeout_seconds": 60}
-
-
-def has_version(url: str) -> bool:
-    """Whether its path names an API's version, as /v1beta/openai does. Then /v1 is not added."""
-    return bool(re.search(r"://[^/]*(/.*)?/v\d+[a-z\d]*(/|$)", url))
-
-
-@dataclass(frozen=True)
-class Launch:
-    """How to start an engine."""
-
-    model: str
-    args: Sequence[str] = ()
-    env: Mapping[str, str] = field(default_factory=dict)
-    python: str | None = None
-    command: Sequence[str] = ()
-    initial_peers: Sequence[str] = ()  # of a Petals swarm, or only "public"
-    dht_prefix: str | None = None
-    gpus: Sequence[int] = ()  # empty: the planner chooses
-    gpu_memory: int | None = None  # bytes on each of its cards; None: the planner chooses
-
-    def values_of(self, flag: str) -> list[str] | None:
-        """What follows this flag in `args`. None if the flag is not there."""
-        words = (word for argument in self.args for word in argument.split("=", 1))
-        rest = list(dropwhile(lambda word: word.replace("_", "-") != flag, words))
-        return list(takewhile(lambda word: not word.startswith("-"), rest[1:])) if rest else None
-
-    def number_of(self, flag: str) -> int | None:
-        values = self.values_of(flag)
-        return int(values[0]) if values and values[0].isdecimal() else None
-
-    @property
-    def copies(self) -> int | None:
-        """Of the model, if `args` asks for several."""
-        return self.number_of("--data-parallel-size") or self.number_of("-dp")
-
-    @property
-    def width(self) -> int | None:
-        """The number of cards that `args` spreads it over, if it says."""
-        tensor = self.number_of("--tensor-parallel-size") or self.number_of("-tp")
-        pipeline = self.number_of("--pipeline-parallel-size") or self.number_of("-pp")
-        factors = list(filter(None, (tensor, pipeline, self.copies)))
-        return math.prod(factors) if factors else None
-
-    @property
-    def is_vllm(self) -> bool:
-        """Whether we make its command line, as vLLM's."""
-        return not (self.command or self.initial_peers)
-
-    @property
-    def given_names(self) -> list[str]:
-        return self.values_of("--served-model-name") or []
-
-    @property
-    def names(self) -> list[str]:
-        """What the model will be called. A folder goes by its name: members need not see paths."""
-        path = PurePath(self.model)
-        return self.given_names or [path.name if path.is_absolute() else self.model]
-
-
-@dataclass(frozen=True)
-class EngineSettings:
-    """One entry of `engines:`."""
-
-    name: str
-    url: str = ""
-    launch: Launch | None = None
-    kind: str = "vllm"
-    api_key: str | None = field(default=None, repr=False)
-    slots: int = 32
-    reserved_slots: int | None = None
-    models: Sequence[str] = ()
-    max_adapters: int = 8
-    first_token_timeout_seconds: float = 120
-    between_tokens_timeout_seconds: float = 60
-    restart_after_seconds: float = 30
-    kv_tokens: int | None = None  # None: as the engine tells
-    long_prompts_at_once: int = 1
-    slots_follow_cache: bool = False  # the operator gave no `slots`
-    swap_group: str | None = None
-    on_demand: bool = False  # it gives way to another such engine when memory is short
-    min_stay_seconds: float | None = None  # None: by its load time
-    unsupported_fields: Sequence[str] = ()
-    supported_fields: Sequence[str] = ()
-    pacing: bool | None = None  # None: a launched vLLM gets the pacer, and any other is asked
-    chat_speed: float | None = None  # tokens a second; None: the pacer chooses
-    optional: bool = False  # it comes and goes, and its absence is no trouble
-    run_by: str | None = None  # the member whose computer it is; it is then *borrowed*
-    unload_after_seconds: float | None = None
-    ram_cache: int | str | None = None  # bytes, or "auto"
-
-    @property
-    def protocol(self) -> str:
-        """The protocol that the engine speaks, which is usually its `kind`.
-
-        Petals has two: that of its web server, and that of the client process that we launch.
-        """
-        return "petals_client" if self.launch and self.launch.initial_peers else self.kind
-
-    @property
-    def starts_on_demand(self) -> bool:
-        return self.on_demand or bool(self.swap_group)
-
-    @property
-    def ram_cache_bytes(self) -> int | None:
-        """The size that the operator has given, if any."""
-        return self.ram_cache if isinstance(self.ram_cache, int) else None
-
-    @property
-    def reserved(self) -> int:
-        """The number of reserved slots while the engine is scheduled by slots, not by cache."""
-        if self.reserved_slots is not None:
-            return self.reserved_slots
-        return max(self.slots // 16, 1 if self.slots >= 8 else 0)
 
 
 @dataclass(frozen=True)
@@ -193,81 +78,10 @@ class ModelSettings:
 
 
 @dataclass(frozen=True)
-class Limits:
-    """What a tier sets for a user, and what a key may tighten. None is no limit."""
-
-    requests_per_minute: int | None = None
-    tokens_per_minute: int | None = None
-    tokens_per_day: int | None = None
-    concurrent: int | None = None
-    queued: int | None = None
-    max_output_tokens: int | None = None
-    max_prompt_tokens: int | None = None
-    networks_per_day: int | None = None
-    models: Sequence[str] | None = None
-    idle_tokens_per_day: int | None = field(default=None, kw_only=True)
-    tokens_per_week: int | None = field(default=None, kw_only=True)
-    tokens_per_month: int | None = field(default=None, kw_only=True)
-    audio_seconds_per_day: int | None = field(default=None, kw_only=True)
-    requests_per_day: int | None = field(default=None, kw_only=True)
-    borrowed_engines: bool = field(default=True, kw_only=True)  # those that members run
-    per_model: Mapping[str, "Limits"] = field(default_factory=dict, kw_only=True)
-
-    def allows(self, names: Sequence[str]) -> bool:
-        return self.models is None or any(
-            fnmatchcase(name, pattern) for pattern in self.models for name in names
-        )
-
-    @cached_property
-    def numbers(self) -> dict[str, int]:
-        """The numeric limits that are set."""
-        values = {name: getattr(self, name) for name in NUMERIC_LIMITS}
-        return {name: value for name, value in values.items() if value is not None}
-
-
-_NOT_NUMBERS = ("models", "borrowed_engines", "per_model")
-NUMERIC_LIMITS = tuple(name for name in Limits.__dataclass_fields__ if name not in _NOT_NUMBERS)
-_QUOTA_DAYS = {"tokens_per_day": 1, "tokens_per_week": 7, "tokens_per_month": 30}
-
-
-@dataclass(frozen=True)
-class Tier(Limits):
-    """A class of users: their limits, and their share of a busy engine."""
-
-    borrowed_engines: bool = field(default=False, kw_only=True)
-    weight: float = 1
-    over_quota: str = "reject"
-    may_swap: bool = True
-    hidden: bool = False
-    moderators_invite: bool = False
-    max_keys: int = 5  # up to which a member can make their own
-    grammar_factor: float = 1  # raises the bound on how slow a schema may be to enforce
-
-    @cached_property
-    def numbers(self) -> dict[str, int]:
-        numbers = dict(super().numbers)
-        # Else asking for the idle lane would be a way around the quota.
-        daily = [numbers[name] // days for name, days in _QUOTA_DAYS.items() if name in numbers]
-        if daily and self.over_quota != "idle":
-            numbers.setdefault("idle_tokens_per_day", min(daily))
-        return numbers
-
-
-DEFAULT_TIER = Tier(
-    requests_per_minute=60,
-    tokens_per_minute=200_000,
-    tokens_per_day=5_000_000,
-    concurrent=4,
-    queued=16,
-    max_output_tokens=8192,
-)
-
-
-@dataclass(frozen=True)
 class QueueSettings:
     """The section `queue:`."""
 
-    max_wait_seconds: float = 120
+    max_wait_seconds: float = 600
     max_plain_wait_seconds: float = 80  # a CDN cuts a silent request at 100 s
     max_size: int = 10_000
     cached_token_weight: float = 0.1

@@ -2,9 +2,11 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
+from importlib.metadata import version
 
+from llm_server.config.engine_settings import EngineSettings
 from llm_server.config.problems import ConfigError
-from llm_server.config.settings import Config, EngineSettings
+from llm_server.config.settings import Config
 from llm_server.config.source import ResolvedSource
 from llm_server.diagnostics import doctor
 from llm_server.diagnostics.engines import check_engine, check_launches
@@ -22,6 +24,7 @@ from llm_server.store.registry import Registry
 
 
 def findings(config: Config) -> Iterator[Finding]:
+    yield Finding("ok", f"llm-server {version('llm-server')}")
     yield from doctor.check_disk(config)
     cards: list[EngineCard] = []
     try:

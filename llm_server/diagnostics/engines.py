@@ -7,7 +7,8 @@ from importlib.util import find_spec
 import requests
 
 from llm_server import standalone
-from llm_server.config.settings import GIB, Config, EngineSettings
+from llm_server.config.engine_settings import EngineSettings
+from llm_server.config.settings import GIB, Config
 from llm_server.diagnostics import vllm_flags
 from llm_server.diagnostics.findings import Finding, judge
 from llm_server.diagnostics.replies import check_reasoning, check_tools

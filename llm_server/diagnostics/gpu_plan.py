@@ -4,7 +4,8 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
-from llm_server.config.settings import Config, EngineSettings
+from llm_server.config.engine_settings import EngineSettings
+from llm_server.config.settings import Config
 from llm_server.diagnostics.findings import Finding
 from llm_server.gpus.driver import host_gpus
 from llm_server.gpus.gpu import Place, cards_text

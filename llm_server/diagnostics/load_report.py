@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from importlib.metadata import version
 
 from llm_server.admin.operations import Admin
-from llm_server.config.settings import Config, EngineSettings
+from llm_server.config.engine_settings import EngineSettings
+from llm_server.config.settings import Config
 from llm_server.diagnostics.checkup import running_engines
 from llm_server.diagnostics.doctor import is_serving, local_url
 from llm_server.diagnostics.load import (

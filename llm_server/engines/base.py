@@ -11,7 +11,8 @@ from typing import Any, ClassVar
 import gevent
 import requests
 
-from llm_server.config.settings import MIB, EngineSettings, has_version
+from llm_server.config.engine_settings import EngineSettings, has_version
+from llm_server.config.settings import MIB
 from llm_server.engines.control import (
     Cancellation,
     EngineFaultError,

@@ -17,7 +17,7 @@ import gevent
 import httptools
 from gevent.hub import Waiter
 
-from llm_server.config.settings import has_version
+from llm_server.config.engine_settings import has_version
 from llm_server.engines.control import TICK_SECONDS, EngineFaultError, raise_if_out_of_files
 
 CONNECT_SECONDS = 3.0

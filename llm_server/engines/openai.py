@@ -13,7 +13,7 @@ import orjson
 import requests
 from urllib3 import encode_multipart_formdata
 
-from llm_server.config.settings import EngineSettings
+from llm_server.config.engine_settings import EngineSettings
 from llm_server.engines import trials
 from llm_server.engines.base import Discovery, Engine
 from llm_server.engines.choices import ChoiceReader, believable, read_usage

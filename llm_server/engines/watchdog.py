@@ -11,7 +11,7 @@ from typing import Protocol
 
 import gevent
 
-from llm_server.config.settings import EngineSettings
+from llm_server.config.engine_settings import EngineSettings
 from llm_server.engines.control import EngineFaultError
 from llm_server.protocol.job import Job
 

@@ -7,7 +7,7 @@ long as their window.
 
 from dataclasses import dataclass
 
-from llm_server.config.settings import MOST_DEFAULT_SLOTS, EngineSettings
+from llm_server.config.engine_settings import MOST_DEFAULT_SLOTS, EngineSettings
 from llm_server.engines.base import CacheBlocks
 from llm_server.policy.engine_card import CacheLayout
 from llm_server.policy.launch_status import LaunchStatus

@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 import requests
 from gevent.event import Event
 
-from llm_server.config.settings import EngineSettings
+from llm_server.config.engine_settings import EngineSettings
 from llm_server.engines import KINDS
 from llm_server.engines.base import Vitals
 from llm_server.engines.control import (

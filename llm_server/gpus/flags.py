@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from llm_server.config.settings import Launch
+from llm_server.config.engine_settings import Launch
 from llm_server.gpus.gpu import Gpu, Place
 from llm_server.gpus.needs import SHARE_FLAG, VISIBLE_DEVICES, Need, kept_free
 

@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from llm_server.config.engine_settings import EngineSettings, Launch
 from llm_server.config.reader import parse_number
-from llm_server.config.settings import GIB, EngineSettings, Launch
+from llm_server.config.settings import GIB
 from llm_server.gpus.gpu import Gpu
 from llm_server.gpus.sizes import ModelSize
 

@@ -4,8 +4,9 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
+from llm_server.config.limits import Limits
 from llm_server.config.problems import Place, nearest
-from llm_server.config.settings import Config, Limits, ModelSettings
+from llm_server.config.settings import Config, ModelSettings
 from llm_server.policy.engine_card import EngineCard, FormerModel
 from llm_server.policy.launch_status import Phase
 from llm_server.policy.model import Abilities, Model, generates, tightest

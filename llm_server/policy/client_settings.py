@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from llm_server.config.settings import Limits
+from llm_server.config.limits import Limits
 from llm_server.policy.model import Model, tightest
 from llm_server.policy.model_list import capabilities_of
 

@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 
-from llm_server.config.settings import Limits, ModelSettings
+from llm_server.config.limits import Limits
+from llm_server.config.settings import ModelSettings
 from llm_server.policy.catalog import Catalog
 from llm_server.policy.model import Model
 from llm_server.policy.plan import Plan

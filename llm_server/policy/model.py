@@ -7,7 +7,8 @@ from functools import cached_property, reduce
 from itertools import chain
 from operator import and_
 
-from llm_server.config.settings import Limits, ModelSettings
+from llm_server.config.limits import Limits
+from llm_server.config.settings import ModelSettings
 from llm_server.policy.engine_card import EngineCard
 from llm_server.policy.images import ImageRule, image_rule
 from llm_server.policy.launch_status import Absence, LaunchStatus, Phase

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import asdict
 
-from llm_server.config.settings import Limits, Rates
+from llm_server.config.limits import Limits
+from llm_server.config.settings import Rates
 from llm_server.policy.model import Model, tightest
 from llm_server.protocol.events import Json
 from llm_server.protocol.job import Operation

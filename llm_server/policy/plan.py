@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 
 import orjson
 
-from llm_server.config.settings import Config, Limits
+from llm_server.config.limits import Limits
+from llm_server.config.settings import Config
 from llm_server.policy import speech
 from llm_server.policy.catalog import Catalog
 from llm_server.policy.changes import Changes

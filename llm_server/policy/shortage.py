@@ -9,7 +9,6 @@ from enum import StrEnum
 
 from llm_server.policy.history import Counts, active_minutes, total, under
 
-WORTH_IT = 1.2  # a remedy that gets less done than this many times as much is not named
 FEWEST_SECONDS_SAVED = 20  # in an hour
 FULL_GPU = 0.8  # the priced time of a busy GPU's work, as a share of the time on the clock
 _OPERATORS_OWN = ("own_limit", "loading")  # waits that no hardware for this model would shorten
@@ -21,6 +20,10 @@ class Short(StrEnum):
     SLOTS = "slots"
     RAM = "ram"
     GPU = "gpu"
+
+
+# A remedy that gets less done than this many times as much is not named. Slots cost nothing.
+WORTH_IT = {Short.SLOTS: 1.05, Short.RAM: 1.2, Short.GPU: 1.2}
 
 
 def gains(counts: Counts, engines: int = 1) -> dict[Short, float]:
@@ -47,4 +50,4 @@ def gains(counts: Counts, engines: int = 1) -> dict[Short, float]:
         for short, (saved, most) in remedies.items()
         if saved >= FEWEST_SECONDS_SAVED
     }
-    return {short: gain for short, gain in found.items() if gain >= WORTH_IT}
+    return {short: gain for short, gain in found.items() if gain >= WORTH_IT[short]}

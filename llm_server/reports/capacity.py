@@ -136,7 +136,7 @@ def _summed(hours: Sequence[Counts]) -> Counts:
 def _more(factor: float) -> str:
     if factor >= 1.95:
         return f"about {factor:.2g} times as much"
-    return f"about {10 * round(10 * (factor - 1))}% more"
+    return f"about {5 * round(20 * (factor - 1))}% more"
 
 
 def _hours(count: int) -> str:

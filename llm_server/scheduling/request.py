@@ -18,7 +18,7 @@ from llm_server.engines.control import (
 )
 from llm_server.policy.costs import FIXED_PRICES
 from llm_server.policy.engine_card import EngineCard
-from llm_server.policy.field_quirks import FieldQuirk, with_known_changes
+from llm_server.policy.field_quirks import FieldQuirk
 from llm_server.policy.history import Circumstances, counts_of
 from llm_server.policy.model import Model
 from llm_server.policy.plan import Plan
@@ -30,6 +30,7 @@ from llm_server.protocol.job import Job
 from llm_server.protocol.receipt import Receipt, free_receipt
 from llm_server.scheduling.billing import EngineCall, bill, estimate_left
 from llm_server.scheduling.deadline import WaitDeadline
+from llm_server.scheduling.granted_job import granted_job
 from llm_server.scheduling.host import Host
 from llm_server.scheduling.receipts import with_bill, with_times
 from llm_server.scheduling.refusals import not_loaded
@@ -48,8 +49,6 @@ from llm_server.store.queue import (
     Settlement,
     TicketSpec,
 )
-
-BULKY_BYTES = 300_000
 
 OnPiece = Callable[[list[Delta]], object]
 
@@ -265,29 +264,8 @@ class QueuedRequest:
         return self._admission.waits_for if self.waiting else None
 
     def _job_for(self, grant: Grant) -> Job:
-        job, plan = self._slices.next(grant.parts), self.plan
-        if len(plan.model.engines) > 1:  # what all of them refuse is left out already
-            known = (
-                one.quirks.get(job.model, ())
-                for one in plan.model.engines
-                if one.id == grant.engine
-            )
-            job = with_known_changes(job, next(known, ()), plan.changes)
-        # Ask the engine for a stream, even if the client did not, in three cases: the queue wants
-        # to hear of the first token; the reply is large and should be read in pieces; or the pacer
-        # may pause the request, which must then be billed by the tokens we saw and not by its time.
-        # Beside a pacer, a batch's row needs neither the first nor the last: it is billed only
-        # when it is whole. Hundreds of streams would keep vLLM's one API process busy for nothing.
-        may_rest = grant.paced and bool(grant.priority)
-        is_watched = not (grant.paced and self._ticket.spec.in_batch)
-        is_bulky = plan.bulk_bytes > BULKY_BYTES
-        wants_stream = is_bulky or (is_watched and (grant.reports_first_token or may_rest))
-        wants_stream = wants_stream or self._is_borrowed  # or we could not tell slow from stuck
-        can_stream = job.operation.generates and plan.model.abilities.streams
-        stream = job.stream or (can_stream and wants_stream)
-        if stream == job.stream and grant.priority is None:
-            return job
-        return replace(job, stream=stream, priority=grant.priority, skips_ram=grant.skips_ram)
+        job, is_row = self._slices.next(grant.parts), bool(self._ticket.spec.in_batch)
+        return granted_job(job, self.plan, grant, is_row, self._is_borrowed)
 
     def _begin_call(self, job: Job, grant: Grant) -> tuple[list[Delta], set[int]]:
         """Returns an empty list for the call's pieces, and the choices that are yet to begin."""

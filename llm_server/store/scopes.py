@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator, Mapping
 
-from llm_server.config.settings import ModelSettings, Tier
+from llm_server.config.limits import Tier
+from llm_server.config.settings import ModelSettings
 from llm_server.policy.model import Model
 from llm_server.store.accounts import hash_secret
 from llm_server.store.ledger import MILLIONTHS

@@ -12,7 +12,7 @@ from llm_server.accounts.own_keys import OwnKeys
 from llm_server.accounts.roles import ROLES, VIEWER
 from llm_server.admin.table import OPERATIONS
 from llm_server.cli.main import commands
-from llm_server.config.settings import Tier
+from llm_server.config.limits import Tier
 from llm_server.protocol.errors import ApiError
 from tests.support.processes import ROOT
 

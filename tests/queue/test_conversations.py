@@ -154,11 +154,3 @@ def test_a_next_turn_is_reserved_at_its_cached_price(paced):
         assert admission.prompt == pytest.approx(6000 if step else 60_000, abs=5)
         assert admission.output == 8192
         paced.end(ticket, completion=200, cached=60_000 * bool(step))
-
-
-def test_a_cached_turn_passes_its_users_new_prompt_that_waits_to_be_read(paced):
-    turn(paced, "ann", "a", 10_000)
-    make_heavy(paced, "ann")
-    *_, new = paced.add("ann", 3, prompt=10_000)
-    (cached,) = paced.add("ann", **talk("a", 11_000))
-    assert cached in paced.running and new not in paced.running

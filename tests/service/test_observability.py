@@ -1,4 +1,5 @@
 import subprocess
+from importlib.metadata import version
 
 import pytest
 
@@ -26,6 +27,8 @@ def test_metrics_are_right_across_processes_and_name_no_user(stack, member, back
         server.wait_for_queue(1, 1)
         text = client.get("/metrics").text
     assert 'llm_server_queue_depth{model="tiny"} 1.0' in text and "secret" not in text
+    assert f'llm_server_build_info{{version="{version("llm-server")}"}} 1.0' in text
+    assert f"llm-server {version('llm-server')}" in server.cli("doctor", check=False).stdout
     subprocess.run([need("promtool"), "check", "metrics"], input=text, text=True, check=True)
 
 

@@ -11,7 +11,8 @@ import yaml
 
 from bench.timed_gpu.gpus import GPUS
 from llm_server import standalone
-from llm_server.config.settings import Launch, from_document
+from llm_server.config.engine_settings import Launch
+from llm_server.config.settings import from_document
 from llm_server.config.starter import starter_config
 from llm_server.launch.engines.vllm_command import vllm_command
 from llm_server.launch.supervisor import resolved_path

@@ -6,7 +6,8 @@ import struct
 
 import pytest
 
-from llm_server.config.settings import Launch, engine_settings
+from llm_server.config.engine_settings import Launch
+from llm_server.config.settings import engine_settings
 from llm_server.engines.vllm import parse_vitals
 from llm_server.fleet.capacity import capacity
 from llm_server.launch.children import LaunchError

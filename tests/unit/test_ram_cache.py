@@ -2,7 +2,8 @@
 
 import pytest
 
-from llm_server.config.settings import GIB, Launch, engine_settings
+from llm_server.config.engine_settings import Launch
+from llm_server.config.settings import GIB, engine_settings
 from llm_server.engines.vllm import parse_vitals
 from llm_server.launch.engines.families import ModelTraits
 from llm_server.launch.engines.guesses import TOOLS, to_give_up

@@ -15,7 +15,8 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from llm_server.config.settings import Config, Document, EngineSettings, Launch, engine_settings
+from llm_server.config.engine_settings import EngineSettings, Launch
+from llm_server.config.settings import Config, Document, engine_settings
 from llm_server.fleet.monitor import engine_id
 from llm_server.gpus.sizes import ModelSize, corrected
 from llm_server.launch.children import Child, Janitor, LaunchError

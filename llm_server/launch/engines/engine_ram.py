@@ -9,7 +9,7 @@ from pathlib import Path
 
 import msgspec
 
-from llm_server.config.settings import EngineSettings
+from llm_server.config.engine_settings import EngineSettings
 from llm_server.launch.engines.host_memory import free_memory
 from llm_server.launch.engines.ram_cache import Claim, choose_size, flags_for
 from llm_server.launch.engines.ram_check import Verdict, check_ram_cache

@@ -8,7 +8,7 @@ import json
 import re
 from collections.abc import Collection
 
-from llm_server.config.settings import Launch
+from llm_server.config.engine_settings import Launch
 from llm_server.launch.engines.families import ModelTraits
 from llm_server.policy.launch_status import PACER, RAM_CACHE
 

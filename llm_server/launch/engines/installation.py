@@ -6,7 +6,7 @@ import subprocess
 import sys
 from dataclasses import dataclass
 
-from llm_server.config.settings import Launch
+from llm_server.config.engine_settings import Launch
 from llm_server.engines.vllm import is_too_old
 from llm_server.launch.children import LaunchError
 

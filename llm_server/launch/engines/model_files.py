@@ -6,7 +6,7 @@ import subprocess
 from contextlib import suppress
 from typing import Any
 
-from llm_server.config.settings import Launch
+from llm_server.config.engine_settings import Launch
 from llm_server.launch.children import LaunchError
 from llm_server.launch.engines.families import ModelTraits, traits_of
 

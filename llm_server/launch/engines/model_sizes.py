@@ -8,7 +8,7 @@ from pathlib import Path
 
 import msgspec
 
-from llm_server.config.settings import Launch
+from llm_server.config.engine_settings import Launch
 from llm_server.gpus.sizes import ModelSize, estimate
 from llm_server.launch.engines.families import traits_of
 from llm_server.launch.engines.model_files import read_files

@@ -3,7 +3,7 @@
 import os
 
 from llm_server import standalone
-from llm_server.config.settings import EngineSettings, Launch
+from llm_server.config.engine_settings import EngineSettings, Launch
 from llm_server.engines.vllm import PACER_FLAGS, SCHEDULING_FLAGS
 from llm_server.launch.engines.families import ModelTraits
 from llm_server.standalone.pacer.contract import FIXED_CHUNK, FIXED_STEP

@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 from llm_server import standalone
-from llm_server.config.settings import Launch
+from llm_server.config.engine_settings import Launch
 
 PYTHON_VARIABLE = "LLM_SERVER_PETALS_PYTHON"
 

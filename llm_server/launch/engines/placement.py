@@ -6,7 +6,8 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 
 import msgspec
 
-from llm_server.config.settings import GIB, Config, EngineSettings
+from llm_server.config.engine_settings import EngineSettings
+from llm_server.config.settings import GIB, Config
 from llm_server.gpus.driver import host_gpus
 from llm_server.gpus.gpu import Gpu, Place, in_gib
 from llm_server.gpus.loans import DRAIN_SECONDS, Loan, in_force, periods

@@ -6,7 +6,8 @@ Each reason for going without is the end of a sentence: "It has no cache in RAM,
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from llm_server.config.settings import GIB, EngineSettings, Launch
+from llm_server.config.engine_settings import EngineSettings, Launch
+from llm_server.config.settings import GIB
 from llm_server.gpus.gpu import in_gib
 from llm_server.launch.engines.families import ModelTraits
 from llm_server.launch.engines.host_memory import FreeMemory

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import requests
 
-from llm_server.config.settings import EngineSettings
+from llm_server.config.engine_settings import EngineSettings
 from llm_server.engines.vllm import VllmEngine
 from llm_server.standalone.pacer.contract import EMPTY_GPU_CACHE
 

@@ -4,7 +4,8 @@ import os
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from llm_server.config.settings import Config, EngineSettings, Launch
+from llm_server.config.engine_settings import EngineSettings, Launch
+from llm_server.config.settings import Config
 from llm_server.launch.children import LaunchError
 from llm_server.launch.engines.families import ModelTraits
 from llm_server.launch.engines.guesses import guesses_for

@@ -1,6 +1,6 @@
 """Estimates what a request will cost, and refuses one that would cost too much."""
 
-from llm_server.config.settings import Tier
+from llm_server.config.limits import Tier
 from llm_server.policy import tools
 from llm_server.policy.grammar_cost import MAX_READING_MS, QUICK_READING_MS
 from llm_server.policy.prompt_size import PromptSizes, tokens_by_bytes

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from llm_server.config.settings import Config, Limits
+from llm_server.config.limits import Limits
+from llm_server.config.settings import Config
 from llm_server.policy.changes import Changes
 from llm_server.policy.model import Model, tightest
 from llm_server.policy.prompt_size import PromptSizes

@@ -26,8 +26,9 @@ from llm_server.policy.model import Model
 from llm_server.policy.plan import Plan
 from llm_server.policy.speech import MAX_AUDIO_BYTES
 from llm_server.protocol.errors import ApiError, invalid
+from llm_server.scheduling.granted_job import BULKY_BYTES
 from llm_server.scheduling.refusals import explain
-from llm_server.scheduling.request import BULKY_BYTES, QueuedRequest, Terms
+from llm_server.scheduling.request import QueuedRequest, Terms
 from llm_server.store.connection import StoreUnavailableError
 from llm_server.store.queue import Allowance
 from llm_server.web.inference.planning import Planner

@@ -21,7 +21,8 @@ from llm_server.protocol.receipt import Receipt, free_receipt
 from llm_server.protocol.replies.base import Reply
 from llm_server.protocol.replies.responses import ResponsesReply
 from llm_server.protocol.words import duration_text, size_text
-from llm_server.scheduling.request import BULKY_BYTES, QueuedRequest
+from llm_server.scheduling.granted_job import BULKY_BYTES
+from llm_server.scheduling.request import QueuedRequest
 from llm_server.store.connection import StoreUnavailableError
 from llm_server.store.queue import Allowance
 from llm_server.web.inference.admission import Admitter, State

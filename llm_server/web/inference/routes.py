@@ -8,7 +8,7 @@ import gevent
 from flask import Blueprint, Response, request
 
 from llm_server.accounts.values import time_text
-from llm_server.config.settings import Limits
+from llm_server.config.limits import Limits
 from llm_server.policy.catalog import not_found
 from llm_server.policy.dialects.base import Dialect
 from llm_server.policy.engine_card import EngineCard

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
+from importlib.metadata import version
 from itertools import accumulate
 
 from prometheus_client import CollectorRegistry, generate_latest
@@ -9,6 +10,7 @@ from prometheus_client.core import (
     CounterMetricFamily,
     GaugeMetricFamily,
     HistogramMetricFamily,
+    InfoMetricFamily,
     Metric,
 )
 from prometheus_client.registry import Collector
@@ -32,6 +34,7 @@ _COUNTERS = {
     "policy_changes": ("Request fields that were changed or dropped", ["field"]),
     "config_reloads": ("Edits of the config file", ["result"]),
 }
+_VERSION = version("llm-server")  # read once, since an upgrade replaces it on the disk
 _HISTOGRAMS = {
     "queue_wait_seconds": "From admission to a grant",
     "first_token_seconds": "From admission to the first token, where the engine streamed",
@@ -73,6 +76,7 @@ class _StoreCollector(Collector):
             check_writable(self._process.store)
             up = 1
         yield GaugeMetricFamily("llm_server_store_up", "Whether Redis answers and takes writes", up)
+        yield InfoMetricFamily("llm_server_build", "This process's release", {"version": _VERSION})
         yield from metrics
 
     def _counts(self) -> Iterator[Metric]:

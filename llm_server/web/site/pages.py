@@ -9,7 +9,8 @@ from contextlib import suppress
 from flask import Blueprint, Response, render_template, request
 from prometheus_client import CONTENT_TYPE_LATEST
 
-from llm_server.config.settings import Limits, ModelSettings
+from llm_server.config.limits import Limits
+from llm_server.config.settings import ModelSettings
 from llm_server.policy.costs import cost_text
 from llm_server.policy.model import Model, generates
 from llm_server.protocol.events import Json

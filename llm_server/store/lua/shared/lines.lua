@@ -3,10 +3,8 @@
 -- limit.
 
 local call = require('call')
-local conversations = require('conversations')
 local evicted = require('evicted')
 local meter = require('meter')
-local N = require('numbers')
 local records = require('records')
 local lines, prefix = {}, call.prefix
 
@@ -14,12 +12,9 @@ lines.HELD = 2 ^ 200 -- the place in its line of a ticket whose key or person is
 lines.LIGHT_CLASS = 2 ^ 40 -- the places of one class in the `light` index
 -- A front end's line goes by GPU time, in ticks. Tickets of one tick go by their sequence.
 local TICKS_PER_SECOND, PLACES_PER_TICK = 10000, 2 ^ 18
--- By the size of its prompt, and then by the share of the reserve that a ticket may use.
-local LIGHT_CLASSES = {
-  small = { [1] = 0, [0.5] = 1, [0] = 2 },
-  short = { [1] = 3, [0.5] = 4, [0] = 5 },
-  long = 6,
-}
+-- By the share of the reserve that a light ticket may use.
+local NEWCOMER, REGULAR, WITHOUT_RESERVE = 0, 1, 2
+local LIGHT_CLASSES = { [1] = NEWCOMER, [0.5] = REGULAR, [0] = WITHOUT_RESERVE }
 
 function lines.key(standing, user)
   return prefix .. 'line:' .. standing.name .. ':' .. user.id
@@ -88,17 +83,10 @@ function lines.release_held(ticket)
   end
 end
 
--- Light tickets are tried in the order of LIGHT_CLASSES, so that none waits behind one that is
--- harder to fit.
-local function light_class(ticket)
-  if not ticket.is_short then return LIGHT_CLASSES.long end
-  local is_small = conversations.prompt_tokens(ticket) <= N.SMALL_PROMPT
-  return LIGHT_CLASSES[is_small and 'small' or 'short'][ticket.reserve_share]
-end
-
--- Within a class, the ticket whose debt will be gone first comes first.
+-- Light tickets are tried by class, so that none waits behind those that are harder to fit. Within
+-- a class, the one whose debt will be gone first comes first.
 local function index_light(ticket)
-  local place = light_class(ticket) * lines.LIGHT_CLASS + ticket.light_order
+  local place = LIGHT_CLASSES[ticket.reserve_share] * lines.LIGHT_CLASS + ticket.light_order
   redis.call('ZADD', prefix .. 'light:' .. ticket.pool, place, ticket.id)
 end
 
@@ -127,16 +115,13 @@ function lines.ready_at(rank, name)
   return user_id and lines.next_ticket(records.scope(user_id).lanes[name], records.scope(user_id))
 end
 
--- Sets the ticket's place in its user's line, which is normally at the back. A cached turn goes
--- further ahead, so that it does not wait until the user's new conversation may be read. A front
--- end's line is kept in fair order among its people instead: a ticket's `position` is the GPU time
--- that its person will have had when it starts.
+-- Sets the ticket's place in its user's line, which is at the back. A front end's line is kept in
+-- fair order among its people instead: a ticket's `position` is the GPU time that its person will
+-- have had when it starts.
 function lines.give_place(ticket)
   local pool, line = records.pool(ticket.pool), records.line_of(ticket)
   pool.sequence = pool.sequence + 1
   ticket.sequence = pool.sequence
-  local is_cached = conversations.cached_tokens(ticket) > N.LONG_PROMPT
-  ticket.order = is_cached and ticket.sequence - N.PASSED_BY_CACHED or nil
   if not (ticket.person or line.position) then return end
   ticket.position = math.max(records.habits_of(ticket).served or 0, line.position or 0)
   ticket.order = math.floor(ticket.position * TICKS_PER_SECOND) * PLACES_PER_TICK

@@ -59,8 +59,6 @@ return {
   -- After this long, the count of tickets that passed the first in fair order starts again, so that
   -- a few long replies cannot block all further passing.
   PASSED_MEMORY = 60000,
-  -- A cached turn passes those of its user's that are this near in the pool's order.
-  PASSED_BY_CACHED = 256,
   LOOKAHEAD = 3, -- the light tickets, and the users behind the first, that are tried for one grant
   MOST_SKIPPED = 64, -- users who are skipped because an engine does not serve their model
   -- EXPECTED WAITS
