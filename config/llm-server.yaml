@@ -20,12 +20,15 @@ engines:
     url: http://127.0.0.1:8000
     # Keeps agents' conversations in up to half of the free RAM. Or give a size, such as 64GiB.
     ram_cache: auto
+  # More models share the cards by themselves; see docs/gpus.md.
+  # small: {launch: {model: Qwen/Qwen3-4B-Instruct-2507}, on_demand: true}
 
 # The engines' models are discovered. This section only adds to them.
 # models:
 #   Qwen/Qwen2.5-1.5B-Instruct:
 #     aliases: [gpt-3.5-turbo]
 #     defaults: {temperature: 0.7}
+#     cost: 4  # each of its tokens counts four times in quotas; see docs/costs.md
 
 # A limit that is left out is no limit.
 default_tier: chat
@@ -69,9 +72,6 @@ tiers:
 # Members can sign in at Discord, GitHub or an OpenID provider; see docs/sign-in.md.
 # sign_in:
 #   club: {kind: discord, guild: "ID", client_id: "ID", client_secret: "${DISCORD_SECRET}"}
-
-queue:
-  max_wait_seconds: 600  # of a stream. A script's last request waits behind all of its others
 
 # For previous_response_id, which Vercel's SDK and others need. The text is kept encrypted.
 responses:

@@ -43,6 +43,26 @@ services:
       store:
       engine:
 
+  backup:
+    build: {context: ../.., dockerfile: deploy/docker/Dockerfile}
+    restart: unless-stopped
+    depends_on:
+      redis: {condition: service_healthy}
+    env_file: .env
+    environment:
+      LLM_SERVER_CONFIG: /etc/llm-server/llm-server.yaml
+    entrypoint: [sh, -c]
+    # If a backup fails, the container ends, and Docker starts it again.
+    command: ["mkdir -p backups; while llm-server backup --keep 30 backups; do sleep 86400; done"]
+    healthcheck: {disable: true}
+    volumes: ["./config:/etc/llm-server:ro", "backups:/var/lib/llm-server"]
+    init: true
+    read_only: true
+    tmpfs: [/tmp]
+    cap_drop: [ALL]
+    security_opt: ["no-new-privileges:true"]
+    networks: [store]
+
   redis:
     image: redis:7
     restart: unless-stopped
@@ -89,4 +109,4 @@ networks:
   store: {internal: true}
   engine:
 
-volumes: {state: {}, redis: {}, models: {}}
+volumes: {state: {}, backups: {}, redis: {}, models: {}}

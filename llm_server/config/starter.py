@@ -7,7 +7,7 @@ from llm_server.config.bundled import bundled_text
 _LAUNCH = """launch:
       model: {}
       # Tool calls, reasoning and images need no flags. Any that you give win over ours.
-      # args: [--max-model-len, 32768]"""
+      # args: [--kv-cache-dtype, fp8]"""
 
 
 def starter_config(

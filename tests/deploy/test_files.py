@@ -1,6 +1,7 @@
 """Each deployment file, through its own program's checker."""
 
 import json
+import os
 import re
 import shutil
 import subprocess
@@ -64,6 +65,18 @@ def test_the_compose_file_and_its_config_agree(monkeypatch, tmp_path):
     site = run(f"{edit} {DEPLOY}/nginx/llm-server.conf", shell=True).stdout
     assert f"server {services['llm-server']['networks']['front']['ipv4_address']}:5000;" in site
     assert "server_name llm.example.com;" in site
+
+
+def test_the_compose_files_backup_service_writes_a_backup(stack, tmp_path):
+    service = yaml.safe_load((DEPLOY / "docker/compose.yaml").read_text())["services"]["backup"]
+    server = stack.server(stack.engine())
+    server.key("ada")
+    (command,) = service["command"]
+    environ = {**os.environ, "LLM_SERVER_CONFIG": str(server.path)}
+    once = command.replace("sleep 86400", "break")
+    subprocess.run([*service["entrypoint"], once], cwd=tmp_path, env=environ, check=True)
+    (saved,) = (tmp_path / "backups").iterdir()
+    assert '"ada"' in saved.read_text()
 
 
 def test_alerts_and_panels_are_valid_and_use_metrics_that_exist(need, stack, member, tmp_path):
