@@ -80,7 +80,7 @@ def test_a_profile_counts_repeated_refusals_and_names_the_longest_wait():
     receipts.append({"queued_ms": 0, "cause": "Too many requests.", "repeats": 280})
     waited, refused = explain_recent(receipts)
     assert waited.startswith("3 of their last 284") and "the limit on requests at once" in waited
-    assert refused.startswith("281 were refused")
+    assert refused.startswith("Refused or failed: 281")
 
 
 def test_a_budget_that_classmates_hold_is_named_as_the_cause():
