@@ -1,9 +1,11 @@
 """The engines: this process's monitors, and the catalog of what all workers have published."""
 
+from collections.abc import Mapping
 from contextlib import suppress
 
 import gevent
 
+from llm_server.config.engine_settings import EngineSettings
 from llm_server.config.settings import Config
 from llm_server.engines import ABILITIES
 from llm_server.fleet.monitor import EngineMonitor, engine_id
@@ -12,6 +14,8 @@ from llm_server.policy.engine_card import EngineCard, FormerModel
 from llm_server.store.connection import StoreUnavailableError
 from llm_server.store.core import Store
 from llm_server.store.registry import Registry
+
+FIRST_CHECK_SECONDS = 2
 
 
 class Fleet:
@@ -32,12 +36,22 @@ class Fleet:
         return self._cards.get(identifier)
 
     def configure(self, config: Config) -> None:
+        wanted = {engine_id(settings): settings for settings in config.engines.values()}
+        has_others = bool(self.monitors) and self.monitors.keys() != wanted.keys()
+        if not self._stopping:
+            self._start_monitors(wanted)
+        if has_others and not self._stopping:
+            # New engines say what they serve before the catalog asks for them, and before the old
+            # ones go. Else a request in between would find its model, or the default, away.
+            checks = [monitor.checked for monitor in self.monitors.values()]
+            gevent.wait(checks, timeout=FIRST_CHECK_SECONDS)
+            self.refresh()
         self._config = config
         self._rebuild_catalog()
-        if self._stopping:
-            return
-        wanted = {engine_id(settings): settings for settings in config.engines.values()}
-        removed = self.monitors.keys() - wanted.keys()
+        for identifier in () if self._stopping else self.monitors.keys() - wanted.keys():
+            self._stop_serving(self.monitors.pop(identifier), forget=True)
+
+    def _start_monitors(self, wanted: Mapping[str, EngineSettings]) -> None:
         for identifier, settings in wanted.items():
             old = self.monitors.get(identifier)
             if old is None or old.engine.settings != settings:
@@ -47,10 +61,6 @@ class Fleet:
                 gevent.spawn(self.monitors[identifier].watch)
                 if old:
                     old.close()
-        if removed:  # its successor comes up first, so that no request finds the model gone
-            gevent.wait([monitor.checked for monitor in self.monitors.values()], timeout=2)
-        for identifier in removed:
-            self._stop_serving(self.monitors.pop(identifier), forget=True)
 
     def refresh(self) -> None:
         with suppress(StoreUnavailableError):

@@ -26,6 +26,24 @@ def test_an_edit_reaches_every_process_and_cuts_no_stream(stack, member, backgro
     assert streamed_text(stream.result()).endswith("w49") and new.bodies
 
 
+def test_the_default_model_is_served_while_its_new_engine_is_slow_to_answer(stack, member):
+    old, new = stack.engine(), stack.engine()
+    server = stack.server(old)
+    client = member(server)
+    assert client.chat().ok and client.usage()  # a first request is slower than the wait allows
+    new.process.send_signal(signal.SIGSTOP)
+    try:
+        server.write(
+            engines={"next": {"url": new.url}}, tiers={"default": {"max_output_tokens": 2}}
+        )
+        # The new limit shows that the process has the edit.
+        wait_for(lambda: client.usage()["limits"].get("max_output_tokens") == 2)
+        assert client.chat().ok
+    finally:
+        new.process.send_signal(signal.SIGCONT)
+    wait_for(lambda: client.chat().ok and new.bodies)
+
+
 def test_a_bad_edit_keeps_the_old_rules_and_a_restart_is_asked_for(stack, member):
     server = stack.server(stack.engine(), models={"tiny": {"aliases": ["old"]}})
     client, good = member(server), server.path.read_text()
