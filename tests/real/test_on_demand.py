@@ -21,6 +21,6 @@ def test_two_real_engines_take_turns_by_their_estimated_memory(stack, member):
         reply = client.complete(model=model, stream=True)
         assert reply.ok and "[DONE]" in reply.text and '"error"' not in reply.text
         wait_for(lambda: statuses(server) == {name: "up", other: "asleep"})  # noqa: B023
-        assert len(server.children("vllm")) == 1
+        assert len(server.children("key_guard.KeyGuard")) == 1
     server.cli("gpus", "lend", "0")
     wait_for(lambda: not server.children("vllm"), 30)

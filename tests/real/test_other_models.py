@@ -99,7 +99,8 @@ def test_two_models_take_turns_and_an_edit_swaps_one(stack, member, background):
     second = background.submit(ask, BASE_MODEL, 4)
     most_at_once = 0
     while not second.done():
-        most_at_once = max(most_at_once, len(server.children("vllm")))
+        # By a flag of the server, since vLLM's Python also runs to read a model's files.
+        most_at_once = max(most_at_once, len(server.children("key_guard.KeyGuard")))
         time.sleep(0.5)
     assert most_at_once == 1
     assert first.result() == second.result() == "[DONE]"
@@ -122,7 +123,8 @@ def test_embeddings(stack, member):
         one.embedding for one in sdk.embeddings.create(model=model, input=texts).data
     )
     assert sum(map(float.__mul__, cat, kitten)) > sum(map(float.__mul__, cat, tax)) + 0.3
-    by_ids = client.post("/v1/embeddings", {"input": [[101, 1037, 4937, 102]]}).json()
+    ids = {"input": [[101, 1037, 4937, 102]], "own_token_ids": True}
+    by_ids = client.post("/v1/embeddings", ids).json()
     spec.check("CreateEmbeddingResponse", by_ids)
     assert by_ids["data"][0]["embedding"] == pytest.approx(cat, abs=1e-3)
     assert client.post("/v1/token_count", {"prompt": "a cat"}).json()["input_tokens"] == 4

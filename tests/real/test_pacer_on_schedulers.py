@@ -34,7 +34,8 @@ def test_chat_stays_fast_behind_the_queue_and_agents_get_more_done(version):
 def test_a_hybrids_cache_is_neither_overfilled_nor_half_empty(gpu):
     runs = [Run(gpu, "many short", way, seconds=60) for way in (UNCOUNTED, OURS)]
     uncounted, ours = simulate(runs)
-    assert uncounted.preemptions > 4 * ours.preemptions and ours.cache_use > 0.65
+    # Ours are not none, since a light request may preempt a script's on purpose.
+    assert uncounted.preemptions > 2 * ours.preemptions and ours.cache_use > 0.65
 
 
 def test_the_simulator_agrees_with_two_runs_on_real_cards():

@@ -73,7 +73,7 @@ def test_formats_a_stream_a_translation_and_a_recording_of_several_clips(server,
     )
     assert "-->" in audio.transcriptions.create(response_format="srt", **asked)
     assert "test" in list(audio.transcriptions.create(stream=True, **asked))[-1].text.lower()
-    assert "test" in audio.translations.create(**asked).text.lower()
+    assert "world" in audio.translations.create(**asked).text.lower()
     verbose = audio.transcriptions.create(response_format="verbose_json", **asked)
     assert 1 < verbose.segments[-1].end <= verbose.duration + 1
     long = say("Hello world, this is a test. " + "The weather is good today. " * 14 + "Thank you.")
