@@ -29,6 +29,7 @@ from llm_server.launch.reload.handover import SIGNALS, Handover, hand_over, rece
 from llm_server.launch.store_checks import check_store, refuse_new_orphans
 from llm_server.policy.catalog import Catalog
 from llm_server.policy.engine_card import EngineCard
+from llm_server.policy.launch_status import Phase
 from llm_server.runtime.alerts import AlertWatch
 from llm_server.runtime.reloading import reloaded
 from llm_server.store.belongings import Belongings
@@ -350,6 +351,8 @@ class Supervisor:
         own = [card for card in cards if card.name in self._config.engines]
         if len(launched) == len(self._config.engines):  # not those of an earlier run
             own = [card for card in own if card.id in {engine.id for engine in launched.values()}]
+        # One that ends only to be started again, as without its cache in RAM, is not at rest.
+        own = [card for card in own if card.phase is not Phase.YIELDING]
         return not self._with_workers or any(
             card.up or card.resting or card.optional for card in own
         )

@@ -52,6 +52,6 @@ def test_an_engine_whose_ram_garbles_a_prompt_serves_nobody_until_it_runs_withou
     (engine,) = server.admin("engines/list")
     assert engine["ram_cache"].startswith("failed: A prompt gave other tokens")
     assert (engine["pacer"], engine["ram_tokens"]) == ("on", None)
-    assert server.log.count("engine main is up") == server.settings.processes
+    assert "engine main is up" not in server.log.partition("is started again")[0]
     assert "without the cache in RAM" in server.cli("doctor").stdout
     assert member(server).chat().ok
