@@ -7,6 +7,8 @@ from tests.support.client import Client, script
 from tests.support.nginx import Nginx
 from tests.support.providers import OpenIdProvider
 
+pytestmark = pytest.mark.slow
+
 TIERS = {"chat": {"tokens_per_day": 100_000, "requests_per_minute": 60}, "batch": {}}
 
 

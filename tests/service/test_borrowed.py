@@ -12,6 +12,8 @@ import pytest
 from tests.support.client import error_of, script, streamed_text
 from tests.support.processes import ROOT, Process, free_port, wait_for
 
+pytestmark = pytest.mark.slow
+
 TIERS = {"default": {}, "trusting": {"borrowed_engines": True}}
 
 
@@ -109,7 +111,6 @@ def recipe(start):
     return next(line.strip() for line in text.splitlines() if line.strip().startswith(start))
 
 
-@pytest.mark.slow
 def test_the_docs_tunnel_carries_requests_and_nothing_else(stack, member, need, tmp_path):
     engine, port, tunnel = stack.engine(), free_port(), free_port()
     for name in ("host", "ada"):

@@ -9,6 +9,8 @@ from tests.support import batches
 from tests.support.client import chat_body, error_of, script
 from tests.support.processes import wait_for
 
+pytestmark = pytest.mark.slow
+
 TEN_AND_FOUR = {"usage": {"prompt_tokens": 10, "completion_tokens": 4}}
 PAID = {"price": {"input": 1000, "output": 10_000}}  # a request of 10 and 4 tokens costs 0.05
 

@@ -4,6 +4,8 @@ import pytest
 
 from tests.support.client import Client
 
+pytestmark = pytest.mark.slow
+
 AGAIN = {"Idempotency-Key": "0123456789abcdef"}
 
 
