@@ -66,7 +66,7 @@ class Room:
     def taken(self) -> Counter[str]:
         """By owner. On the way, it deletes what uploads that were killed have left."""
         with self._locked():
-            return self._stored() + self._reserved()
+            return self._taken()
 
     def check(self, owner: str, settings: BatchSettings) -> None:
         if cause := lack_of_room(self.taken(), owner, settings):
@@ -81,8 +81,7 @@ class Room:
         The calling code must put a locked file there before it leaves the block.
         """
         with self._locked():
-            taken = self._stored() + self._reserved(but=place)
-            if cause := lack_of_room(taken, owner, settings, size):
+            if cause := lack_of_room(self._taken(but=place), owner, settings, size):
                 raise ApiError(400, "storage_full", cause)
             yield self._uploads / f"{owner}.{size}.{secrets.token_hex(8)}"
 
@@ -95,6 +94,11 @@ class Room:
         finally:
             os.close(descriptor)
 
+    def _taken(self, but: Path | None = None) -> Counter[str]:
+        # In this order, or an upload that ends between the two would be in neither.
+        reserved = self._reserved(but)
+        return reserved + self._stored()
+
     def _stored(self) -> Counter[str]:
         stored = Counter[str]()
         for owner in self._folder.names("sizes"):
@@ -102,7 +106,7 @@ class Room:
                 stored[owner] = int((self._sizes / owner).read_bytes())
         return stored
 
-    def _reserved(self, but: Path | None = None) -> Counter[str]:
+    def _reserved(self, but: Path | None) -> Counter[str]:
         reserved = Counter[str]()
         for name in self._folder.names("uploads"):
             with suppress(FileNotFoundError), open(self._uploads / name, "rb") as file:

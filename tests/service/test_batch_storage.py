@@ -21,11 +21,13 @@ MB = 10**6
 
 
 def bytes_on_disk(server):
-    total = 0
+    """A file that is being renamed may be seen under both its names, and counts once."""
+    sizes = {}
     for path in server.folder.glob("data/batches/*/*"):
         with suppress(FileNotFoundError):
-            total += path.stat().st_size
-    return total
+            status = path.stat()
+            sizes[status.st_ino] = status.st_size
+    return sum(sizes.values())
 
 
 def test_parallel_uploads_take_the_room_that_there_is_and_no_more(stack, member, background):
@@ -33,7 +35,7 @@ def test_parallel_uploads_take_the_room_that_there_is_and_no_more(stack, member,
     clients = [member(server) for _ in range(12)]
     uploads = [background.submit(batches.upload, one, b"x" * 4 * MB) for one in clients]
     while not all(one.done() for one in uploads):
-        assert bytes_on_disk(server) <= 16 * MB  # a file that is being kept has two names
+        assert bytes_on_disk(server) <= 10 * MB
     assert sum(not one.exception() and one.result().ok for one in uploads) == 2
 
 
