@@ -2,6 +2,7 @@
 
 import pytest
 
+from llm_server.policy.costs import Prices
 from llm_server.policy.prompt_size import prefix_hashes
 from tests.queue.helpers import CACHE, engine, make_heavy, talk, turn
 
@@ -115,6 +116,29 @@ def test_it_is_read_again_when_the_last_such_reading_has_had_only_its_share(pace
     paced.advance(paced.wake_in)
     paced.queue.dispatch()
     assert evicted in paced.running
+
+
+def test_it_waits_for_five_minutes_at_most(make_queue):
+    slow = Prices(read=0.01, pair=0, write=0.001, context=0)
+    queue = make_queue(slots=64, reserved=8, kv_tokens=CACHE, pacer="on", prices=slow)
+    crowd(queue, "abcd")
+    queue.add("b", **talk("b", 40_100))
+    assert queue.wake_in == pytest.approx(300, abs=1)
+
+
+def test_conversations_that_have_long_paused_crowd_nobody_out(paced):
+    for user in "abc":
+        turn(paced, user, user, 40_000)
+        paced.advance(1)
+    paced.advance(200)
+    assert paced.add("a", **talk("a", 40_100))[0] in paced.running
+    assert paced.add("b", **talk("b", 40_100))[0] in paced.running
+
+
+def test_only_so_many_conversations_are_listed_for_an_engine(paced):
+    for user in map(str, range(510)):
+        turn(paced, user, user, 2100)
+    assert paced.redis.client.zcard(f"{paced.prefix}cached:one") == 500
 
 
 def test_it_does_not_wait_while_no_other_conversation_has_a_turn(paced):

@@ -133,6 +133,40 @@ def test_the_forecast_learns_how_often_newcomers_pass_a_heavy_user(make_queue):
     assert queue.ask("heavy")[1].forecast < 2
 
 
+def serve_slowly(queue, user, count, seconds):
+    """One at a time, so that the user's line never has a pace."""
+    for _ in range(count):
+        queue.add(user)
+        queue.advance(seconds)
+        queue.serve(1)
+
+
+def test_the_forecast_forgets_how_slow_requests_were_some_minutes_ago(make_queue):
+    queue = make_queue(slots=1)
+    serve_slowly(queue, "slow", 10, 60)
+    serve_slowly(queue, "quick", 300, 1)
+    queue.add("runs")
+    assert queue.ask("waits")[1].forecast == pytest.approx(1, abs=0.2)
+
+
+def test_the_forecast_forgets_the_pace_of_a_line_that_has_been_empty(make_queue):
+    queue = make_queue(slots=1)
+    queue.add("heavy", 10)
+    for _ in range(10):
+        queue.advance(20)
+        queue.serve(1)
+    serve_slowly(queue, "quick", 400, 1)
+    make_heavy(queue, "heavy")
+    queue.add("runs")
+    assert queue.ask("heavy")[1].forecast < 2
+
+
+def test_a_new_engine_is_not_expected_to_be_instant(make_queue):
+    queue = make_queue(slots=1)
+    queue.add("runs")
+    assert queue.ask("waits")[1].forecast == 5
+
+
 def test_long_replies_leave_reserved_slots_for_newcomers(make_queue):
     queue = make_queue(slots=6, reserved=2)
     queue.add("flood", 20)

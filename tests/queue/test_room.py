@@ -81,6 +81,16 @@ def test_a_large_chat_that_is_blocked_does_not_hold_up_a_small_one(queue):
     chats(queue)
 
 
+def test_a_question_that_does_not_fit_the_reserve_does_not_hold_up_one_that_does(queue):
+    queue.end(queue.add("dee", prompt=20_000)[0])  # so that her debt puts her behind Bob
+    queue.add("script", prompt=91_000)
+    queue.add("ann", prompt=4000)
+    (waiting,) = queue.add("bob", prompt=6000)
+    queue.add("cai", prompt=20_000)
+    (small,) = queue.add("dee", prompt=300)
+    assert waiting not in queue.running and small in queue.running
+
+
 def test_heavy_replies_that_outgrow_the_cache_do_not_keep_chat_out(queue):
     make_heavy(queue, "script")
     queue.end(queue.add("script", output=9000)[0], completion=20)
@@ -91,8 +101,40 @@ def test_heavy_replies_that_outgrow_the_cache_do_not_keep_chat_out(queue):
 
 
 def test_a_templates_own_tokens_are_not_taken_for_dense_text(queue):
-    queue.end(queue.add("ann", prompt=10)[0], prompt=260)
+    for estimated, counted in ((10, 260), (200, 560)):
+        queue.end(queue.add("ann", prompt=estimated)[0], prompt=counted)
     assert queue.record(queue.add("ann", prompt=6000)[0])["tokens"] == 6000
+
+
+def test_one_prompt_of_prose_does_not_hide_a_users_dense_text(queue):
+    for counted in (4384, 1000):
+        queue.end(queue.add("script", prompt=1000)[0], prompt=counted)
+    assert queue.record(queue.add("script", prompt=1000)[0])["tokens"] > 3000
+
+
+def test_one_short_reply_does_not_hide_a_users_long_ones(queue):
+    make_heavy(queue, "script")
+    for made in (2000, 10):
+        queue.end(queue.add("script", output=30_000)[0], completion=made)
+    assert queue.record(queue.add("script", output=30_000)[0])["memory"] > 3000
+
+
+def test_the_reserve_takes_only_a_part_of_a_small_cache(make_queue):
+    queue = make_queue(slots=64, kv_tokens=16_000, pacer="on")
+    make_heavy(queue, "script")
+    queue.add("script", 20, prompt=980)
+    assert len(queue.running) == 14
+
+
+def test_only_the_user_next_in_fair_order_may_pass_the_first(paced):
+    make_heavy(paced, "runs", "first", "second")
+    paced.add("runs", prompt=60_000)
+    (first,), (second,) = (paced.add(user, prompt=50_000) for user in ("first", "second"))
+    make_heavy(paced, "third")
+    (third,) = paced.add("third", prompt=100)
+    assert not paced.running.keys() & {first, second, third}
+    paced.end(second, "aborted")
+    assert third in paced.running
 
 
 def test_a_user_with_no_replies_yet_is_counted_at_a_usual_reply_not_at_the_limit(queue):

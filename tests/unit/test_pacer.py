@@ -262,7 +262,14 @@ def test_a_long_prompt_of_chats_gets_usual_steps_and_a_slow_card_longer_ones():
     question, turn = (planned(demand(prompt(CHAT, 8000, done=done))) for done in (0, 60_000))
     assert COST.seconds(turn.work) <= 0.14 < COST.seconds(question.work)
     slow = StepCost(step=0.02, thousand_tokens=0.55, trusted_tokens=100_000)
-    assert slow.seconds(planned(demand(prompt()), slow).work) == pytest.approx(0.3, abs=0.01)
+    assert slow.seconds(planned(demand(prompt()), slow).work) == pytest.approx(0.45, abs=0.01)
+
+
+def test_chat_is_not_slowed_for_the_cost_of_its_own_history():
+    cost = StepCost(step=0.005, context=0.008, trusted_tokens=100_000)
+    short, long = (Demand([Work(1, context), Work(), Work()], []) for context in (0, 100_000))
+    assert rules.chat_interval(cost, short, busy=0) == pytest.approx(0.010)
+    assert rules.chat_interval(cost, long, busy=0) == pytest.approx(0.010 + 0.008)
 
 
 def test_a_prompt_that_lacks_room_stops_later_newcomers_but_no_admitted_prompt():

@@ -22,9 +22,9 @@ LONGEST_UNWATCHED_STEP = 0.14  # while nobody does. A newcomer waits for one suc
 LONGEST_PAIR = 0.21  # of two steps of the idle lane in a row, which a newcomer may have to wait for
 LONGEST_CHAT_STEP = 0.22  # of chat's own prompts, where each cut delays a first token
 # A slow card takes longer than those to read even a short question, and short steps waste much of
-# it. Its steps may take as long as that question, up to a limit.
+# it. Its steps may take as long as that question, or two while nobody reads a reply, up to a limit.
 SHORT_QUESTION = chunk_work(0, 512)
-LONGEST_SLOW_STEP, LONGEST_SLOW_UNWATCHED_STEP = 0.2, 0.3
+LONGEST_SLOW_STEP, LONGEST_SLOW_UNWATCHED_STEP = 0.2, 0.45
 LONGEST_QUESTION = 8192  # tokens. A longer prompt of chat's, such as an agent's, gets usual steps
 # With at most this many chat replies running, a step that reads chat's prompts may take up to twice
 # LONGEST_CHAT_STEP. That applies on GPUs where the fixed cost of each step would otherwise be more
@@ -83,21 +83,25 @@ class Plan(NamedTuple):
 def chat_interval(cost: StepCost, demand: Demand, busy: float) -> float:
     """The mean seconds between two steps with chat's replies.
 
-    Chat gets READING_SPEED, but from a third to a half of the speed that it would have alone.
+    Slower replies overlap, and so share the fixed cost of their steps. So chat gets READING_SPEED,
+    as long as that is from two to three times this cost. Reading a reply's history is never shared,
+    so nothing is saved by slowing that down: an agent's reply is nearly as quick as it is alone.
     """
-    alone = cost.seconds(demand.replies[CHAT])
+    replies = demand.replies[CHAT]
+    alone = cost.seconds(replies)
     if demand.chat_speed:
         return max(demand.tokens_per_step / demand.chat_speed, alone) if alone else 0
-    # Slow replies overlap, and so share their steps. That saves time only where chat is frequent.
-    slowest = min(2 + 2 * busy, 2.9) * alone
-    return min(max(demand.tokens_per_step / READING_SPEED, 2 * alone), slowest)
+    shared = cost.seconds(Work(replies.tokens))
+    # Replies overlap only where chat is frequent.
+    fastest, slowest = alone + shared, alone + min(1 + 2 * busy, 1.9) * shared
+    return min(max(demand.tokens_per_step / READING_SPEED, fastest), slowest)
 
 
 def longest_step(cost: StepCost, is_watched: bool) -> float:
     question = cost.seconds(SHORT_QUESTION)
     if is_watched:
         return min(max(LONGEST_STEP, question), LONGEST_SLOW_STEP)
-    return min(max(LONGEST_UNWATCHED_STEP, question), LONGEST_SLOW_UNWATCHED_STEP)
+    return min(max(LONGEST_UNWATCHED_STEP, 2 * question), LONGEST_SLOW_UNWATCHED_STEP)
 
 
 def plan_step(cost: StepCost, limits: Limits, demand: Demand, balance: Balance) -> Plan:

@@ -92,7 +92,7 @@ end
 function conversations.learn_density(ticket, tokens)
   local habits, history = records.habits_of(ticket), ticket.history or NO_HISTORY
   local new_tokens, new_size = tokens - history.tokens, ticket.size - history.size
-  if ticket.exact_size or new_tokens < N.MEASURABLE_PROMPT or new_size < 1 then return end
+  if ticket.exact_size or new_tokens <= N.TEMPLATE_TOKENS or new_size < 1 then return end
   local beyond_template = (new_tokens - N.TEMPLATE_TOKENS) / new_size
   local sample = maths.clamp(
     math.max(beyond_template, math.min(new_tokens / new_size, 1)),

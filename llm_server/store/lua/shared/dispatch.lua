@@ -1,7 +1,8 @@
 -- Gives what is free to waiting tickets, in O(log users) for each grant. They are tried in this
 -- order:
 --   1. light tickets
---   2. the first in fair order, and then the few users behind it
+--   2. the first in fair order, and then the user behind it. Those further back have had more
+--      service, and would get ever more of it by passing
 --   3. the idle lane, if no other ticket may start
 -- Tickets of 1 and 2 pass the first in fair order only as far as room.lua lets them.
 
@@ -156,7 +157,7 @@ local function grant_one(pool)
   local name = (is_main and 'main:' or 'idle:') .. pool.name
   local firsts, deepest = first_in_order(pool, name)
   if is_main and grant_light(pool, firsts) then return true end
-  for rank = 0, deepest + N.LOOKAHEAD do
+  for rank = 0, deepest + 1 do
     local ticket = lines.ready_at(rank, name)
     if not ticket or try_grant(ticket, firsts) then return ticket end
     -- If it lacks a single slot, so do those behind it.

@@ -13,7 +13,6 @@ return {
   -- What long prompts must leave free for short ones. It takes only a part of a small cache.
   RESERVE = 8192,
   RESERVE_PART = 1 / 8,
-  RESERVE_QUESTIONS = 4, -- the reserve also has room for the fixed costs of this many (cache.lua)
   MOST_PREEMPTED = 1 / 4, -- of the cache: what light tickets may take from scripts, beside a pacer
   FEW_OPEN = 3, -- with more requests open, a user is no newcomer, and leaves the reserve alone
   -- What a reply may make between two heartbeats. It is counted and charged in advance.
@@ -33,7 +32,6 @@ return {
   LONGEST_READING = 30000,
   -- For a user's real tokens per estimated one. A chat template's own tokens say nothing about
   -- their text, and one odd prompt must not set it beyond a factor of four.
-  MEASURABLE_PROMPT = 128,
   TEMPLATE_TOKENS = 384,
   MOST_DENSITY = 4,
   DENSITY_STEP = 0.2,
@@ -59,12 +57,11 @@ return {
   -- After this long, the count of tickets that passed the first in fair order starts again, so that
   -- a few long replies cannot block all further passing.
   PASSED_MEMORY = 60000,
-  LOOKAHEAD = 3, -- the light tickets, and the users behind the first, that are tried for one grant
+  LOOKAHEAD = 3, -- the light tickets that are tried for one grant
   MOST_SKIPPED = 64, -- users who are skipped because an engine does not serve their model
   -- EXPECTED WAITS
   TOKEN_RATE = 20, -- a reply's tokens a second, until that is measured
   RUN_SECONDS = 5, -- and its duration
-  RUN_STEP = 0.25,
   STRETCH_MEMORY = 60000, -- a ticket that ended this long ago counts less by a factor of e
   PACE_STEP = 0.1, -- a line's pace goes by its last ten starts
   PACE_MEMORY = 30000, -- unless they are this old

@@ -9,11 +9,8 @@ local records = require('records')
 local room = {}
 
 function room.memory_reserve(engine)
-  local fixed = math.max(
-    cache.fixed_tokens(engine, N.RESERVE),
-    N.RESERVE_QUESTIONS * cache.fixed_tokens(engine, 1)
-  )
-  return math.min(N.RESERVE + fixed, math.floor(engine.kv_tokens * N.RESERVE_PART))
+  local longest_question = N.RESERVE + cache.fixed_tokens(engine, N.RESERVE)
+  return math.min(longest_question, math.floor(engine.kv_tokens * N.RESERVE_PART))
 end
 
 -- A light ticket gets a small estimate, because a full engine preempts heavy requests first.

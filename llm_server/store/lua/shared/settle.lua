@@ -32,7 +32,7 @@ end
 local function measure(ticket, args)
   local pool, own = records.pool(ticket.pool), records.habits_of(ticket)
   local seconds, line = math.max(call.now - ticket.granted, 1) / 1000, records.line_of(ticket)
-  line.run_seconds = maths.blend(line.run_seconds, seconds, N.RUN_STEP)
+  line.run_seconds = seconds
   measure_stretch(ticket, pool, seconds)
   local output = math.min(args.completion / ticket.sequences, ticket.output)
   if

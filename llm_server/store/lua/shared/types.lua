@@ -130,7 +130,7 @@
 ---@field waiting_price number the sum of the waiting ones' prices
 ---@field evicted number those of them that are set aside
 ---@field evicted_until? number the last one's place there
----@field run_seconds? number the mean time from a grant to its end
+---@field run_seconds? number its last ticket's time from the grant to the end
 ---@field moved_at? number when a ticket last started
 ---@field pace? number the mean seconds between such starts
 ---@field position? number of a front end: the highest that a ticket has started with
