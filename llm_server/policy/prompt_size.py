@@ -23,6 +23,9 @@ _PREFIX_ENDS = list(accumulate([FIRST_PREFIX_BYTES] + [PREFIX_GROWTH] * 500, mul
 _PIECES = [slice(int(start), int(end)) for start, end in pairwise([0, *_PREFIX_ENDS])]
 _KEPT_OF_DIGEST = slice(HASH_LENGTH // 2)
 _PROSE = f"{string.ascii_letters} ".encode()
+# Past this many bytes, only a sample of a text is looked at. Its step is a prime, so that it does
+# not fall in with the width of a table.
+_READ_WHOLE, _SAMPLE_STEP = 32 * 1024, 13
 _IMAGE_DATA = re.compile(rb'"image_url":{"url":"data:[^"]*')
 
 
@@ -81,9 +84,15 @@ def tokens_by_bytes(size: int) -> int:
 
 def likely_tokens(text: bytes) -> int:
     """Prose has four bytes a token. Digits, signs and other scripts have far fewer."""
+    start, rest = text[:_READ_WHOLE], text[_READ_WHOLE::_SAMPLE_STEP]
+    return (len(text) + _extra_bytes(start) + _SAMPLE_STEP * _extra_bytes(rest) + 3) // 4
+
+
+def _extra_bytes(text: bytes) -> int:
+    """How many more bytes of prose would have as many tokens."""
     dense = text.translate(None, _PROSE)
     digits = len(dense) - len(dense.translate(None, string.digits.encode()))
-    return (len(text) + len(dense) + 2 * digits + 3) // 4
+    return len(dense) + 2 * digits
 
 
 def prefix_hashes(text: bytes, seed: bytes) -> str:

@@ -169,10 +169,11 @@ def grammar_reading_ms(fields: Json, factor: float = 1) -> float:
 def _check_schemas(field: str, value: object, schemas: list[object], max_bytes: int) -> None:
     """`schemas` are those inside `value`."""
     text = orjson.dumps(value)
-    if len(text) <= max_bytes and _OUTSIDE_REFERENCE.search(text):
+    points_outside = len(text) <= max_bytes and _OUTSIDE_REFERENCE.search(text)
+    if points_outside:
         point_at_own_ids(field, schemas)
         text = orjson.dumps(value)
     if len(text) > max_bytes:
         raise invalid(field, f"{len(text)} bytes is greater than the maximum of {max_bytes}")
-    if _OUTSIDE_REFERENCE.search(text):
+    if points_outside and _OUTSIDE_REFERENCE.search(text):
         raise invalid(field, "a $ref may only point into its own schema, by #... or by an $id")

@@ -12,8 +12,9 @@ STORY = "Once upon a time there was a river. " * 200
 
 
 @pytest.mark.parametrize(("text", "least", "most"), [("word ", 1, 1.3), ("7", 1, 1), ("海", 1, 2)])
-def test_dense_text_is_not_taken_for_prose(text, least, most):
-    assert least <= likely_tokens(text.encode() * 1000) / 1000 <= most
+@pytest.mark.parametrize("times", [1000, 130_000])
+def test_dense_text_is_not_taken_for_prose(text, least, most, times):
+    assert least <= likely_tokens(text.encode() * times) / times <= most * 1.001
 
 
 def test_token_ids_are_counted_exactly():
