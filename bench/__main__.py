@@ -31,6 +31,7 @@ BENCHMARKS = {
     "tokens": overhead.tokens_from_vllm,
     "streams": overhead.many_streams,
     "stalls": stalls.worst_member,
+    "recordings": stalls.recordings,
     "store": stalls.big_store,
     "grammars": grammars.slowest_accepted,
     "schemas": grammars.from_libraries,

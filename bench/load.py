@@ -43,11 +43,17 @@ def sized(prompt_tokens: int, output_tokens: int) -> bytes:
 class Connection(asyncio.Protocol):
     """One request at a time, kept alive."""
 
-    def __init__(self, url: str, key: str, route: str = "POST /v1/chat/completions") -> None:
+    def __init__(
+        self,
+        url: str,
+        key: str,
+        route: str = "POST /v1/chat/completions",
+        content_type: str = "application/json",
+    ) -> None:
         self._port = urlsplit(url).port or 0
         self._head = (
             f"{route} HTTP/1.1\r\nHost: bench\r\n"
-            f"Content-Type: application/json\r\nAuthorization: Bearer {key}\r\n"
+            f"Content-Type: {content_type}\r\nAuthorization: Bearer {key}\r\n"
         ).encode()
         self._transport: asyncio.Transport | None = None
         self._finished = asyncio.Event()

@@ -2,12 +2,14 @@
 
 import asyncio
 import gzip
+import io
 import json
 import multiprocessing
 import os
 import re
 import sys
 import time
+import wave
 from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
@@ -17,6 +19,7 @@ from pathlib import Path
 from typing import Any
 
 import orjson
+from urllib3 import encode_multipart_formdata
 
 from bench.load import Connection, chat, once
 from bench.measure import table
@@ -136,6 +139,7 @@ def _engines(stack: Any) -> dict[str, Any]:
     started = {
         "main": stack.engine("--context", 32768, record=False),
         "embed": stack.engine("--model", "embedder", "--embed", record=False, dimensions=4096),
+        "ears": stack.engine("--model", "whisper", "--speech", record=False),
         "other": stack.engine("--model", "other", record=False),
     }
     return {name: {"url": engine.url, "slots": 128} for name, engine in started.items()}
@@ -155,7 +159,7 @@ async def worst_member(stack: Any) -> None:
         pool.submit(int).result()
         for name in filter(re.compile(ONLY).search, ["nothing", *ABUSES]):
             server = stack.server(engines=engines, redis=None, tiers=tiers)
-            server.wait_for_engines("up", "up", "up")
+            server.wait_for_engines(*["up"] * len(engines))
             during: Any
             if abuse := ABUSES.get(name):
                 key = server.key(tier=abuse.tier) if abuse.tier else "sk-llm-wrong"
@@ -166,6 +170,37 @@ async def worst_member(stack: Any) -> None:
             cells = [name, *(f"{figure:.0f}" for figure in figures), str(dict(statuses))]
             print(f"| {' | '.join(cells)} |", flush=True)
             server.stop()
+
+
+def _send_recordings(url: str, keys: list[str]) -> Counter[int]:
+    """Each key sends 24 MB, and all at once."""
+    with wave.open(file := io.BytesIO(), "wb") as sound:
+        sound.setparams((1, 2, 16_000, 0, "NONE", ""))
+        sound.writeframes(os.urandom(24_000_000))
+    body, kind = encode_multipart_formdata({"model": "whisper", "file": ("a.wav", file.getvalue())})
+
+    async def together() -> Counter[int]:
+        connections = [Connection(url, key, "POST /v1/audio/transcriptions", kind) for key in keys]
+        results = await asyncio.gather(*(one.send(body, 60) for one in connections))
+        return Counter(result.status for result in results)
+
+    return asyncio.run(together())
+
+
+async def recordings(stack: Any) -> None:
+    """Another member's stream and a process's memory, while 20 recordings of 24 MB arrive"""
+    engines, loop, rows = _engines(stack), asyncio.get_running_loop(), []
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
+        pool.submit(int).result()
+        for members in (1, 20):
+            server = stack.server(engines=engines, redis=None)
+            server.wait_for_engines(*["up"] * len(engines))
+            keys = [server.key() for _ in range(members)] * (20 // members)
+            during = loop.run_in_executor(pool, _send_recordings, server.url, keys)
+            figures, statuses = await _watch(server, during)
+            rows.append([members, *figures, dict(statuses)])
+            server.stop()
+    table(["members", "p99 gap ms", "longest", "memory grew, MB", "their statuses"], rows)
 
 
 def _write_big_backup(path: Path, users: int, days: int, each_day: int) -> None:
@@ -196,7 +231,7 @@ def _write_big_backup(path: Path, users: int, days: int, each_day: int) -> None:
 
 
 async def big_store(stack: Any) -> None:
-    """Restore, backup and a year's usage, with 20,000 users and 365,000 user-days"""
+    """Restore, backup, a list and a year's usage, with 20,000 users and 365,000 user-days"""
     engines = {"other": {"url": stack.engine("--model", "other", record=False).url}}
     server, path = stack.server(engines=engines, redis=None), stack.folder / "big.json"
     _write_big_backup(path, users=20_000, days=365, each_day=1000)
@@ -218,9 +253,16 @@ async def big_store(stack: Any) -> None:
         result = await admin.send(b'{"days": 365}')
         return f"{result.body.count(b'day'):,} rows in {result.ended - result.started:.0f} s"
 
+    async def members() -> str:
+        admin = Connection(server.url, server.key(admin=True), "POST /admin/api/users/list")
+        await asyncio.sleep(1)  # so that the stream has begun
+        result = await admin.send(b'{"limit": 20000}')
+        return f"{len(result.body) / 1e6:.0f} MB in {result.ended - result.started:.1f} s"
+
     rows = []
     for name, work in (
         ("restore", lambda: command("restore", path, "--replace")),
+        ("one page of all members, by the API", members),
         ("backup", lambda: command("backup", path)),
         ("a year's usage, by the API", usage),
     ):

@@ -23,7 +23,7 @@ class Bus:
         self._copies: list[Copy] = []
 
     def during_step(self, jobs: Any, begins: float, ends: float) -> Any:
-        """Starts a step's jobs, and returns what vLLM's worker would report at its end."""
+        """Starts a step's jobs, and returns what vLLM's model runner would report at its end."""
         for number, job in jobs.load_jobs.items():
             seconds = len(job.dst_spec.block_ids) * self._block_seconds
             self._loads_end = max(self._loads_end, begins) + seconds

@@ -38,7 +38,7 @@ class _Later(Future[Any]):
 
 
 class TimedGpu(Executor):  # type: ignore[misc]
-    """Answers vLLM's questions as a worker would, and says " the" at each step."""
+    """Answers vLLM's questions as a GPU would, and says " the" at each step."""
 
     @classmethod
     def supports_async_scheduling(cls) -> bool:

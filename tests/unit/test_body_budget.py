@@ -3,6 +3,7 @@ from threading import get_native_id as _thread_id
 
 import gevent
 import pytest
+from gevent.event import Event
 
 from llm_server.accounts.who import Who
 from llm_server.config.settings import HttpSettings
@@ -33,6 +34,22 @@ def test_a_user_whose_body_was_slow_to_parse_rests_and_others_do_not(monkeypatch
             started.append(clock["wall"])
             clock["processor"] += seconds
     assert started == [0, 0, 2]
+
+
+def test_few_large_bodies_are_parsed_at_a_time_and_small_ones_do_not_wait_for_them():
+    budget, parsing, may_end = BodyBudget(), [], Event()
+
+    def parse(user, is_large):
+        with budget.paced(Who.member(user), is_large):
+            parsing.append(user)
+            may_end.wait()
+
+    tasks = [gevent.spawn(parse, user, user != "s") for user in "abcdes"]
+    gevent.idle()
+    assert parsing == list("abcs")
+    may_end.set()
+    gevent.joinall(tasks, raise_error=True)
+    assert parsing == list("abcsde")
 
 
 def test_a_users_large_bodies_skip_the_thread_only_while_they_prove_quick(monkeypatch):

@@ -1,5 +1,6 @@
 """Turns a request's body into a plan, for its own model or for another."""
 
+import math
 from contextlib import AbstractContextManager, suppress
 from wsgiref.types import WSGIEnvironment
 
@@ -16,7 +17,7 @@ from llm_server.web.server.bodies import Body
 from llm_server.web.server.forms import read_speech_form
 from llm_server.web.server.kept_responses import ResponseMemory
 from llm_server.web.server.middleware import context_of
-from llm_server.web.server.processor_budget import SMALL_BODY_BYTES
+from llm_server.web.server.processor_budget import LARGE_BODY_BYTES, SMALL_BODY_BYTES
 from llm_server.web.server.service import Service
 
 
@@ -70,11 +71,11 @@ class Planner:
 
     def _turn_to_parse(self, raw: bytes) -> AbstractContextManager[None]:
         who = self._service.authenticator.who_by_headers(self.caller, self._environ)
+        size = math.inf if "HTTP_CONTENT_ENCODING" in self._environ else len(raw)
         # Where only the body names the person, a small one must not wait for others' large ones.
-        is_small = len(raw) < SMALL_BODY_BYTES and "HTTP_CONTENT_ENCODING" not in self._environ
-        if who.actor is None and is_small:
+        if who.actor is None and size < SMALL_BODY_BYTES:
             who = Who.member(f"{who.payer} small")
-        return self._service.budget.paced(who)
+        return self._service.budget.paced(who, is_large=size >= LARGE_BODY_BYTES)
 
     def _parsed(self, raw: bytes) -> tuple[Json, int]:
         """The fields, and the bytes that they were read from."""

@@ -3,11 +3,12 @@
 import math
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import TypeVar
 
 import gevent
 from gevent.event import Event
+from gevent.lock import Semaphore
 from gevent.threadpool import ThreadPool
 
 from llm_server.accounts.who import Who
@@ -17,7 +18,8 @@ TURN_SECONDS = 0.0005
 _PROCESSOR_SHARE = 0.2  # of one process, for the large bodies of one user
 SMALL_BODY_BYTES = 32 * 1024
 _USUAL_SECONDS = 0.015  # an agent's turn takes less, and its next one need not wait
-_TRUSTED_BYTES, _DISTRUST_SECONDS = 1_000_000, 3600
+LARGE_BODY_BYTES = 1_000_000
+_DISTRUST_SECONDS = 3600
 _THREADS = 3
 _PAUSE_SECONDS_A_BYTE = 1e-9
 
@@ -32,12 +34,14 @@ class ProcessorBudget:
         self._rested_at: dict[str, float] = {}
         self._parsing: dict[str, Event | None] = {}  # the event is made when somebody waits
         self._threads = ThreadPool(_THREADS)
+        self._large_bodies = Semaphore(_THREADS)
 
     @contextmanager
-    def paced(self, who: Who) -> Iterator[None]:
+    def paced(self, who: Who, is_large: bool = False) -> Iterator[None]:
         """Parsing takes time from every stream of the process, and a refusal costs no quota.
 
-        So a sender has one body parsed at a time, and rests after one that took long.
+        So a sender has one body parsed at a time, and rests after one that took long. While a body
+        is parsed it takes several times its size, so few large ones are parsed at a time.
         """
         sender = who.sender
         while sender in self._parsing or self._rest_left(who) > 0:
@@ -48,7 +52,9 @@ class ProcessorBudget:
                 gevent.sleep(self._rest_left(who))
         self._parsing[sender], started = None, time.process_time()
         try:
-            yield
+            with self._large_bodies if is_large else nullcontext():
+                started = time.process_time()  # without what others took meanwhile
+                yield
         finally:
             for one, shares in who.bounds.items():
                 self.rest(one, time.process_time() - started, shares * _PROCESSOR_SHARE)
@@ -84,7 +90,7 @@ class ProcessorBudget:
                 self._note_speed(user, time.thread_time() - begun)
 
         started = time.monotonic()
-        is_trusted = size < _TRUSTED_BYTES and self._trusted_from.get(user, math.inf) < started
+        is_trusted = size < LARGE_BODY_BYTES and self._trusted_from.get(user, math.inf) < started
         result: T | Exception = attempt() if is_trusted else self._threads.apply(attempt)
         # Python cannot interrupt one long call into C, so the streams catch up before the next.
         gevent.sleep(min(size * _PAUSE_SECONDS_A_BYTE, time.monotonic() - started))
