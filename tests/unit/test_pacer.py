@@ -320,3 +320,12 @@ def test_however_slow_a_step_is_it_does_not_wait_while_none_is_under_way(priorit
     slow = StepCost(step=1, thousand_tokens=10, context=0, trusted_tokens=100_000)
     plan = planned(demand(prompt(priority)), slow)
     assert plan.chunks and not rules.holds_up_newcomers(slow, plan, 0)
+
+
+@pytest.mark.parametrize(("token_seconds", "is_priced"), [(0.004, True), (0.0001, False)])
+def test_an_engine_too_slow_for_large_steps_has_prices_too(token_seconds, is_priced):
+    pacer = Pacer(Limits(2048, 2048))
+    for tokens in (1, 20, 40) * 20:
+        pacer.fit.learn(Work(tokens), 0.02 + tokens * token_seconds)
+    assert bool(pacer.prices()) == is_priced
+    assert not is_priced or token_seconds <= pacer.prices()["read"] <= 1.5 * token_seconds

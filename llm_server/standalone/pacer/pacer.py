@@ -16,7 +16,8 @@ from .plan import (
 from .step_cost import CostFit, Work
 
 BUSY_REPLIES = 32  # that share a step's fixed cost, for the price of a reply's token
-TELLING_STEP = 128  # tokens. Until a step has had as many, little is known of what reading costs
+# Little is known of what reading costs until a step has read this many tokens, or for this long.
+TELLING_TOKENS, TELLING_SECONDS = 128, 0.05
 
 
 class Step(NamedTuple):
@@ -64,7 +65,9 @@ class Pacer:
     def prices(self) -> dict[str, float]:
         """The fields of Prices in llm-server's policy/costs.py. Empty until they are learnt."""
         cost = self.fit.cost
-        if cost.trusted_tokens < 2 * TELLING_STEP or not cost.thousand_tokens:
+        reading_seconds = cost.thousand_tokens * self.fit.largest / 1e3
+        is_telling = self.fit.largest >= TELLING_TOKENS or reading_seconds >= TELLING_SECONDS
+        if not (is_telling and cost.thousand_tokens):
             return {}
         # Prompts are read in long steps, and share the fixed cost of those.
         overhead = 1 / max(1 - (cost.step + cost.experts) / LONGEST_UNWATCHED_STEP, 1 / 2)

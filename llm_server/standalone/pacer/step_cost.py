@@ -76,12 +76,12 @@ class CostFit:
         self.cost = StepCost()
         # For each size, the sums of the products of a step's terms, with its seconds as the last.
         self._products = numpy.zeros((SIZES, _TERMS + 1, _TERMS + 1))
-        self._largest = 16
+        self.largest = 0  # the tokens of the largest step so far
         self._recent: list[tuple[Work, float]] = []  # steps that are not yet in those sums
         self._error = 0.0  # the sum of their relative errors
 
     def learn(self, work: Work, seconds: float) -> None:
-        expected, is_largest = self.cost.seconds(work), work.tokens > self._largest
+        expected, is_largest = self.cost.seconds(work), 2 * work.tokens > self.cost.trusted_tokens
         # A compile makes a step slow. A pause also makes the step after it seem instant.
         seconds = max(seconds, expected / MOST_SURPRISE, 1e-4)
         if expected and not is_largest:
@@ -92,7 +92,7 @@ class CostFit:
         if self._error > 0.5 or is_largest or len(self._recent) == 32:
             for step in self._recent:
                 self._add(*step)
-            self._largest, self._recent, self._error = max(self._largest, work.tokens), [], 0
+            self.largest, self._recent, self._error = max(self.largest, work.tokens), [], 0
             self._solve()
 
     def _add(self, work: Work, seconds: float) -> None:
@@ -122,4 +122,5 @@ class CostFit:
                 break
             used[weights.argmin()] = 0
         step, experts, tokens, context, pairs = weights.tolist()
-        self.cost = StepCost(step, experts, tokens, context, pairs, 2 * self._largest)
+        trusted = max(self.cost.trusted_tokens, 2 * self.largest)
+        self.cost = StepCost(step, experts, tokens, context, pairs, trusted)
