@@ -57,7 +57,7 @@ def resolved_path(config: Config, role: str = "serve") -> Path:
 
 
 class Supervisor:
-    """The parent process of Redis, the engines, and gunicorn or a worker."""
+    """The parent process of Redis, the engines, and gunicorn or a remote worker."""
 
     def __init__(
         self,
@@ -261,7 +261,8 @@ class Supervisor:
             self._check_names(cards)
         if self._role == "worker":  # it has no web process to do this, and may have had one once
             with suppress(StoreUnavailableError):
-                Handovers(BatchFolder(self._config.data_dir), Belongings(self._store)).catch_up(0)
+                folder = BatchFolder(self._config.data_dir)
+                Handovers(folder, Belongings(self._store)).catch_up(patience=0)
         if self._generations.current:
             self._alerts.look(self._config)
         return cards

@@ -12,7 +12,7 @@ from llm_server.protocol.events import Json
 
 FALLBACK_OUTPUT_TOKENS = 8192  # where neither the tier nor the engine gives a cap
 COMPLETION_OUTPUT_TOKENS = 16  # OpenAI's default
-# More than 1024 tokens of bad words kill vLLM's GPU worker, and it tokenizes each word twice.
+# More than 1024 tokens of bad words kill vLLM's engine, and it tokenizes each word twice.
 MAX_BAD_WORD_BYTES = 500
 
 _LIMIT_FIELDS = ("max_completion_tokens", "max_tokens", "max_new_tokens")

@@ -37,7 +37,7 @@ def shutting_down() -> ApiError:
 
 
 class Process:
-    """Puts one web or worker process together, and runs its background loops."""
+    """Puts one web process or remote worker together, and runs its background loops."""
 
     def __init__(self, source: ConfigSource) -> None:
         self._source = source

@@ -1,4 +1,4 @@
-"""What a web or worker process tells its supervisor, and how it is told to end.
+"""What a web process or remote worker tells its supervisor, and how it is told to end.
 
 SIGTERM asks for a drain: waiting requests are turned away, and running ones get the grace period.
 If the RETIRE signal came first, a successor has taken over, and SIGTERM asks the process to finish

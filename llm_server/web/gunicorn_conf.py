@@ -18,7 +18,7 @@ except ConfigError as error:
     sys.exit(str(error))
 
 bind = _config.listen
-workers = _config.processes
+workers = _config.processes  # gunicorn's word for what we call web processes
 worker_class = "gevent"
 worker_connections = 20_000
 backlog = 4096
@@ -45,30 +45,30 @@ def on_starting(server: Any) -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (65536 if most < 0 else min(most, 65536), most))
 
 
-def post_worker_init(worker: Any) -> None:
+def post_worker_init(process: Any) -> None:
     import gevent
 
-    requests = StopRequests(lambda: setattr(worker, "alive", False))
+    requests = StopRequests(lambda: setattr(process, "alive", False))
 
     def drain_when_told() -> None:
-        while worker.alive:
+        while process.alive:
             gevent.sleep(0.1)
-        worker.wsgi.extensions["llm_server.drain"](requests.may_linger)
+        process.wsgi.extensions["llm_server.drain"](requests.may_linger)
 
     def drain_and_exit() -> None:
-        worker.draining.join()
+        process.draining.join()
         sys.exit(0)  # gunicorn would wait for idle keep-alive connections too
 
-    worker.draining = gevent.spawn(drain_when_told)
-    worker.exiting = gevent.spawn(drain_and_exit)
+    process.draining = gevent.spawn(drain_when_told)
+    process.exiting = gevent.spawn(drain_and_exit)
 
 
-def worker_exit(server: Any, worker: Any) -> None:
-    """Waits for this worker's drain to finish before the process exits.
+def worker_exit(server: Any, process: Any) -> None:
+    """Waits for the drain to finish before the process exits.
 
     gunicorn exits when its last connection closes, but this process may still be running jobs for
     requests that other web processes received.
     """
-    if hasattr(worker, "draining") and sys.exc_info()[0] is SystemExit and not worker.alive:
+    if hasattr(process, "draining") and sys.exc_info()[0] is SystemExit and not process.alive:
         with suppress(SystemExit):
-            worker.exiting.join()
+            process.exiting.join()

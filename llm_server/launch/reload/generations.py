@@ -1,4 +1,4 @@
-"""The processes that serve requests: gunicorn, or a worker. A reload starts a new generation.
+"""The processes that serve requests: gunicorn, or a remote worker. A reload starts a new set.
 
 All generations accept on one socket, which the supervisor holds, so the port never closes. The old
 one retires only when the new one has started, and ends when its last request has.
@@ -32,7 +32,7 @@ _GUNICORN = ("-c", "python:llm_server.web.gunicorn_conf", "llm_server.web.app:cr
 class GenerationsState(msgspec.Struct):
     """The open files and the processes, as a reload hands them on."""
 
-    listener: int | None  # a worker has none
+    listener: int | None  # a remote worker has none
     reports: tuple[int, int]  # the two ends of the pipe on which processes say that they started
     current: ChildState | None = None
     retiring: list[ChildState] = []

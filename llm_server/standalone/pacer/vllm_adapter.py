@@ -187,7 +187,7 @@ class _Steering:
             budget,
             vllm.scheduler_config.long_prefill_token_threshold or budget,
             vllm.cache_config.block_size if vllm.need_mamba_block_aligned_split else 1,
-            # The worker keeps a reply's drafts from one step to the very next.
+            # vLLM's model runner keeps a reply's drafts from one step to the very next.
             may_rest_replies=not vllm.num_spec_tokens,
         )
         self.pacer = Pacer(limits)
