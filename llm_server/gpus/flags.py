@@ -11,13 +11,12 @@ from llm_server.gpus.needs import SHARE_FLAG, VISIBLE_DEVICES, Need, kept_free
 def place_variables(
     launch: Launch, need: Need, place: Place, gpus: Sequence[Gpu]
 ) -> dict[str, str]:
-    if VISIBLE_DEVICES in launch.env:
-        return {}
+    # Without this order, CUDA can number the cards differently from nvidia-smi, and so from us.
+    variables = {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
     first_cards = tuple(gpu.index for gpu in gpus[: len(place.gpus)])
-    if need.takes_defaults and not launch.gpus and place.gpus == first_cards:
-        return {}
-    # Without this order, CUDA can number the cards differently from nvidia-smi.
-    return {VISIBLE_DEVICES: ",".join(map(str, place.gpus)), "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
+    if not need.takes_defaults or launch.gpus or place.gpus != first_cards:
+        variables[VISIBLE_DEVICES] = ",".join(map(str, place.gpus))
+    return {name: value for name, value in variables.items() if name not in launch.env}
 
 
 def place_flags(launch: Launch, need: Need, place: Place, gpus: Sequence[Gpu]) -> list[str]:

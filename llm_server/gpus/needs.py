@@ -39,7 +39,7 @@ class Need:
     swap_group: str | None = None
     # The only engine, or one of a swap group. It has the first cards, and all that is free there.
     takes_defaults: bool = False
-    floor: int = 0  # it is not to get less than this
+    floor: int = 0  # it is not to get less than this, on all its cards together
 
     @property
     def is_estimated(self) -> bool:

@@ -85,15 +85,19 @@ def plan_without(
 ) -> Plan:
     """The plan while some cards are lent. Their engines move to other cards, if they fit there.
 
-    No engine of those other cards moves, and each keeps cache for one conversation of an agent.
+    No engine of those other cards moves. Each engine keeps cache for one conversation of an agent,
+    or what it had if that is less. With less, it would refuse requests that it usually serves.
     """
     staying, guests = [], []
     for need in needs:
-        if (place := usual.places.get(need.name)) and set(place.gpus).isdisjoint(lent):
-            floor = min(place.memory, need.memory_for(AGENT_TOKENS, len(place.gpus)))
+        if not (place := usual.places.get(need.name)):
+            continue
+        width = len(place.gpus)
+        floor = width * min(place.memory, need.memory_for(AGENT_TOKENS, width))
+        if set(place.gpus).isdisjoint(lent):
             staying.append(replace(need, gpus=place.gpus, floor=floor))
-        elif place:
-            guests.append(need)
+        else:
+            guests.append(replace(need, floor=floor))
     left = [gpu for gpu in gpus if gpu.index not in lent]
     return plan(left, [*staying, *guests], {one.name: usual.places[one.name] for one in staying})
 
@@ -139,7 +143,7 @@ def _options(cards: Cards, need: Need, has_own_room: bool, tokens: int) -> Itera
     for indexes in _card_sets(cards, need):
         width, fixed = len(indexes), need.fixed_on(cards[indexes[0]])
         wished = need.memory_for(tokens, width) if tokens else 0
-        least = max(need.least(width), wished, need.floor) if fixed is None else fixed
+        least = max(need.least(width), wished, need.floor // width) if fixed is None else fixed
         yield _Seat(need, indexes, room, least, need.appetite(width))
 
 

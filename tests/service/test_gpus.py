@@ -15,6 +15,9 @@ from tests.support.processes import alive, wait_for
 
 pytestmark = pytest.mark.slow
 
+# It has a cache, as Whisper has too, so no two of its starts measure quite the same.
+SMALL_DECODER = {"architectures": ["Qwen3Model"], "context": 512, "layers": 4, "activations": 0.4}
+
 
 @pytest.fixture
 def host(tmp_path):
@@ -38,12 +41,13 @@ def test_six_models_by_name_run_on_two_cards_one_start_at_a_time(host, stack, me
         "eyes": host.engine("eyes", 9),
         "small": host.engine("small", 3, {"kv_heads": 2}),
         "embed": host.engine("embed", 1, ENCODER),
-        "rank": host.engine("rank", 1, ENCODER),
+        "rank": host.engine("rank", 1.111, SMALL_DECODER),
     }
     server = host.serve(stack, engines)
     wait_until(server, **dict.fromkeys(engines, "up"))
     client = member(server)
     assert all(client.chat(model=name).ok for name in ("big", "code", "eyes", "small"))
+    time.sleep(3)  # for a start that should not come
     assert len(host.events("starts")) == 6
     for card in (0, 1):
         here = [one for one in host.events() if card in one["cards"]]
@@ -190,13 +194,17 @@ def test_a_model_moves_for_a_loan_and_back_with_no_request_lost(host, stack, mem
     client, guest = member(server), "a" if host.last_start("a")["cards"] == [1] else "b"
 
     def both_answer_until(card):
-        while host.last_start(guest)["cards"] != [card]:
-            assert client.chat(model="a").ok and client.chat(model="b").ok
-        assert client.chat(model="a").ok and client.chat(model="b").ok
+        has_moved = False
+        while not has_moved:
+            has_moved = host.last_start(guest)["cards"] == [card]
+            for name in "ab":
+                assert (reply := client.chat(model=name)).ok, reply.text
 
     server.cli("gpus", "lend", "1")
     both_answer_until(0)
     assert not host.holders(1) and "away" not in client.get("/").text
+    time.sleep(3)  # for a start that should not come
+    assert len(host.events("starts")) == 4
     server.cli("gpus", "reclaim", "1")
     both_answer_until(1)
     wait_for(lambda: all(host.last_start(name)["tokens"] > 250_000 for name in "ab"), 30)

@@ -8,6 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from bench import memory_estimates
+from llm_server.config.engine_settings import Launch
+from llm_server.gpus.flags import place_variables
 from llm_server.gpus.gpu import Gpu, Place
 from llm_server.gpus.needs import AGENT_TOKENS, Need
 from llm_server.gpus.planner import plan, plan_without
@@ -168,6 +170,20 @@ def test_a_running_engine_keeps_its_memory_unless_a_newcomer_needs_it():
     assert plan(cards(80), needs[:1], before).places["a"] == before["a"]
     assert plan(cards(80), [needs[0], need("c", 8)], before).places["a"] == before["a"]
     assert plan(cards(80), [*needs, need("c", 8)], before).places["a"].memory < before["a"].memory
+
+
+def test_a_model_is_away_for_a_loan_rather_than_short_of_context():
+    needs = [need("big", 18, token_kib=256), need("small", 7.5)]
+    usual = plan(cards(48, 48), needs)
+    night = plan_without(usual.places["big"].gpus, cards(48, 48), needs, usual)
+    assert list(night.refused) == ["big"] and not plan(cards(48), needs).refused
+
+
+@pytest.mark.parametrize("env", [{}, {"CUDA_VISIBLE_DEVICES": "0"}])
+def test_an_engine_that_chooses_its_card_numbers_the_cards_as_we_do(env):
+    alone, place = need("main", 8, takes_defaults=True), Place((0,), 20 * GIB)
+    variables = place_variables(Launch(model="m", env=env), alone, place, cards(24, 48))
+    assert variables == {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
 
 
 def test_on_demand_engines_share_a_card_only_with_room_for_each():

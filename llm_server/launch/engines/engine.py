@@ -279,13 +279,20 @@ class LaunchedEngine:
             self.child.kill()
 
     def _measure(self) -> None:
-        """Corrects its model's size by the log of this start."""
+        """Corrects its model's size by the log of this start, for the next run of `serve`.
+
+        The present plan learns of it only if it gains by that. Each start measures a little
+        differently, and any change can move engines, which are then measured again.
+        """
         state = self.state
         if state.size and state.place and self.launch.is_vllm and not state.on_cpu:
             memory = None if state.shortage else state.place.memory
             width = max(len(state.place.gpus) // (self.launch.copies or 1), 1)
-            state.size = corrected(state.size, self.child.output(), width, memory)
-            self._sizes.remember(self.launch, state.size)
+            size = corrected(state.size, self.child.output(), width, memory)
+            self._sizes.remember(self.launch, size)
+            is_first_of_a_large_model = size.generates_text and not state.size.is_measured
+            if is_first_of_a_large_model or not state.has_answered:
+                state.size = size
 
     def _note_end(self, status: int) -> None:
         state = self.state

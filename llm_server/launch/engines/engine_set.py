@@ -132,7 +132,9 @@ class EngineSet:
         current = list(self.current.values())
         yielding = TakingTurns(current, self._demands, self._placement).settle(by_id)
         for engine in self._engines:
-            engine.state.wanted = self._wanted(engine, self._stopped, yielding, by_id)
+            wanted = self._wanted(engine, self._stopped, yielding, by_id)
+            if wanted is not engine.state.wanted:
+                engine.state.wanted, engine.state.wanted_changed_at = wanted, time.monotonic()
         # Small models first, as they are up soonest.
         for engine in sorted(self, key=lambda one: one.state.size.weights if one.state.size else 0):
             self._reconcile(engine)
@@ -250,8 +252,6 @@ class EngineSet:
             successor = self.current.get(state.name)
             if successor and successor.id not in cards:
                 return Wanted.HANDING_OVER
-            if state.wanted is not Wanted.GONE:
-                state.busy_at = time.monotonic()  # requests may be on their way to it
             return Wanted.GONE
         is_lent_away = state.name in self._placement.usual.places and not choices
         if state.name in stopped or is_lent_away:
@@ -278,7 +278,8 @@ class EngineSet:
         deadline = self._placement.deadline(state.place)
         patience = deadline - KILL_AHEAD_SECONDS - time.time() if deadline else STOP_SECONDS + 1
         has_time = patience > STOP_SECONDS
-        is_busy = time.monotonic() - state.busy_at < QUIET_SECONDS
+        # Until the web processes have heard that it is to stop, requests may be on their way to it.
+        is_busy = time.monotonic() - max(state.busy_at, state.wanted_changed_at) < QUIET_SECONDS
         step = next_step(state.wanted, state.observed, has_work=is_busy and has_time)
         if step is Step.FORGET:
             self._engines.remove(engine)

@@ -34,6 +34,7 @@ class EngineState(msgspec.Struct):
 
     # What is wanted of it, and why.
     wanted: Wanted = Wanted.RUNNING
+    wanted_changed_at: float = 0
     has_turn: bool = True  # else it sleeps until requests wait for it
     wanted_since: float | None = None  # while they do
     replaced: bool = False  # by a successor, or by nothing
