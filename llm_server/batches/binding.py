@@ -1,7 +1,7 @@
 """Binds a batch to its models, so that no later change lets another model answer it. No I/O.
 
-A model's own id always means that model. What can change is the default model, an alias, and the
-model for unknown names. So those are written into the batch when it is made.
+What a name means can change: the default model, an alias, the model for unknown names, and even a
+model's own id, once that becomes another's alias. So the batch gets each meaning when it is made.
 """
 
 from collections.abc import Sequence
@@ -22,10 +22,9 @@ def bind(
 ) -> dict[str, str]:
     """`default` is the name of the model for rows that name none, if the client gave one."""
     bound = {}
-    for name in (_DEFAULT, *catalog.movable_names()):
+    for name in (_DEFAULT, *catalog.names()):
         with suppress(ApiError):
-            if (meant := catalog.meant_by(name, operation, limits).id) != name:
-                bound[name.casefold()] = meant
+            bound[name.casefold()] = catalog.meant_by(name, operation, limits).id
     if default:
         bound[_DEFAULT] = catalog.meant_by(default, operation, limits).id
     if catch_all := catalog.catch_all(operation, limits):
@@ -51,7 +50,7 @@ def bound_model(
     meant = bound.get(name.casefold()) or (named.id if named else bound.get(_ANY_OTHER))
     if not meant:
         raise not_found(name) if catalog.complete else engine_unavailable()
-    if not (model := catalog.find(meant, ())) or not model.engines:
+    if not (model := catalog.find(meant, ())) or not model.engines or model.id != meant:
         raise has_no_engine(meant)
     if name and meant == bound.get(_ANY_OTHER) and named is not model:
         changes.change("model", "replaced by the catch-all model")

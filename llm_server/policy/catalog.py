@@ -85,10 +85,9 @@ class Catalog:
         model = self._named(name)
         return model.for_caller(limits) if model and _allowed(model, limits) else None
 
-    def movable_names(self) -> list[str]:
-        """The names whose meaning the config can change: aliases, and models with no engine."""
-        named = self._by_name.items()
-        return [name for name, model in named if name != model.id or not model.engines]
+    def names(self) -> list[str]:
+        """Every id and alias."""
+        return list(self._by_name)
 
     def listed(self, limits: Sequence[Limits] = ()) -> list[Model]:
         """The default model comes first: some clients preselect the first."""

@@ -39,7 +39,9 @@ class Waiting:
         """The ticket's model as it is now, with the engines that can serve this request."""
         spec = self._ticket.spec
         model = self._host.catalog.find(spec.model, ())
-        return model and model.without(spec.avoided or ())
+        if not model or model.id != spec.model:  # its id may have become another's alias
+            return None
+        return model.without(spec.avoided or ())
 
     def for_grant(self, check_caller: Callable[[], object]) -> Generator[list[Delta], None, Grant]:
         ticket, waited, loads, looked_at = self._ticket, False, False, time.monotonic()

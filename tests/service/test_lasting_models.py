@@ -77,8 +77,16 @@ def test_the_default_model_does_not_change_by_itself(stack, member):
     assert client.chat(model="never seen").status_code == 404
 
 
-@pytest.mark.parametrize("model", [{"model": "tiny"}, {"model": "alias"}, {}])
-def test_a_batch_waits_for_its_own_model_and_its_other_rows_go_on(stack, member, model):
+@pytest.mark.parametrize(
+    ("model", "taken_over"),
+    [
+        ({"model": "tiny"}, "alias"),
+        ({"model": "alias"}, "alias"),
+        ({}, "tiny"),
+        ({"model": "tiny"}, "tiny"),
+    ],
+)
+def test_a_batch_waits_for_its_own_model_and_its_other_rows_go_on(stack, member, model, taken_over):
     own, other = stack.engine(pause=0.02), stack.engine("--model", "other")
     config = {"batches": {}, "models": {"tiny": {"aliases": ["alias"]}}}
     engines = urls(own=own, other=other)
@@ -89,11 +97,13 @@ def test_a_batch_waits_for_its_own_model_and_its_other_rows_go_on(stack, member,
     batch = batches.start(client, text)
     wait_for(lambda: batches.done(client, batch))
     server.write(
-        engines=urls(other=other), models={"other": {"aliases": ["alias"]}}, catch_all_model="other"
+        engines=urls(other=other),
+        models={"other": {"aliases": [taken_over]}},
+        catch_all_model="other",
     )
     wait_for(lambda: "`tiny`" in (batches.state(client, batch)["paused"] or ""))
     wait_for(lambda: other.state()["served"])
-    server.write(engines=urls(other=other, own=own))
+    server.write(engines=urls(other=other, own=own), models={})
     output, errors = batches.results(client, batches.ended(client, batch))
     assert not errors and [one["response"]["body"]["model"] for one in output].count("tiny") == 300
 
