@@ -10,7 +10,11 @@ from llm_server.store.belongings import Belongings
 
 def delete_account(accounts: Accounts, belongings: Belongings, config: Config, user: str) -> Json:
     """The people behind it go with it, if it is a front end, and so do those joined to it."""
-    found = Users(accounts, config).existing(user)
+    users = Users(accounts, config)
+    found = users.existing(user)
+    if users.existing(user, as_joined=False).id != found.id:
+        choice = f"Delete {found.name} to delete both, or run `users unlink` first"
+        raise invalid("user", f"this person is joined to the member {found.name}. {choice}")
     if declared_keys(config, found.name):
         raise invalid("user", "the config file declares a key of this user; remove it there first")
     # The account itself goes first, so that its key can name no new person meanwhile.

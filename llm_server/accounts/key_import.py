@@ -136,9 +136,12 @@ class KeyImport:
         if is_member or declared_keys(self._config, name):
             raise invalid("user", f"there is a member '{name}' already. {advice}")
         first_line, first = self._first_rows.setdefault(name_key(name), (line, row))
-        if (first["user"], first.get("user_id")) != (row["user"], row.get("user_id")):
-            cause = f"line {first_line} has this name too, with another spelling or user_id"
+        if any(first.get(field) != row.get(field) for field in ("user", "user_id", "email")):
+            cause = f"line {first_line} has this name too, with another spelling, user_id or e-mail"
             raise invalid("user", f"{cause}. {advice}")
+        if first_line != line and "team" in row:
+            cause = f"this key and the one on line {first_line} have a team, but no user"
+            raise invalid("user", f"{cause}. If they may share files, give --merge; else add users")
 
 
 def _text_of(file: str, encoding: str | None) -> str:

@@ -253,6 +253,7 @@ class Keys:
             new = replace(
                 old, hash=fresh.hash, hint=fresh.hint, created=fresh.created, lineage=old.meter
             )
+            new = replace(new, rotated_by=self.maker)
             if self.maker not in (None, old.meter) or leaked:
                 new = replace(new, made_by=self.maker or BY_OPERATOR)
             if old.expires and has_passed(old.expires, now):
@@ -262,9 +263,9 @@ class Keys:
 
         found = self.find(key.strip())
         result = {"key": secret, **self._change(found.id, edit)}
-        return (
-            result | {"ended": self._leaks.end_all_from(found, keep_sign_in)} if leaked else result
-        )
+        if leaked:
+            result["ended"] = self._leaks.end_all_from(found, keep_sign_in, but=fresh.id)
+        return result
 
     def made_with(self, key: str) -> list[Json]:
         """What `rotate` would end if this key has leaked."""

@@ -32,13 +32,14 @@ def descendants(leaked: Key, keys: Sequence[Key]) -> list[Key]:
     """
     makers, found = {leaked.meter}, dict[str, Key]()
     could_make = not leaked.limits and not leaked.people_tier
-    while new := [
-        key
-        for key in keys
-        if key.id not in found and key.meter != leaked.meter
-        if key.made_by in makers
-        or (could_make and key.own and not key.made_by and key.user == leaked.user)
-    ]:
+
+    def came_from_it(key: Key) -> bool:
+        if key.meter == leaked.meter:  # a thief may have replaced it before its owner could
+            return key.id != leaked.id and key.rotated_by in makers
+        may_have = could_make and key.own and not key.made_by and key.user == leaked.user
+        return key.made_by in makers or may_have
+
+    while new := [key for key in keys if key.id not in found and came_from_it(key)]:
         found |= {key.id: key for key in new}
         makers |= {key.meter for key in new if not key.session}
     return list(found.values())
@@ -53,9 +54,12 @@ class Leaks:
         self._clock = clock
 
     def what_came_from(
-        self, leaked: Key, keep_sign_in: bool = False
+        self, leaked: Key, keep_sign_in: bool = False, but: str = ""
     ) -> tuple[list[Key], list[User]]:
-        """The keys that still work, and the users whose sign-in such a key linked."""
+        """The keys that still work, and the users whose sign-in such a key linked.
+
+        `but` is the id of the key that has just taken the leaked one's place.
+        """
         is_staff = (self._config.keys.get(leaked.hash) or leaked).admin  # who makes keys for others
         keys = descendants(leaked, self._accounts.list_keys(None if is_staff else leaked.user))
         makers = {key.meter for key in (leaked, *keys)}
@@ -64,10 +68,10 @@ class Leaks:
         if keep_sign_in:
             keys = [key for key in keys if not (key.session and key.user == leaked.user)]
             linked = [one for one in linked if one.id != leaked.user]
-        return [key for key in keys if is_usable(key, now=self._clock())], linked
+        return [key for key in keys if key.id != but and is_usable(key, now=self._clock())], linked
 
-    def described(self, leaked: Key, keep_sign_in: bool = False) -> list[Json]:
-        keys, linked = self.what_came_from(leaked, keep_sign_in)
+    def described(self, leaked: Key, keep_sign_in: bool = False, but: str = "") -> list[Json]:
+        keys, linked = self.what_came_from(leaked, keep_sign_in, but)
         names = self._accounts.names(key.user for key in keys)
         rows = [
             {"user": names[key.user], "what": f"the key {name_of(key.label, key.hint)}"}
@@ -80,13 +84,13 @@ class Leaks:
             if (identity := one.identity)
         ]
 
-    def end_all_from(self, leaked: Key, keep_sign_in: bool = False) -> list[str]:
+    def end_all_from(self, leaked: Key, keep_sign_in: bool = False, but: str = "") -> list[str]:
         """Revokes those keys and unlinks those sign-ins, and lists them.
 
         It repeats until nothing is left, since an attacker may be making more keys at this moment.
         """
-        ended = [row["what"] for row in self.described(leaked, keep_sign_in)]
-        while any(found := self.what_came_from(leaked, keep_sign_in)):
+        ended = [row["what"] for row in self.described(leaked, keep_sign_in, but)]
+        while any(found := self.what_came_from(leaked, keep_sign_in, but)):
             keys, linked = found[0], {user.id for user in found[1]}
             for owner in {key.user for key in keys} | linked:
                 revoked = [replace(key, revoked=True) for key in keys if key.user == owner]

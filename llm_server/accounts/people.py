@@ -75,6 +75,7 @@ class People:
         joined = change_existing(self._accounts, member.id, take_in)
         change_existing(self._accounts, one.id, lambda found: replace(found, joined_to=member.id))
         self._belongings.rebook_person(front_end, one.id, member.id)
+        self._belongings.move_spending_on_models(one.id, member.id)
         self._belongings.hand_files_over(one.id, member.id)
         result = describe_user(joined, self._config, now=now)
         if joined.is_banned(now) and not member.is_banned(now):

@@ -101,15 +101,27 @@ class Restoring:
                     users[present.id] = replace(present, joined_to=None)
                     self.kept_ended.append(f"the access of {present.name}, who is banned")
                 continue
-            if (banned := with_ban_of(present, user, self._now)) != user:
-                self.kept_ended.append(f"the access of {user.name}, who is banned")
-            if user.identity and user.identity.id != (present.identity and present.identity.id):
-                self.kept_ended.append(f"the sign-in of {user.name}, which was unlinked")
-                banned = replace(banned, identity=None, parted_identity=present.parted_identity)
-            elif user.identity and present.identity and present.identity.left:
-                banned = replace(banned, identity=present.identity)
-            users[user.id] = banned
+            users[user.id] = self._with_endings_of(present, user)
         return list(users.values())
+
+    def _with_endings_of(self, present: User, user: User) -> User:
+        """The backup's `user`, without the access that their present account has lost."""
+        kept = with_ban_of(present, user, self._now)
+        # A joined person's ban is stored with the member, and the backup may lack that join.
+        member = self._users_now.get(present.joined_to or "")
+        if member and member.id != user.joined_to:
+            kept = with_ban_of(member, kept, self._now)
+        if kept != user:
+            self.kept_ended.append(f"the access of {user.name}, who is banned")
+        if user.joined_to not in (None, present.joined_to):
+            self.kept_ended.append(f"the join of {user.name} to a member, which was undone")
+            kept = replace(kept, joined_to=None)
+        if user.identity and user.identity.id != (present.identity and present.identity.id):
+            self.kept_ended.append(f"the sign-in of {user.name}, which was unlinked")
+            kept = replace(kept, identity=None, parted_identity=present.parted_identity)
+        elif user.identity and present.identity and present.identity.left:
+            kept = replace(kept, identity=present.identity)
+        return replace(kept, avoids_borrowed=user.avoids_borrowed or present.avoids_borrowed)
 
     def _keep_keys_ended(self) -> list[Key]:
         ended, keys = self._ended_keys(), []

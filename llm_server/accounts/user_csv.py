@@ -13,16 +13,8 @@ MAX_ROWS = 10_000
 
 # The columns that can hold a user's name. The first one that is not empty in a row is used. E-mail
 # addresses come before `name`, because display names need not be unique.
-_NAME_COLUMNS = (
-    "user",
-    "username",
-    "useremail",
-    "email",
-    "emailaddress",
-    "name",
-    "userid",
-    "teamid",
-)
+_EMAIL_COLUMNS = ("useremail", "email", "emailaddress")
+_NAME_COLUMNS = ("user", "username", *_EMAIL_COLUMNS, "name", "userid", "teamid")
 _OTHER_COLUMNS = {
     **{name.replace("_", ""): name for name in NUMERIC_LIMITS},
     **{name: name for name in ("tier", "group", "label", "models", "blocked", "status")},
@@ -107,6 +99,10 @@ def read_user_file(text: str) -> tuple[list[tuple[int, Json]], list[str]]:
             continue
         if not is_blank(named.get("userid", "")):
             row["user_id"] = named["userid"]
+        if addresses := [named[one] for one in filled if one in _EMAIL_COLUMNS]:
+            row["email"] = addresses[0].casefold()
+        if source == "teamid":
+            row["team"] = name
         if named.get("role") == "pending":  # Open WebUI has not let them in yet
             row["blocked"] = "true"
         # One user may bring several keys, but two people may have one display name.

@@ -198,18 +198,21 @@ class Users:
                 holders.add(key.user)
         return holders
 
+    def find(self, name: str) -> User | None:
+        user = self._accounts.named(clean_name(name))
+        # A front end's people keep its first name in theirs, but go by its present one too.
+        before, slash, own = name.strip().partition("/")
+        if user is None and slash and (front_end := self._accounts.named(before)):
+            return self._accounts.named(f"{front_end.first_name or front_end.name}/{own}")
+        return user
+
     def existing(self, name: str, as_joined: bool = True) -> User:
         """Returns the user of this name, or raises a 404.
 
         If the name is of a front end's person who was joined to a member, it returns that member,
         unless `as_joined` is false.
         """
-        user = self._accounts.named(clean_name(name))
-        # A front end's people keep its first name in theirs, but go by its present one too.
-        before, slash, own = name.strip().partition("/")
-        if user is None and slash and (front_end := self._accounts.named(before)):
-            user = self._accounts.named(f"{front_end.first_name or front_end.name}/{own}")
-        if user is None:
+        if (user := self.find(name)) is None:
             raise missing(f"user '{name}'")
         return (as_joined and user.joined_to and self._accounts.user(user.joined_to)[0]) or user
 
@@ -221,7 +224,7 @@ class Users:
         if declared_keys(self._config, found.name) or declared_keys(self._config, new):
             raise invalid("name", "the config file declares a key for this name; change it there")
         first: str | None = found.first_name or found.name
-        first = None if name_key(new) == name_key(first or "") else first
+        first = None if new == first else first
         former = (*found.former_names, found.name)[-MOST_FORMER_NAMES:]
         return self._change(user, partial(replace, name=new, first_name=first, former_names=former))
 

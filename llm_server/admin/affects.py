@@ -1,6 +1,6 @@
 """Whom each kind of operation affects. The rows of table.py name one of these."""
 
-from llm_server.accounts.values import clean_name, known_tier, parse_time
+from llm_server.accounts.values import known_tier, parse_time
 from llm_server.admin.operation import Impact, Parts
 from llm_server.protocol.events import Json
 
@@ -17,7 +17,7 @@ def everybody(parts: Parts, arguments: Json) -> Impact:
 
 def user(parts: Parts, arguments: Json) -> Impact:
     """The account of `user`, if there is one. It ends no key."""
-    found = parts.accounts.named(clean_name(arguments["user"]))
+    found = parts.users.find(arguments["user"])
     return Impact([found.joined_to or found.id] if found else [])
 
 

@@ -149,7 +149,7 @@ class Profiles:
         tightest: dict[str, int] = {}
         for numbers in (limits, key_limits or {}, *(scope.limits for scope in scopes)):
             tightest |= {name: min(one, tightest.get(name, one)) for name, one in numbers.items()}
-        groups = [scope.id.removeprefix("group:") for scope in scopes if scope.kind == "group"]
+        groups = [scope for scope in scopes if scope.kind == "group"]
         return {
             "limits": tightest,
             "remaining": remaining(state),
@@ -240,7 +240,11 @@ class Profiles:
 
     def groups(self) -> list[Json]:
         members = Counter(user.group for user in self._accounts.users())
-        return [self._budget(name) | {"members": members[name]} for name in self._config.groups]
+        return [
+            self._budget(Scope(f"group:{name}", "group", group.numbers))
+            | {"members": members[name]}
+            for name, group in self._config.groups.items()
+        ]
 
     def request(self, request: str) -> Json:
         if not (wanted := request_id_in(request)):
@@ -289,9 +293,6 @@ class Profiles:
         found = self._accounts.users_by_id([account]).get(account) if account else None
         return {"person": found.name, "label": found.label} if found else {}
 
-    def _budget(self, group: str) -> Json:
-        state = self._queue.allowance(f"group:{group}", "", {}, None, [self._scope(group)])
-        return {"group": group, "remaining": remaining(state)}
-
-    def _scope(self, group: str) -> Scope:
-        return Scope(f"group:{group}", "group", self._config.groups[group].numbers)
+    def _budget(self, group: Scope) -> Json:
+        state = self._queue.allowance(group.id, "", {}, None, [group])
+        return {"group": group.id.removeprefix("group:"), "remaining": remaining(state)}

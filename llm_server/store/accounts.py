@@ -120,6 +120,7 @@ class Key:
     own: bool = False  # the member made it, so its limits are theirs to lift
     session: bool = False  # it stands for a sign-in on the member's page
     made_by: str | None = None  # the `meter` of the key that it was made or replaced with
+    rotated_by: str | None = None  # the `meter` of the key that had it replace its forerunner
     replaced_by: str | None = None  # the id of the key that took its place, unless it had leaked
 
     @property

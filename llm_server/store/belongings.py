@@ -38,6 +38,15 @@ class Belongings:
         """Moves a person's part of their front end's usage to a member, or else to nobody."""
         self._rebook(front_end, person=person, heir=heir)
 
+    def move_spending_on_models(self, person: str, member: str) -> None:
+        """What counts against `per_model` limits and budgets. scopes.py gives their ids."""
+        today = {key.removeprefix("state:") for key in self._store.keys_starting("state:use:")}
+        earlier = {field.partition(" ")[2] for field in self._store.scan_hash("spending")}
+        for scope in today | earlier:
+            if scope.startswith(("use:", "budget:")) and person in scope.split(":"):
+                heirs = scope.replace(f":{person}", f":{member}")
+                self._store.run("move_spending", {"from": scope, "to": heirs})
+
     def handovers_after(self, moment: int) -> list[Handover]:
         for user in self._store.call("SMEMBERS", f"{self._prefix}batches:deleted"):  # of format 1
             self.hand_files_over(user.decode(), "")

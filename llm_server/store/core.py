@@ -2,6 +2,7 @@
 
 import hashlib
 import hmac
+import re
 import secrets
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeVar
@@ -135,6 +136,15 @@ class Store:
             entries.update(as_dict(flat))
             if cursor == b"0":
                 return entries
+
+    def keys_starting(self, start: str) -> set[str]:
+        """Without the prefix. It looks at every key, so it is for rare work."""
+        pattern, found, cursor = re.sub(r"\W", r"\\\g<0>", self.prefix + start) + "*", set(), b"0"
+        while True:
+            cursor, keys = self.call("SCAN", cursor, "MATCH", pattern, "COUNT", _AT_A_TIME)
+            found |= {key.decode().removeprefix(self.prefix) for key in keys}
+            if cursor == b"0":
+                return found
 
     def today(self) -> int:
         """Days since 1970, in UTC, by Redis's clock."""

@@ -214,11 +214,8 @@ class Ledger:
 
     def anonymous_users(self) -> Iterator[str]:
         """The ids of anonymous users, found by their receipts because they have no accounts."""
-        cursor, start = None, f"{self._prefix}receipts:"
-        while cursor != b"0":
-            pattern = f"{start}anonymous-*"
-            cursor, keys = self._store.call("SCAN", cursor or 0, "MATCH", pattern, "COUNT", 1000)
-            yield from (key.decode().removeprefix(start) for key in keys)
+        for key in self._store.keys_starting("receipts:anonymous-"):
+            yield key.removeprefix("receipts:")
 
     def history_is_due(self) -> bool:
         """True for one process, once a minute."""

@@ -86,3 +86,17 @@ def test_an_ended_key_is_not_imported_again_unless_exactly(office):
     with pytest.raises(ApiError, match="--exactly"):
         office.do("keys/import", csv=text)
     assert office.do("keys/import", csv=text, exactly=True)
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("username,email,key\nmaria,a@x.org,sk-{0}\nmaria,b@y.org,sk-{1}", "or e-mail"),
+        ("key,user_id,team_id\nsk-{0},,t1\nsk-{1},,t1", "a team, but no user"),
+    ],
+)
+def test_two_people_get_one_account_only_by_merge(office, text, cause):
+    text = text.format("a" * 20, "b" * 20)
+    with pytest.raises(ApiError, match=f"line 3: .*{cause}"):
+        office.do("keys/import", csv=text)
+    assert len({row["user"] for row in office.do("keys/import", csv=text, merge=True)}) == 1

@@ -222,12 +222,18 @@ class Lives:
 
     def step_restore(self):
         (path, saved), exactly = self.pick(self.backups), self.random.random() < 0.3
+        stored = set(self.office.parts.accounts.user_ids())
         self.office.restore(path, exactly)
         now, self.model = self.model, deepcopy(saved)
         if exactly:
             return
         self.model.ended |= now.ended
         self.model.banned |= now.banned & self.model.accounts
+        self.model.joined = {
+            person: member
+            for person, member in self.model.joined.items()
+            if person not in stored or now.joined.get(person) == member
+        }
         subjects = self.model.subjects.items()
         self.model.subjects = {
             subject: one

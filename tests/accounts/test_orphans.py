@@ -34,3 +34,12 @@ def test_an_orphan_gets_the_tightest_tier(office):
     key = office.do("keys/create", user="ann", tier="pupil")["key"]
     office.configure(tiers=TIERS)
     assert office.caller(key).tier.tokens_per_day == 900
+
+
+def test_a_member_whose_group_has_left_the_config_is_shown_with_the_limit_that_holds(office):
+    office.configure(groups={"old": {"tokens_per_day": 500}})
+    office.do("keys/create", user="ada")
+    office.do("users/group", user="ada", group="old")
+    office.configure(groups={"new": {"tokens_per_day": 100}})
+    budget = office.do("users/show", user="ada")["group_budget"]
+    assert budget["remaining"]["tokens_per_day"]["remaining"] == 100

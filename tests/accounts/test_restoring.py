@@ -1,9 +1,12 @@
 """A restore brings back what was lost, and nothing that was ended."""
 
 import json
+from dataclasses import replace
+from functools import partial
 
 import pytest
 
+from llm_server.accounts.users import change_existing
 from llm_server.protocol.errors import ApiError
 
 
@@ -73,3 +76,11 @@ def test_a_namesake_of_somebody_whom_a_restore_removed_gets_none_of_their_files(
     office.restore(backup)
     for name in ("Sam", "sam"):
         assert not office.files(office.caller(office.do("keys/create", user=name)["key"]))
+
+
+def test_a_member_who_has_since_refused_borrowed_engines_still_does(office):
+    key = office.do("keys/create", user="ada")["key"]
+    backup, ada = office.backup(), office.caller(key).who.payer
+    change_existing(office.parts.accounts, ada, partial(replace, avoids_borrowed=True))
+    office.restore(backup)
+    assert office.caller(key).avoids_borrowed

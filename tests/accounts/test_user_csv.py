@@ -42,7 +42,7 @@ def test_a_name_is_never_a_formula(name):
 def test_an_address_names_the_user_and_other_columns_are_read_or_named():
     text = "id,name,email,role,Expiry\n1,Ann A,ann@lab.example,user,30d\n"
     assert read_user_file(text) == (
-        [(2, {"user": "ann@lab.example", "expires": "30d"})],
+        [(2, {"user": "ann@lab.example", "email": "ann@lab.example", "expires": "30d"})],
         ["These columns were not read: id, name, role."],
     )
 

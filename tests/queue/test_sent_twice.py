@@ -94,6 +94,7 @@ def test_every_script_changes_nothing_the_second_time(make_queue, monkeypatch):
     kept.renew(user.id, [(key, "output")], 60)
     queue.queue.run("remember_quirk", {"engine": "one", "entry": "no_images m"})
     Belongings(store).hand_files_over(user.id, "heir")
+    queue.queue.run("move_spending", {"from": "ann", "to": "heir"})
     Belongings(store).delete(user)
     Ledger(store).add_counts({"requests": 1})
     with LoadedAdapters(store, "one").locked():

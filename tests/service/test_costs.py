@@ -17,12 +17,12 @@ PAID = {"price": {"input": 1000, "output": 10_000}}  # a request of 10 and 4 tok
 
 @pytest.fixture
 def lab(stack):
-    def start(models, tier=None, **config):
+    def start(models, tier=None, more_tiers=None, **config):
         engines = {
             name: {"url": stack.engine("--model", name, **TEN_AND_FOUR).url}
             for name in ("small", "big")
         }
-        tiers = {"default": tier or {}}
+        tiers = {"default": tier or {}, **(more_tiers or {})}
         return stack.server(engines=engines, models=models, tiers=tiers, batches={}, **config)
 
     return start
@@ -111,6 +111,26 @@ def test_a_budget_is_exact_and_no_member_spends_it_all(lab, member, background, 
     (row,) = csv.DictReader(io.StringIO(report))
     assert 0.95 <= float(row["money"]) <= 1
     assert float(row["money"]) == pytest.approx(0.05 * int(row["requests"]))
+
+
+@pytest.mark.parametrize(
+    ("models", "tier"),
+    [
+        ({"big": PAID | {"budget_per_month": 10, "budget_per_member": 0.12}}, {}),
+        ({}, {"per_model": {"big": {"requests_per_day": 2}}}),
+    ],
+)
+def test_a_joined_person_brings_what_they_have_spent_on_a_model(lab, member, models, tier):
+    server = lab(models, more_tiers={"people": tier})
+    front_end = member(server, "webui", people_tier="people")
+    member(server, "ada", tier="people")
+
+    def chat():
+        return front_end.chat(model="big", max_tokens=4, headers={"X-End-User": "p1"}).status_code
+
+    assert [chat(), chat(), chat()] == [200, 200, 429]
+    server.admin("users/join", person="webui/p1", user="ada")
+    assert [chat(), chat()] == [429, 429]
 
 
 def test_a_batch_pays_from_the_budget_too(lab, member):

@@ -34,6 +34,18 @@ def test_a_leak_ends_all_that_came_from_the_key(server, member):
     assert all(one.chat().ok for one in (fresh, other, innocent))
 
 
+@pytest.mark.parametrize("hides_it", [False, True])
+def test_a_thief_gains_nothing_by_replacing_the_key_first(server, member, hides_it):
+    stolen = member(server)
+    thief = stolen
+    for _ in range(2):
+        rotated = thief.post("/member/api/rotate", {"leaked": hides_it})
+        thief = Client(server.url, rotated.json()["key"])
+    assert thief.chat().ok
+    server.cli("keys", "revoke", stolen.key, "--leaked")
+    assert thief.chat().status_code == 401
+
+
 @pytest.mark.parametrize("role", ["admin", "moderator", "viewer"])
 def test_a_key_with_a_role_is_not_replaced_in_public(server, member, role):
     staff = member(server, role=role)
