@@ -8,22 +8,19 @@ RETRY_WAIT_SECONDS = 5.0  # how long a request that an engine failed waits for a
 LOAD_WAIT_SECONDS = 900.0  # so much of a stream's wait for its model to load is not counted
 
 
+def wait_limit(settings: QueueSettings, streams: bool) -> float:
+    """It is shorter without a stream, because the client then receives nothing while it waits."""
+    return min(settings.max_wait_seconds, math.inf if streams else settings.max_plain_wait_seconds)
+
+
 class WaitDeadline:
     """When one request gives up waiting: for room on an engine, or for an engine that is up."""
 
     __slots__ = ("_engine_needed_by", "_seconds_for_loading", "limit")
 
     def __init__(self, settings: QueueSettings, streams: bool, max_wait: float | None) -> None:
-        """`max_wait` is the client's own limit on waiting, if it gave one.
-
-        A request that does not stream has a shorter limit, because its client receives nothing
-        while it waits.
-        """
-        self.limit = min(
-            settings.max_wait_seconds,
-            math.inf if streams else settings.max_plain_wait_seconds,
-            math.inf if max_wait is None else max_wait,
-        )
+        """`max_wait` is the client's own limit on waiting, if it gave one."""
+        self.limit = min(wait_limit(settings, streams), math.inf if max_wait is None else max_wait)
         self._seconds_for_loading = LOAD_WAIT_SECONDS if streams and max_wait is None else 0.0
         self._engine_needed_by = math.inf
 

@@ -29,7 +29,7 @@ from llm_server.protocol.events import Delta, Usage, join_choices
 from llm_server.protocol.job import Job
 from llm_server.protocol.receipt import Receipt, free_receipt
 from llm_server.scheduling.billing import EngineCall, bill, estimate_left
-from llm_server.scheduling.deadline import WaitDeadline
+from llm_server.scheduling.deadline import WaitDeadline, wait_limit
 from llm_server.scheduling.granted_job import granted_job
 from llm_server.scheduling.host import Host
 from llm_server.scheduling.receipts import with_bill, with_times
@@ -130,6 +130,7 @@ class QueuedRequest:
             raise not_loaded()
         if not self.plan.job.stream and "idle" in (ticket.spec.lane, terms.over_quota):
             ticket.spec.stoppable = True
+        ticket.spec.wait_limit = wait_limit(settings, self.plan.job.stream)
         tickets.live[ticket.spec.id] = ticket
         try:
             options = terms.max_wait, terms.network, terms.strict, terms.over_quota

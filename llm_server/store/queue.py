@@ -65,6 +65,7 @@ class TicketSpec:
     size: int | None = None  # the likely tokens of its largest next part
     exact_size: bool | None = None
     prefix_hashes: str | None = None  # see policy/prompt_size.py
+    wait_limit: float | None = None  # seconds, by the config; the client may give up sooner
     parts: int = 1  # the prompts of a list that its next slice may hold
     counts_as_one: bool | None = None  # against `concurrent`, however many parts run at a time
     least_output: int | None = None

@@ -126,6 +126,20 @@ def test_it_waits_for_five_minutes_at_most(make_queue):
     assert queue.wake_in == pytest.approx(300, abs=1)
 
 
+def test_it_waits_for_half_of_its_limit_at_most_whoever_comes_later(make_queue):
+    slow = Prices(read=0.01, pair=0, write=0.001, context=0)
+    queue = make_queue(slots=64, reserved=8, kv_tokens=CACHE, pacer="on", prices=slow)
+    turn(queue, "late", "late", 10_000)
+    crowd(queue, "abcd")
+    (first,) = queue.add("b", wait_limit=80, **talk("b", 40_100))
+    queue.advance(20)
+    (later,) = queue.add("late", **talk("late", 10_100))
+    queue.advance(20)
+    queue.beat()
+    queue.queue.dispatch()
+    assert [queue.record(one).get("is_aside") for one in (first, later)] == [None, True]
+
+
 def test_conversations_that_have_long_paused_crowd_nobody_out(paced):
     for user in "abc":
         turn(paced, user, user, 40_000)

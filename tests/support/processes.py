@@ -227,7 +227,7 @@ local function check(name, record, counts)
     if (record[count] or 0) ~= 0 then found[#found + 1] = name .. ' ' .. count end
   end
 end
-for kind in ('tickets owned:* line:* ready:* held:* light:* evicted:* job:*'):gmatch('%S+') do
+for kind in ('tickets owned:* line:* ready:* held:* light:* evicted* job:*'):gmatch('%S+') do
   for _, key in ipairs(redis.call('KEYS', ARGV[1] .. kind)) do found[#found + 1] = key end
 end
 for _, key in ipairs(redis.call('KEYS', ARGV[1] .. 'state:*')) do

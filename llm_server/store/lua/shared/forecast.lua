@@ -52,7 +52,7 @@ end
 local function until_reread(ticket, pool)
   local before = redis.call('ZRANK', evicted.key(pool), ticket.id)
   local wait = math.max((pool.reread_at or now) - now, 0) + before * evicted.time_to_repay(ticket)
-  return math.min(wait, math.max((ticket.admitted or now) + N.LONGEST_EVICTION - now, 0)) / 1000
+  return math.min(wait, math.max(evicted.due_at(ticket) - now, 0)) / 1000
 end
 
 -- A waiting ticket's place in its own line, and the seconds it should expect to wait.

@@ -27,6 +27,7 @@
 ---@field parts number
 ---@field counts_as_one? boolean
 ---@field least_output? number
+---@field wait_limit? number
 ---@field scopes? table[]
 ---@field person? string
 ---@field actor? string
