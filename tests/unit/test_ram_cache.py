@@ -5,8 +5,10 @@ import pytest
 from llm_server.config.engine_settings import Launch
 from llm_server.config.settings import GIB, engine_settings
 from llm_server.engines.vllm import parse_vitals
+from llm_server.gpus.gpu import Place
+from llm_server.launch.engines import engine_ram
 from llm_server.launch.engines.families import ModelTraits
-from llm_server.launch.engines.guesses import TOOLS, to_give_up
+from llm_server.launch.engines.guesses import TOOLS, suspects, to_give_up
 from llm_server.launch.engines.host_memory import FreeMemory, free_memory
 from llm_server.launch.engines.ram_cache import Claim, choose_size, why_unsuited
 from llm_server.policy.costs import FIXED_PRICES, Prices, prices_to_publish
@@ -106,3 +108,22 @@ def test_prices_outlast_a_restart_and_ignore_small_changes():
     far = Prices(*(1.2 * one for one in vars(FIXED_PRICES).values()))
     assert prices_to_publish(FIXED_PRICES, far) == FIXED_PRICES
     assert prices_to_publish(None, near) == prices_to_publish(FIXED_PRICES, near) == near
+
+
+@pytest.mark.parametrize(
+    ("cause", "was_killed", "is_blamed"),
+    [("Offload failed", False, True), ("It ended", True, True), ("CUDA error", False, False)],
+)
+def test_it_can_fail_a_start_although_it_has_served_before(cause, was_killed, is_blamed):
+    assert suspects([RAM_CACHE], [RAM_CACHE], cause, was_killed) == [RAM_CACHE] * is_blamed
+
+
+def test_the_gpus_cache_is_measured_anew_when_the_engine_gets_other_memory(tmp_path, monkeypatch):
+    monkeypatch.setattr(engine_ram, "free_memory", lambda: FreeMemory(60 * GIB, 60 * GIB))
+    settings = engine_settings("main", {"launch": {"model": "m"}, "ram_cache": "auto"})
+    ram = engine_ram.EngineRam(state := engine_ram.RamState(), settings, str(tmp_path))
+    whole, part = Place((0,), 78 * GIB), Place((0,), 30 * GIB)
+    assert ram.flags_for_start([], False, whole)
+    state.gpu_cache = 60 * GIB
+    assert not ram.flags_for_start([], False, whole)
+    assert ram.flags_for_start([], False, part)

@@ -6,6 +6,7 @@ import re
 import secrets
 import shlex
 import shutil
+import signal
 import socket
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -23,7 +24,13 @@ from llm_server.launch.children import Child, Janitor, LaunchError
 from llm_server.launch.engines.diagnosis import diagnose
 from llm_server.launch.engines.engine_ram import EngineRam
 from llm_server.launch.engines.engine_state import EngineState
-from llm_server.launch.engines.guesses import is_passing, is_unexplained, most_sequences, to_give_up
+from llm_server.launch.engines.guesses import (
+    is_passing,
+    is_unexplained,
+    most_sequences,
+    suspects,
+    to_give_up,
+)
 from llm_server.launch.engines.installation import find_vllm
 from llm_server.launch.engines.lifecycle import Observed, Trouble, Wanted
 from llm_server.launch.engines.model_files import HubError
@@ -232,7 +239,7 @@ class LaunchedEngine:
         if not self.launch.is_vllm:
             return []
         state.guesses.pop(RAM_CACHE, None)
-        if flags := self._ram.flags_for_start(rivals, RAM_CACHE in state.given_up):
+        if flags := self._ram.flags_for_start(rivals, RAM_CACHE in state.given_up, state.place):
             state.guesses[RAM_CACHE] = flags
             write_text(f"{self.child.name}: for {RAM_CACHE}, it gets {shlex.join(flags)}")
         elif state.ram.off_because:
@@ -313,7 +320,7 @@ class LaunchedEngine:
         cause, remedy = diagnose(self.child.output())
         cause, most = cause or f"It ended with status {status}.", most_sequences(cause)
         is_ours_to_set = self.launch.is_vllm and not self.launch.values_of("--max-num-seqs")
-        untried = [name for name in state.guesses if name not in state.has_served_with]
+        untried = suspects(state.guesses, state.has_served_with, cause, status == -signal.SIGKILL)
         names = [] if is_passing(cause) else to_give_up(untried, cause, bool(remedy))
         if most and is_ours_to_set and most < (state.most_sequences or math.inf):
             _log.warning("%s is started again with --max-num-seqs %s", self.child.name, most)

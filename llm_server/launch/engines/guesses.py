@@ -59,6 +59,19 @@ def is_unexplained(names: Collection[str], cause: str) -> bool:
     return not any(re.search(_BLAMED_BY[name], cause) for name in names)
 
 
+def suspects(
+    in_use: Collection[str], has_served_with: Collection[str], cause: str, was_killed: bool
+) -> list[str]:
+    """The guesses that a failed start may be blamed on: those that have not served yet.
+
+    The cache in RAM is made anew at each start, so it can fail where it once worked.
+    """
+    may_be_ram = was_killed or re.search(_BLAMED_BY[RAM_CACHE], cause)
+    return [
+        name for name in in_use if name not in has_served_with or (name == RAM_CACHE and may_be_ram)
+    ]
+
+
 def to_give_up(in_use: Collection[str], cause: str, has_remedy: bool) -> list[str]:
     """The guesses that the next start goes without, after one that failed with this cause."""
     blamed = [name for name in in_use if re.search(_BLAMED_BY[name], cause)]
