@@ -119,17 +119,21 @@ class Invites:
         tier = known_tier(tier, self._config) or self._config.default_tier
         end, now = future_time(expires, "expires", now=self._clock()), int(self._clock())
         seed = seed or secrets.token_hex(24)
-        codes = [f"inv-{hash_secret(f'{seed} {number}')[:24]}" for number in range(count)]
+        codes = [_code(seed, number) for number in range(count)]
         model = Invite("", tier, uses, now, end, label, group=known_group(group, self._config))
         if future_time(keys_expire, "keys_expire", now=self._clock()):
             model = replace(model, keys_expire=keys_expire)
-        earlier = self._accounts.invite(id_of_hash(hash_secret(codes[-1])))
+        earlier = self.made_before(seed, count)
         invites = [replace(earlier or model, hash=hash_secret(code)) for code in codes]
         self._accounts.write_invites(() if earlier else invites)
         return [
             {"code": code, **_describe(one, 0, now)}
             for code, one in zip(codes, invites, strict=True)
         ]
+
+    def made_before(self, seed: str, count: int) -> Invite | None:
+        """The last of the invites that an earlier try of the same request has made."""
+        return self._accounts.invite(id_of_hash(hash_secret(_code(seed, count - 1))))
 
     def revoke(self, invite: str, with_members: bool = False) -> Json:
         found = self._named(invite)
@@ -210,3 +214,7 @@ class Invites:
             raise missing("such user")
         keys = [replace(key, revoked=True) for key in self._accounts.list_keys(member.id)]
         return member, keys
+
+
+def _code(seed: str, number: int) -> str:
+    return f"inv-{hash_secret(f'{seed} {number}')[:24]}"

@@ -52,9 +52,10 @@ def invited_members(parts: Parts, arguments: Json) -> Impact:
 
 def newcomers(parts: Parts, arguments: Json) -> Impact:
     tier = known_tier(arguments.get("tier"), parts.config) or parts.config.default_tier
-    return Impact(
-        newcomers=arguments.get("count", 1) * arguments.get("uses", 1), newcomers_tier=tier
-    )
+    count, seed = arguments.get("count", 1), parts.keys.seed
+    if seed and parts.invites.made_before(seed, count):
+        return Impact()
+    return Impact(newcomers=count * arguments.get("uses", 1), newcomers_tier=tier)
 
 
 def batch_owner(parts: Parts, arguments: Json) -> Impact:

@@ -37,7 +37,9 @@ class RoleGuard:
             self._spend("changes", actor, 1, CHANGES_PER_HOUR, 3600, "changes an hour")
         impact = operation.affects(self._parts, arguments)
         if impact.newcomers and role != ADMIN:
-            self._check_invites(impact, actor)
+            with self._inviting(impact, actor):
+                yield
+            return
         admins = self._parts.keys.of_admins() if impact.accounts else []
         if role != ADMIN and any(key.user in impact.accounts for key in admins):
             raise forbidden("A moderator may not touch an admin.")
@@ -49,7 +51,8 @@ class RoleGuard:
             keep_an_admin(usable, list(filter(impact.ends, usable)), impact.at, self._parts.clock())
             yield
 
-    def _check_invites(self, impact: Impact, actor: str) -> None:
+    @contextmanager
+    def _inviting(self, impact: Impact, actor: str) -> Iterator[None]:
         """A moderator could redeem their own invites, for a better tier or for more quotas."""
         if impact.newcomers_tier not in tiers_of_moderators(self._parts.config):
             raise forbidden(
@@ -57,6 +60,11 @@ class RoleGuard:
             )
         what = "places in invites a day"
         self._spend("invites", actor, impact.newcomers, INVITED_PER_DAY, 86400, what)
+        try:
+            yield
+        except ApiError:  # no invite was made
+            self._spend("invites", actor, -impact.newcomers, INVITED_PER_DAY, 86400, what)
+            raise
 
     def _spend(
         self, kind: str, actor: str, amount: int, most: int, seconds: int, what: str

@@ -7,12 +7,15 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from llm_server.config.limits import Limits
+from llm_server.config.settings import Rates
+from llm_server.policy.costs import USUAL_REPLY
 from llm_server.policy.model import Model, tightest
 from llm_server.policy.model_list import capabilities_of
 
 # What a coding agent needs. Its own instructions and tools take about 20,000 tokens.
 AGENTS_CONTEXT, AGENTS_OUTPUT = 64_000, 8_192
 AGENTS_TOKENS_PER_MINUTE, AGENTS_TOKENS_PER_DAY = 100_000, 2_000_000
+AGENTS_REQUESTS_PER_MINUTE, AGENTS_REQUESTS_PER_DAY = 10, 200
 _UNKNOWN_CONTEXT = 32_768
 _LONGEST_OUTPUT = 32_000
 
@@ -29,7 +32,12 @@ class Connection:
     @classmethod
     def to(cls, site: str, model: Model, limits: Sequence[Limits]) -> "Connection":
         limits = model.with_own_limits(limits)
-        prompts = (one.max_prompt_tokens for one in limits)
+        prompts = [one.max_prompt_tokens for one in limits]
+        # A turn that misses the cache must fit in a minute's tokens, or it can never run.
+        if a_minute := tightest(*(one.tokens_per_minute for one in limits)):
+            rates = model.settings.cost or Rates(1, 1)
+            for_prompt = max(a_minute - USUAL_REPLY * rates.output, a_minute / 2)
+            prompts.append(int(for_prompt / rates.input) if rates.input else None)
         context = tightest(model.lasting.context or _UNKNOWN_CONTEXT, *prompts) or _UNKNOWN_CONTEXT
         # Agents keep their whole output limit free, so it must leave most of the context to them.
         outputs = (one.max_output_tokens for one in limits)
@@ -67,16 +75,25 @@ def shortfalls_for_agents(model: Model, limits: Sequence[Limits]) -> list[str]:
     found = []
     if capabilities_of(model.lasting).get("tools") is False:
         found.append("This model cannot call tools. Ask the operator for one that can.")
-    if (context := model.lasting.context) and context < AGENTS_CONTEXT:
+    if not (context := model.lasting.context):
+        found.append(
+            f"This model's context is not known yet, so {_UNKNOWN_CONTEXT:,} is a guess. "
+            "Send it a message and look again, or ask the operator."
+        )
+    elif context < AGENTS_CONTEXT:
         found.append(
             f"This model's context is {context:,} tokens, so an agent will keep forgetting. "
             f"Ask the operator for a model with {AGENTS_CONTEXT:,} or more."
         )
+    each = model.settings.cost.input if model.settings.cost else 1
+    a_day = round(each * AGENTS_TOKENS_PER_DAY)
     for name, needed in (
         ("max_prompt_tokens", AGENTS_CONTEXT),
         ("max_output_tokens", AGENTS_OUTPUT),
-        ("tokens_per_minute", AGENTS_TOKENS_PER_MINUTE),
-        ("tokens_per_day", AGENTS_TOKENS_PER_DAY),
+        ("tokens_per_minute", round(each * AGENTS_TOKENS_PER_MINUTE)),
+        *((f"tokens_per_{period}", a_day) for period in ("day", "week", "month")),
+        ("requests_per_minute", AGENTS_REQUESTS_PER_MINUTE),
+        ("requests_per_day", AGENTS_REQUESTS_PER_DAY),
     ):
         given = tightest(*(getattr(one, name) for one in model.with_own_limits(limits)))
         if given and given < needed:

@@ -116,3 +116,12 @@ def test_a_join_that_bans_a_member_says_so_and_unlinking_frees_neither(office):
     )
     office.do("users/unlink", user="webui/troll")
     assert not office.caller(front_end, "troll") and not office.caller(key)
+
+
+def test_a_moderators_places_go_only_to_invites_that_are_made(office):
+    key = office.parts.keys.find(office.do("keys/create", user="mod", role="moderator")["key"])
+    with pytest.raises(ApiError, match="expires"):
+        office.do("invites/create", as_role="moderator", count=120, expires="2001-01-01")
+    office.admin.asked_by(key, seed="a retry has the same")
+    first, again = (office.do("invites/create", as_role="moderator", count=120) for _ in range(2))
+    assert first == again

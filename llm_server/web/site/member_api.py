@@ -79,8 +79,10 @@ def member_routes(service: Service) -> Blueprint:
 
     @routes.get("/member/api/settings")
     def settings() -> Response:
-        limits = service.caller(request.environ).limits
-        model = service.catalog.resolve(request.args.get("model", ""), Operation.CHAT, limits)
+        caller, name = service.caller(request.environ), request.args.get("model", "")
+        model = service.catalog.resolve(name, Operation.CHAT, caller.limits)
+        group = service.config.groups.get((caller.account and caller.account.group) or "")
+        limits = (*caller.limits, group) if group else caller.limits
         connection = Connection.to(site_url(service), model, limits)
         tools = [one._asdict() for one in settings_for(connection)]
         shortfalls = shortfalls_for_agents(model, limits)

@@ -81,7 +81,7 @@ export function overview() {
     topNote.textContent = usage.length > TOP_USERS ? `The first ${TOP_USERS} of ${number(usage.length)}. The CSV has all.` : "";
   }
 
-  const saveCsv = () => api.saveCsv("usage", { days: Number(days.value) }).catch(showProblem);
+  const saveCsv = () => api.saveCsv("usage", { days: Number(days.value), by: ["day", "user", "person", "model"] }).catch(showProblem);
   hours.onchange = () => refresh().catch(showProblem);
   days.onchange = () => refreshUsage().catch(showProblem);
   days.onchange();
