@@ -19,6 +19,7 @@ class ChoiceReader:
     def __init__(self, hide_reasoning: bool = False) -> None:
         self._hide_reasoning = hide_reasoning
         self._calls: defaultdict[int, ToolCalls] = defaultdict(ToolCalls)
+        self._refused: set[int] = set()  # choices whose text is the model's refusal
 
     def read(self, choice: Json) -> Delta:
         message = choice.get("delta") or choice.get("message")
@@ -29,6 +30,9 @@ class ChoiceReader:
             if len(message) > 1 or not delta.text:
                 reasoning = message.get("reasoning") or message.get("reasoning_content")
                 delta.reasoning = reasoning if reasoning and not self._hide_reasoning else ""
+                if refusal := message.get("refusal"):
+                    delta.text += refusal
+                    self._refused.add(delta.index)
                 if calls := message.get("tool_calls"):
                     delta.tool_calls = (
                         self._calls[delta.index].read(calls, "message" in choice) or None
@@ -46,6 +50,8 @@ class ChoiceReader:
     def _finish(self, choice: int, reason: str) -> str:
         if reason in ("abort", "error"):
             raise EngineFaultError("The engine gave up on the request.")
+        if choice in self._refused:
+            return "content_filter"
         if reason != "length" and choice in self._calls:
             return "tool_calls"
         return reason if reason in _FINISHES else "stop"

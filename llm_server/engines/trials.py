@@ -14,6 +14,7 @@ Post = Callable[[str, Json], requests.Response]
 
 _PROMPT = "The trial of a field"
 _QUESTION = "Say hello in plain words. Do not write JSON."
+_OUTPUT_LIMITS = 400, 4000  # a model may spend all of the first on thinking
 _SCHEMA = {
     "type": "object",
     "properties": {"trial": {"type": "boolean"}},
@@ -43,18 +44,16 @@ def is_obeyed(field: str, job: Job, post: Post) -> bool:
     wanted: Json = {"type": field.partition(".")[2]}
     if wanted["type"] == "json_schema":
         wanted["json_schema"] = {"name": "trial", "schema": _SCHEMA, "strict": True}
-    body |= {
-        "prompt": _QUESTION,
-        "response_format": wanted,
-        "max_tokens": 400,
-    }  # it may think first
+    body |= {"prompt": _QUESTION, "response_format": wanted}
     if job.operation is Operation.CHAT:
         body["messages"] = [{"role": "user", "content": body.pop("prompt")}]
-    if not (reply := _reply(post, job.operation, body)):
-        return True
-    choice = reply["choices"][0]
-    text = (choice.get("text") or choice.get("message", {}).get("content") or "").strip()
-    return text.startswith("{") and ("json_schema" not in wanted or '"trial"' in text)
+    for limit in _OUTPUT_LIMITS:
+        if not (reply := _reply(post, job.operation, body | {"max_tokens": limit})):
+            break
+        choice = reply["choices"][0]
+        if text := (choice.get("text") or choice.get("message", {}).get("content") or "").strip():
+            return text.startswith("{") and ("json_schema" not in wanted or '"trial"' in text)
+    return True
 
 
 def ignored(field: str) -> Exception:

@@ -66,7 +66,8 @@ def read_part(part: Json) -> tuple[list[Json], str | None]:
     if kind in _PLAIN:
         return _PLAIN[kind](part), None
     if kind == "document" and _object(part.get("source")).get("type") == "text":
-        return _document(part), None
+        has_citations = _object(part.get("citations")).get("enabled")
+        return _document(part), "a document sent without citations" if has_citations else None
     if kind in _REPAIRED:
         return _REPAIRED[kind](part), f"{kind} sent as text"
     # We encrypt nothing, so what an agent on our own model wrote there is plain text.

@@ -34,9 +34,10 @@ class FieldQuirk(NamedTuple):
     field: str
     value: str = ""  # empty if it refuses them all
     instead: str = ""  # empty if the field is left out
+    beside: str = ""  # a field without which it refuses nothing
 
     def __str__(self) -> str:
-        return ":".join(self)
+        return ":".join(self if self.beside else self[:-1])
 
     def applied(self, job: Job) -> Job | None:
         """The job with this change, or None if it needs none."""
@@ -45,8 +46,11 @@ class FieldQuirk(NamedTuple):
             if not is_sent or self.field in job.withheld:
                 return None
             return replace(job, withheld=(*job.withheld, self.field))
-        given = job.read(self.field)
-        if not given or self.value not in ("", given[self.field]):
+        fields = job.read(self.field, self.beside)
+        given = fields.get(self.field, "")
+        if given == self.instead or self.value not in ("", given):
+            return None
+        if self.beside and not fields.get(self.beside):
             return None
         return job.edited(**{self.field: self.instead or None})
 
@@ -57,7 +61,8 @@ class FieldQuirk(NamedTuple):
             )
             changes.note(self.field, f"{how}: this model's engine refuses it")
         elif self.instead:
-            changes.change(self.field, f"sent as {self.instead}: this model refuses {self.value}")
+            refused = f"{self.value or 'others'}{self.beside and f' beside {self.beside}'}"
+            changes.change(self.field, f"sent as {self.instead}: this model refuses {refused}")
         else:
             changes.change(self.field, "dropped: this model's engine refuses it")
 
@@ -78,14 +83,23 @@ def is_about_effort(refusal: str) -> bool:
 
 def remedies(refusal: str, job: Job, tried: Collection[object]) -> Iterator[FieldQuirk]:
     """The changes that this refusal suggests, the most likely first."""
-    effort = job.read(_EFFORT).get(_EFFORT)
-    if effort and is_about_effort(refusal):
-        yield from (one for one in _other_efforts(effort, refusal) if one not in tried)
+    if is_about_effort(refusal):
+        yield from (one for one in _for_effort(refusal, job) if one not in tried)
     if _WHOLE_FIELD.search(refusal):
         for field in (*_ADDED_LATER, *_DROPPABLE):
             is_named = re.search(rf"\b{_OTHER_NAMES.get(field, field)}\b", refusal)
             if is_named and field != _EFFORT and FieldQuirk(field) not in tried:
                 yield FieldQuirk(field)
+
+
+def _for_effort(refusal: str, job: Job) -> Iterator[FieldQuirk]:
+    """Some models refuse to reason only beside tools, and then even at their default effort."""
+    given = job.read(_EFFORT, "tools")
+    beside = "tools" if given.get("tools") and "tool" in refusal.lower() else ""
+    if effort := given.get(_EFFORT):
+        yield from (one._replace(beside=beside) for one in _other_efforts(effort, refusal))
+    elif beside:
+        yield FieldQuirk(_EFFORT, "", "none", beside)
 
 
 def _other_efforts(effort: str, refusal: str) -> Iterator[FieldQuirk]:

@@ -32,10 +32,7 @@ def tool_fields(body: Json, changes: Changes) -> Json:
     functions = [one for tool in body.get("tools", ()) if (one := _as_function(tool, changes))]
     choice, choice_field = body.get("tool_choice"), "tool_choice"
     if isinstance(choice, dict) and choice.get("type") == "allowed_tools":
-        allowed = choice.get("allowed_tools") or choice
-        names = set(map(_name_of, allowed.get("tools") or ()))
-        functions = [function for function in functions if function["name"] in names]
-        choice = allowed.get("mode") or "auto"
+        functions, choice = _only_allowed(functions, choice.get("allowed_tools") or choice, changes)
     fields = pick(body, "parallel_tool_calls")
     if uses_legacy_functions(body):
         functions = body["functions"]
@@ -67,6 +64,19 @@ def tool_fields(body: Json, changes: Changes) -> Json:
     if choice:
         fields["tool_choice"] = choice
     return fields
+
+
+def _only_allowed(
+    functions: list[Json], allowed: Json, changes: Changes
+) -> tuple[list[Json], Json | str]:
+    """The tools and the choice that stand for `allowed_tools`, which engines do not know."""
+    names, mode = set(map(_name_of, allowed.get("tools") or ())), allowed.get("mode") or "auto"
+    kept = [function for function in functions if function["name"] in names]
+    if mode == "required" and len(kept) == 1:  # so the prompt stays the same, and cached
+        return functions, {"function": pick(kept[0], "name")}
+    if len(kept) < len(functions):
+        changes.note("tools", "without those that `allowed_tools` leaves out")
+    return kept, mode
 
 
 def _name_of(tool: Json) -> str:

@@ -4,7 +4,8 @@ Each cut costs the engine's whole cache of the conversation. So it is made in la
 from the conversation's start, and later turns are cut at the same place for as long as they fit.
 """
 
-from itertools import accumulate
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import orjson
 
@@ -15,31 +16,43 @@ from llm_server.protocol.events import Json
 TRUNCATED = "without its oldest turns, as `truncation` allows"
 
 
+class _Cut(NamedTuple):
+    """A place from which a conversation can be kept."""
+
+    at: int
+    task: list[Json]  # what is kept from before it
+    dropped: int  # tokens
+
+
 def without_oldest(
     messages: list[Json], tokens: int, step: int, rule: ImageRule = UNKNOWN_RULE
 ) -> list[Json] | None:
     """Drops at least so many tokens, in whole steps. Returns None if nothing can be dropped.
 
-    The system messages at the start, the user's latest message and the last turn always stay.
+    The system messages at the start, the user's latest message and the last turn always stay. A
+    cut inside an agent's task keeps the user's message that set it, as templates want one first.
     """
     roles = [message["role"] for message in messages]
     first = next((at for at, role in enumerate(roles) if role != "system"), len(roles))
-    latest = max((at for at, role in enumerate(roles) if role == "user"), default=len(roles))
-    sizes = (
-        _tokens_of(one, rule) * (at != latest) for at, one in enumerate(messages[first:], first)
-    )
-    dropped_before = dict(enumerate(accumulate(sizes), first + 1))
-    # Templates want a user's message first. After the latest one, a turn of tool calls may go.
-    cuts = [
-        at
-        for at in range(first + 1, len(messages))
-        if roles[at] == ("user" if at <= latest else "assistant") and dropped_before[at]
-    ]
-    if not cuts:
+    if not (cuts := list(_cuts(messages, first, rule))):
         return None
     wanted = -(-tokens // step) * step
-    cut = next((at for at in cuts if dropped_before[at] >= wanted), cuts[-1])
-    return [*messages[:first], *messages[latest : min(latest + 1, cut)], *messages[cut:]]
+    cut = next((one for one in cuts if one.dropped >= wanted), cuts[-1])
+    return [*messages[:first], *cut.task, *messages[cut.at :]]
+
+
+def _cuts(messages: list[Json], first: int, rule: ImageRule) -> Iterator[_Cut]:
+    before = task_tokens = 0
+    task: list[Json] = []
+    for at, message in enumerate(messages[first:], first):
+        size = _tokens_of(message, rule)
+        if message["role"] == "user":
+            if before:
+                yield _Cut(at, [], before)
+            task, task_tokens = [message], size
+        elif message["role"] == "assistant" and before > task_tokens:
+            yield _Cut(at, task, before - task_tokens)
+        before += size
 
 
 def _tokens_of(message: Json, rule: ImageRule) -> int:

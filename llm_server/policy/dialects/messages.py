@@ -25,6 +25,7 @@ NAMES = MappingProxyType(
 )
 _ABOUT_TOOLS = ("tool_addition", "tool_removal", "tool_reference")
 _HOLDS_BLOCKS = {"tool_result": "content", "compaction": "tool_changes"}
+_TOOL_KEYS = frozenset({"type", "name", "description", "strict", "input_schema", "defer_loading"})
 _CHOICES = {"auto": "auto", "any": "required", "none": "none"}
 
 
@@ -43,6 +44,7 @@ def to_chat(body: Json, reply: ReplyOptions, changes: Changes) -> Json:
         if choice.get("disable_parallel_tool_use"):
             chat["parallel_tool_calls"] = False
     if thinking := body.get("thinking"):
+        note_dropped(thinking, frozenset({"type", "budget_tokens"}), "thinking", changes)
         chat["chat_template_kwargs"] = {
             "enable_thinking": thinking["type"] != "disabled",
             **body.get("chat_template_kwargs", {}),
@@ -101,8 +103,7 @@ def _function(place: str, tool: Json, changes: Changes) -> Json | None:
         return None
     if not tool.get("name"):
         raise invalid(f"{place}.name", "a tool needs a name")
-    if tool.get("input_examples"):
-        changes.change("tools[].input_examples", "dropped")
+    note_dropped(tool, _TOOL_KEYS, "tools[]", changes)
     parameters = {"type": "object", **(tool.get("input_schema") or {})}
     return {**pick(tool, "name", "description", "strict"), "parameters": parameters}
 

@@ -35,6 +35,7 @@ _SAME_AS_CHAT = (
     *("frequency_penalty", "presence_penalty", "repetition_penalty", "seed", "truncation"),
 )
 _ECHOED = ("instructions", "metadata", "temperature", "top_p", "parallel_tool_calls", "tool_choice")
+_MESSAGE_KEYS = frozenset({"type", "id", "status", "role", "content", "prefix"})
 NOTHING_KEPT = "this server keeps no responses; send `store: false`, and the whole conversation"
 
 
@@ -113,6 +114,7 @@ def _messages(instructions: str | None, items: list[Json], changes: Changes) -> 
         if kind == "message" and item.get("role") == "tool":
             transcript.add_result(string(item.get("tool_call_id")), as_parts(item.get("content")))
         elif kind == "message":
+            note_dropped(item, _MESSAGE_KEYS, "input[]", changes)
             transcript.add(_role(index, item), as_parts(item.get("content")), index != latest)
         elif kind == "reasoning":
             for part in as_parts(item.get("content") or item.get("summary")):

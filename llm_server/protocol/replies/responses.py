@@ -9,6 +9,7 @@ from llm_server.protocol.replies.base import Reply, custom_input
 from llm_server.protocol.replies.blocks import Block, BlockReply
 from llm_server.protocol.sse import comment, named_event
 
+_CUT_BY = {"length": "max_output_tokens", "content_filter": "content_filter"}
 _ID_PREFIXES = {"text": "msg", "reasoning": "rs", "call": "fc"}
 _TEXT_EVENTS = {"text": "output_text", "reasoning": "reasoning_text"}
 _REQUEST_DEFAULTS: Json = {
@@ -117,10 +118,10 @@ class ResponsesReply(BlockReply):
         }
 
     def finished(self) -> Json:
-        usage, cut = self.usage, self.last.finish == "length"
+        usage, cut = self.usage, _CUT_BY.get(self.last.finish or "")
         return {
             **self._response("incomplete" if cut else "completed"),
-            "incomplete_details": {"reason": "max_output_tokens"} if cut else None,
+            "incomplete_details": {"reason": cut} if cut else None,
             "output": [self._item(block, self._block_status(block)) for block in self.blocks],
             "usage": {
                 "input_tokens": usage.prompt,
@@ -132,7 +133,7 @@ class ResponsesReply(BlockReply):
         }
 
     def _block_status(self, block: Block) -> str:
-        cut = self.last.finish == "length" and block is self.blocks[-1]
+        cut = self.last.finish in _CUT_BY and block is self.blocks[-1]
         return "incomplete" if cut else "completed"
 
     def _id(self, block: Block) -> str:
