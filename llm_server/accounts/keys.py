@@ -262,6 +262,12 @@ class Keys:
             return [new, replace(old, revoked=True, replaced_by=None if leaked else new.id)]
 
         found = self.find(key.strip())
+        if leaked and found.revoked:  # perhaps by a thief, who has replaced it
+            ended = ", ".join(self._leaks.end_all_from(found, keep_sign_in)) or "nothing"
+            cause = (
+                f"this key is revoked; create a new one. What came from it is now ended: {ended}"
+            )
+            raise invalid("key", cause)
         result = {"key": secret, **self._change(found.id, edit)}
         if leaked:
             result["ended"] = self._leaks.end_all_from(found, keep_sign_in, but=fresh.id)

@@ -42,15 +42,19 @@ def standing_of(user: User, config: Config, now: float, set_tier: str | None = N
     }
     ends = [end for _, end in (*user.boosts.values(), *filter(None, [user.passing_tier]))]
     ends += [access_end(user.identity, config)] if user.identity else []
-    group = config.groups.get(user.group or "")
-    if user.group and not group and config.groups:
-        group = config.groups[tightest_of(config.groups)]
+    group = limits_of_group(user.group, config)
     return Standing(
         name,
         replace(tier, **raised) if raised else tier,  # type: ignore[arg-type]
         (Scope(f"group:{user.group}", "group", group.numbers),) if group else (),
         min((end for end in ends if end > now), default=math.inf),
     )
+
+
+def limits_of_group(name: str | None, config: Config) -> Limits | None:
+    if not (name and config.groups):
+        return None
+    return config.groups[name if name in config.groups else tightest_of(config.groups)]
 
 
 def tightest_of(choices: Mapping[str, Limits]) -> str:

@@ -24,7 +24,8 @@ def bind(
     bound = {}
     for name in (_DEFAULT, *catalog.names()):
         with suppress(ApiError):
-            bound[name.casefold()] = catalog.meant_by(name, operation, limits).id
+            bound[name] = catalog.meant_by(name, operation, limits).id
+    bound = {name.casefold(): meant for name, meant in reversed(bound.items())} | bound
     if default:
         bound[_DEFAULT] = catalog.meant_by(default, operation, limits).id
     if catch_all := catalog.catch_all(operation, limits):
@@ -47,7 +48,8 @@ def bound_model(
     if not name and _DEFAULT not in bound:
         bound[_DEFAULT] = catalog.meant_by(name, operation, limits).id
     named = catalog.find(name, ())
-    meant = bound.get(name.casefold()) or (named.id if named else bound.get(_ANY_OTHER))
+    meant = bound.get(name) or bound.get(name.casefold())
+    meant = meant or (named.id if named else bound.get(_ANY_OTHER))
     if not meant:
         raise not_found(name) if catalog.complete else engine_unavailable()
     if not (model := catalog.find(meant, ())) or not model.engines or model.id != meant:

@@ -34,15 +34,15 @@ def test_a_leak_ends_all_that_came_from_the_key(server, member):
     assert all(one.chat().ok for one in (fresh, other, innocent))
 
 
-@pytest.mark.parametrize("hides_it", [False, True])
-def test_a_thief_gains_nothing_by_replacing_the_key_first(server, member, hides_it):
+@pytest.mark.parametrize(("hides_it", "command"), [(False, "rotate"), (True, "revoke")])
+def test_a_thief_gains_nothing_by_replacing_the_key_first(server, member, hides_it, command):
     stolen = member(server)
     thief = stolen
     for _ in range(2):
         rotated = thief.post("/member/api/rotate", {"leaked": hides_it})
         thief = Client(server.url, rotated.json()["key"])
     assert thief.chat().ok
-    server.cli("keys", "revoke", stolen.key, "--leaked")
+    server.cli("keys", command, stolen.key, "--leaked", check=False)
     assert thief.chat().status_code == 401
 
 

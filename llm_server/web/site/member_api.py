@@ -10,6 +10,7 @@ from werkzeug.exceptions import NotFound
 from llm_server.accounts.callers import Caller
 from llm_server.accounts.keys import KEY_PREFIX, made_before
 from llm_server.accounts.own_keys import may_manage, member_schemas
+from llm_server.accounts.standing import limits_of_group
 from llm_server.accounts.users import change_existing
 from llm_server.accounts.who import Who
 from llm_server.policy.client_settings import Connection, settings_for, shortfalls_for_agents
@@ -81,7 +82,7 @@ def member_routes(service: Service) -> Blueprint:
     def settings() -> Response:
         caller, name = service.caller(request.environ), request.args.get("model", "")
         model = service.catalog.resolve(name, Operation.CHAT, caller.limits)
-        group = service.config.groups.get((caller.account and caller.account.group) or "")
+        group = caller.account and limits_of_group(caller.account.group, service.config)
         limits = (*caller.limits, group) if group else caller.limits
         connection = Connection.to(site_url(service), model, limits)
         tools = [one._asdict() for one in settings_for(connection)]

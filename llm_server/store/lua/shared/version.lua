@@ -6,7 +6,7 @@ local version, prefix = {}, call.prefix
 
 local VERSION = '2'
 local LIVE_KEYS = 'tickets pools engines processes heartbeat owned done job line ready held fresh '
-  .. 'chat light chatting debtors conversations cached evicted'
+  .. 'chat light chatting debtors conversations cached evicted evicted_due'
 
 version.OURS = VERSION
 
