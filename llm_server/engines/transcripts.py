@@ -7,12 +7,12 @@ the model leaves out. A small model loses whole passages that way.
 import re
 from collections.abc import Iterator
 from difflib import SequenceMatcher
-from itertools import groupby, zip_longest
+from itertools import groupby
 
 from llm_server.protocol.events import Json
 
 SHORTEST_GAP_SECONDS = 0.5  # words that fill a shorter one join the piece before them
-_WORDS_IN_A_PIECE = 16
+_WORDS_IN_A_PIECE, _WORDS_IN_A_PASSAGE, _COMPARED_CHARACTERS = 16, 3, 400
 # Chinese, Japanese and Thai have no spaces, so each of their characters counts as a word.
 _UNSPACED = "\u0e00-\u0e7f\u3000-\u9fff"
 _WORD = re.compile(rf"\s*(?:[{_UNSPACED}]|[^\s{_UNSPACED}]+)")
@@ -47,14 +47,42 @@ def completed(timed: Json, plain_text: str) -> Json:
 def _all_words(segments: list[Json], plain_text: str) -> Iterator[tuple[int | None, str]]:
     """Each word of either transcript, with the number of its segment if it has one."""
     timed = [(at, word) for at, one in enumerate(segments) for word in _WORD.findall(one["text"])]
+    numbers = [number for number, _ in timed]
     plain = _WORD.findall(f" {plain_text.strip()}")
     matcher = SequenceMatcher(None, [_bare(word) for _, word in timed], list(map(_bare, plain)))
     for _, start, end, plain_start, plain_end in matcher.get_opcodes():
         own, others = timed[start:end], plain[plain_start:plain_end]
-        if len(others) <= len(own):
-            yield from own
+        cut = _longest_pause(segments, numbers, start, end)
+        if len(others) > len(own):
+            untimed = [None] * (len(others) - len(own))
+            yield from zip([*numbers[start:cut], *untimed, *numbers[cut:end]], others, strict=True)
+        elif _are_unlike([word for _, word in own], others):
+            yield from (*timed[start:cut], *((None, word) for word in others), *timed[cut:end])
         else:
-            yield from ((pair and pair[0], word) for pair, word in zip_longest(own, others))
+            yield from own
+
+
+def _longest_pause(segments: list[Json], numbers: list[int], start: int, end: int) -> int:
+    """Where missing words belong: before which timed word, from `start` to `end`.
+
+    `numbers` has each timed word's segment. With no pause among them, it is after all of them.
+    """
+
+    def pause_before(word: int) -> float:
+        if word == len(numbers) or (word and numbers[word - 1] == numbers[word]):
+            return 0
+        last_end = segments[numbers[word - 1]]["end"] if word else 0
+        return float(segments[numbers[word]]["start"] - last_end)
+
+    return max(range(end, start - 1, -1), key=pause_before)
+
+
+def _are_unlike(words: list[str], others: list[str]) -> bool:
+    """Whether they are two passages, and not two spellings of one."""
+    if len(others) < _WORDS_IN_A_PASSAGE:
+        return False
+    text, other = (_bare("".join(one))[:_COMPARED_CHARACTERS] for one in (words, others))
+    return SequenceMatcher(None, text, other, autojunk=False).ratio() < 1 / 2
 
 
 def _bare(word: str) -> str:

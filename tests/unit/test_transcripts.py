@@ -17,6 +17,25 @@ def timed(*pieces):
         ([(0, 2, " a c"), (2, 4, " e")], "a b c d e", [(0, 2, " a b c d"), (2, 4, " e")]),
         ([(0, 2, " a b c")], "a c", [(0, 2, " a b c")]),
         ([(0, 2, "你好")], "你好世界", [(0, 2, "你好"), (2, 30, "世界")]),
+        (
+            [(0, 5, " Start."), (20, 25, " Okay, next.")],
+            "Start. A passage. OK, next.",
+            [(0, 5, " Start."), (5, 20, " A passage."), (20, 25, " OK, next.")],
+        ),
+        (
+            [(0, 5, " Start."), (20, 25, " Thank you for watching.")],
+            "Start. Fees go up.",
+            [
+                (0, 5, " Start."),
+                (5, 20, " Fees go up."),
+                (20, 25, " Thank you for watching."),
+            ],
+        ),
+        (
+            [(0, 2, " A gray colour")],
+            "The grey color",
+            [(0, 2, " A gray colour")],
+        ),
         ([], "Hello", [(0, 30, " Hello")]),
         ([], "", []),
     ],
