@@ -203,7 +203,7 @@ class Keys:
 
         return self._change(key, edit)
 
-    def revoke(self, key: str, leaked: bool = False) -> Json:
+    def revoke(self, key: str, leaked: bool = False, keep_sign_in: bool = False) -> Json:
         """With `leaked`, all that was made with it ends too. The key may be revoked already."""
         found = self.find(key.strip())
         result = self._change(
@@ -214,7 +214,7 @@ class Keys:
         )
         self._accounts.announce(found.user)
         if leaked:
-            return result | {"ended": self._leaks.end_all_from(found)}
+            return result | {"ended": self._leaks.end_all_from(found, keep_sign_in)}
         if made := [f"{row['what']} of {row['user']}" for row in self.made_with(found.id)]:
             command = f"`llm-server keys revoke {found.id} --leaked`"
             result["notice"] = (
@@ -263,11 +263,8 @@ class Keys:
 
         found = self.find(key.strip())
         if leaked and found.revoked:  # perhaps by a thief, who has replaced it
-            ended = ", ".join(self._leaks.end_all_from(found, keep_sign_in)) or "nothing"
-            cause = (
-                f"this key is revoked; create a new one. What came from it is now ended: {ended}"
-            )
-            raise invalid("key", cause)
+            notice = "This key was revoked already, so it gets no successor. Create a new one."
+            return self.revoke(found.id, leaked, keep_sign_in) | {"notice": notice}
         result = {"key": secret, **self._change(found.id, edit)}
         if leaked:
             result["ended"] = self._leaks.end_all_from(found, keep_sign_in, but=fresh.id)

@@ -73,6 +73,8 @@ def _new_key(call: Call) -> None:
     def text_of(made: Json) -> str:
         for what in made.get("ended", ()):
             click.echo(f"Ended {what}.", err=True)
+        if "key" not in made:
+            raise click.ClickException(made["notice"])
         return str(made["key"])
 
     _as_text(call, text_of)

@@ -44,6 +44,7 @@ def test_a_thief_gains_nothing_by_replacing_the_key_first(server, member, hides_
     assert thief.chat().ok
     server.cli("keys", command, stolen.key, "--leaked", check=False)
     assert thief.chat().status_code == 401
+    assert any(one["action"] == f"keys/{command}" for one in server.admin("audit")[:1])
 
 
 @pytest.mark.parametrize("role", ["admin", "moderator", "viewer"])
