@@ -85,6 +85,10 @@ class Caller:
         return self.tier.may_swap and (self.person_tier or self.tier).may_swap
 
     @property
+    def may_borrow(self) -> bool:
+        return all(one.borrowed_engines for one in self.limits)
+
+    @property
     def meter(self) -> str:
         return self.key.meter if self.key else self.who.payer
 
@@ -251,5 +255,5 @@ def ticket_for(request_id: str, caller: Caller, plan: Plan, in_batch: bool = Fal
         in_batch=in_batch or None,
         rates=plan.model.settings.cost,
         price_rates=plan.model.settings.price,
-        may_borrow=all(one.borrowed_engines for one in caller.limits) or None,
+        may_borrow=(caller.may_borrow and not plan.model.settings.adapter) or None,
     )

@@ -48,11 +48,11 @@ def bound_model(
     if not name and _DEFAULT not in bound:
         bound[_DEFAULT] = catalog.meant_by(name, operation, limits).id
     named = catalog.find(name, ())
-    meant = bound.get(name) or bound.get(name.casefold())
+    meant = bound.get(name) or bound.get(name.casefold().removesuffix("[1m]"))
     meant = meant or (named.id if named else bound.get(_ANY_OTHER))
     if not meant:
         raise not_found(name) if catalog.complete else engine_unavailable()
-    if not (model := catalog.find(meant, ())) or not model.engines or model.id != meant:
+    if not (model := catalog.by_ids.find(meant, ())) or not model.engines or model.id != meant:
         raise has_no_engine(meant)
     if name and meant == bound.get(_ANY_OTHER) and named is not model:
         changes.change("model", "replaced by the catch-all model")

@@ -24,8 +24,10 @@ from llm_server.batches.rows import (
     AdmittedRow,
     ModelAwayError,
     StaleCallerError,
+    Wish,
     admit_row,
     model_for,
+    wish_for_context,
 )
 from llm_server.policy.changes import Changes
 from llm_server.policy.grammar_cost import QUICK_READING_MS
@@ -83,7 +85,8 @@ class Feeder:
         self._changed = Event()
         self._failures = Counter[int]()
         self._rest_until = 0.0
-        self._away: set[str] = set()  # the names of the models that this pass has found away
+        self._away: set[Wish] = set()  # what this pass has found that no model can give now
+        self.waits_for_operator = False  # it is BLOCKED by an absence that the operator has planned
 
     def stop(self) -> None:
         """The open rows end unanswered, and cost nothing."""
@@ -122,42 +125,60 @@ class Feeder:
             yield taken
 
     def _make_a_pass(self) -> None:
-        self.stage, self._away = Stage.FEEDING, set()
+        self.stage, self._away, self.waits_for_operator = Stage.FEEDING, set(), False
         for rows in self.unanswered():
             for row in rows:
-                while self._wait_for_room() and not self._start(row):
+                while self._wait_for_room(row) and not self._start(row):
                     self._rest_until = time.monotonic() + PAUSE_SECONDS
             if self._is_stopped:
                 return
 
     def _wait_for_the_next_pass(self) -> None:
-        self.stage = Stage.BLOCKED if self._away else Stage.DRAINING
         while not self._is_stopped and (self.open or self._are_all_still_away()):
+            self.stage = Stage.BLOCKED if self._away else Stage.DRAINING
             self._changed.clear()
             self._changed.wait(PAUSE_SECONDS)
 
     def _are_all_still_away(self) -> bool:
         if self._has_disk_failed:
             self._write()
-        for name in self._away:
+        for wish in self._away:
             try:
-                model_for(self._batch, name, self._caller(False), self._process.catalog, Changes())
+                self._model_for(wish)
             except ModelAwayError as away:
                 self._batch.paused = str(away)
+                self.waits_for_operator = self.waits_for_operator or away.is_planned
                 continue
             except ApiError:
                 pass  # the next pass will meet this too, and deal with it
             return False
         return bool(self._away)
 
-    def _wait_for_room(self) -> bool:
-        """Returns True when another row may start, or False after `stop`."""
-        while not self._is_stopped and not self._may_start_another():
+    def _model_for(self, wish: Wish) -> str:
+        return model_for(self._batch, wish, self._caller(False), self._process.catalog, Changes())
+
+    def _waits_for_context(self, row: Row) -> bool:
+        """For a row that was too long: whether it is left until its model has all its memory."""
+        try:
+            self._model_for(wish_for_context(row))
+        except ModelAwayError as away:
+            self._away.add(away.wish)
+            return True
+        except ApiError:
+            pass  # then the row's own error stands
+        return False
+
+    def _wait_for_room(self, row: Row) -> bool:
+        """Returns True when the row may start, or False after `stop`."""
+        while not self._is_stopped and not self._may_start(row):
             self._changed.clear()
             self._changed.wait(0.1)
         return not self._is_stopped
 
-    def _may_start_another(self) -> bool:
+    def _may_start(self, row: Row) -> bool:
+        # A row's last try runs alone, so one that crashes the engine takes no other with it.
+        if self.open and any(map(self._is_last_try, (row.index, *self.open))):
+            return False
         rest_until = max(self._rest_until, self._schema_pauses.get(self._batch.user, 0))
         if not self.has_turn or time.monotonic() < rest_until:
             return False
@@ -170,12 +191,15 @@ class Feeder:
         size = sum(one.bytes for one in self.open.values())
         return waiting < WAITING_ROWS and size < MOST_OPEN_BYTES
 
+    def _is_last_try(self, index: int) -> bool:
+        return self._failures[index] == MOST_TRIES - 1
+
     def _start(self, row: Row) -> bool:
         """Returns False if the same row is to be tried again, as when the quota is spent."""
         try:
             admitted = self._admit(row)
         except ModelAwayError as away:
-            self._away.add(away.name)
+            self._away.add(away.wish)
             self._pause(str(away))
             return True
         except Exception as failure:
@@ -183,7 +207,7 @@ class Feeder:
             if error.status in (429, 503) or self._is_stopped:
                 self._pause(error.message, error.retry_after if error.status == 429 else None)
                 return False
-            self._write(refusal_of(self._batch.id, row, error))
+            self._refuse(row, error)
             return True
         self.open[row.index], self._batch.paused, self._batch.resumes_at = admitted, None, None
         gevent.spawn(self._run, admitted)
@@ -206,19 +230,26 @@ class Feeder:
         row, request = admitted.row, admitted.request
         bill = request.bill(engine_unavailable())  # nothing, unless its answer is on disk
         try:
-            if self._write(answer := admitted.run(self._batch)):
+            answer = admitted.run(self._batch, lambda: self._caller(False))
+            is_left = admitted.was_cut_by_context and self._waits_for_context(row)
+            if not is_left and self._write(answer):
                 bill = answer.entry.bill or bill
         except Exception as failure:
+            bill = request.bill(engine_unavailable())  # free, but it may have cost money
             error = _as_api_error(failure, admitted.ticket.id)
             self._failures[row.index] += error.status in (500, 502)
             if error.status < 500 or self._failures[row.index] >= MOST_TRIES:
-                self._write(refusal_of(self._batch.id, row, error))
+                self._refuse(row, error)
             elif error.code != "queue_timeout":
                 self._rest_until = time.monotonic() + PAUSE_SECONDS
         finally:
             request.settle_quietly(bill)
             del self.open[row.index]
             self._changed.set()
+
+    def _refuse(self, row: Row, error: ApiError) -> None:
+        if not (error.code == "context_length_exceeded" and self._waits_for_context(row)):
+            self._write(refusal_of(self._batch.id, row, error))
 
     def _write(self, *answers: Answer) -> bool:
         """Returns whether all answers so far are on disk. Those that are not are tried again."""

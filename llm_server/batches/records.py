@@ -70,6 +70,7 @@ class Batch(msgspec.Struct):
     network: str | None = None  # where it was made, disguised; for `networks_per_day`
     identity: str | None = None  # the id of the sign-in that made it. It ends if that is unlinked
     window_seconds: int = WINDOW_SECONDS
+    seconds_held: float = 0  # for which it has waited for an absence that the operator planned
     strict: bool = False  # it was made with X-Strict
     models: dict[str, str] = {}  # what names meant when it was made; see binding.py
     status: str = "validating"
@@ -89,7 +90,9 @@ class Batch(msgspec.Struct):
 
     @property
     def expires_at(self) -> int:
-        return self.created_at + self.window_seconds
+        """The window grows while the operator keeps its model away, by a week at most."""
+        added = min(int(self.seconds_held), LONGEST_WINDOW_SECONDS)
+        return self.created_at + self.window_seconds + added
 
     def result_id(self, kind: str) -> str:
         """`kind` is output or errors."""

@@ -3,6 +3,7 @@
 import time
 from contextlib import closing
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from llm_server.accounts.callers import Caller, ticket_for
 from llm_server.batches.answers import answer_of
@@ -17,12 +18,15 @@ from llm_server.policy.catalog import Catalog
 from llm_server.policy.changes import Changes
 from llm_server.policy.dialects import DIALECTS
 from llm_server.policy.plan import Plan, plan_request
+from llm_server.policy.truncation import TRUNCATED
 from llm_server.protocol import bulk
 from llm_server.protocol.errors import ApiError, invalid
+from llm_server.protocol.events import Json
 from llm_server.protocol.json_body import parse_object
 from llm_server.runtime.process import Process
 from llm_server.scheduling.refusals import explain, model_away
 from llm_server.scheduling.request import QueuedRequest, Terms
+from llm_server.scheduling.waiting import CheckCaller
 from llm_server.store.queue import Allowance, TicketSpec
 
 MAX_ANSWER_BYTES = 32 * 1024 * 1024  # by our estimate; an answer is held in memory whole
@@ -38,12 +42,20 @@ class StaleCallerError(Exception):
     """The owner's account has changed since it was read."""
 
 
+class Wish(NamedTuple):
+    """What a row needs of its model."""
+
+    name: str  # as the row has it
+    whole_context: bool = False  # it was too long while the model had less memory than usual
+
+
 class ModelAwayError(Exception):
     """A row's model cannot be used now. The rows of other models can go on."""
 
-    def __init__(self, name: str, cause: str) -> None:
+    def __init__(self, wish: Wish, cause: str, is_planned: bool = False) -> None:
         super().__init__(cause)
-        self.name = name  # as the row has it
+        self.wish = wish
+        self.is_planned = is_planned  # by the operator, who has lent a card or held an engine
 
 
 @dataclass
@@ -59,7 +71,15 @@ class AdmittedRow:
     def bytes(self) -> int:
         return 2 * len(self.row.body) + self.request.plan.bulk_bytes
 
-    def run(self, batch: Batch) -> Answer:
+    @property
+    def was_cut_by_context(self) -> bool:
+        """Whether it lost turns, or its reply ended where the context did."""
+        plan, usage, model = self.request.plan, self.request.usage, self.request.model
+        context = model.context if model and plan.job.operation.generates else None
+        is_full = context and usage.prompt + usage.completion >= context * plan.job.prompts - 1
+        return bool(is_full) or TRUNCATED in plan.changes.fields.values()
+
+    def run(self, batch: Batch, check_caller: CheckCaller) -> Answer:
         """Waits for the row's turn, runs it on an engine, and returns its answer.
 
         Nothing is charged here. The bill is in the answer's journal entry, and the calling code
@@ -68,8 +88,7 @@ class AdmittedRow:
         dialect, request, plan = BY_ENDPOINT[batch.endpoint], self.request, self.request.plan
         reply = dialect.reply(self.ticket.id, int(time.time()), plan.reply, request.usage)
         on_piece = bulk.compact if plan.bulk_bytes else None
-        # The batch's own watch notices a ban, so no row needs to check its caller.
-        with closing(request.events(lambda: None, on_piece)) as events:
+        with closing(request.events(check_caller, on_piece)) as events:
             body = reply.whole([choice for choices in events for choice in choices])
         response = {"status_code": 200, "request_id": self.ticket.id, "body": body}
         changed = {"changed_fields": plan.changes.fields} if plan.changes.fields else {}
@@ -79,18 +98,25 @@ class AdmittedRow:
         return answer
 
 
-def model_for(batch: Batch, name: str, caller: Caller, catalog: Catalog, changes: Changes) -> str:
-    """The id of the model that is to answer a row with this name."""
+def wish_for_context(row: Row) -> Wish:
+    return Wish(str(_fields_of(row).get("model") or ""), whole_context=True)
+
+
+def model_for(batch: Batch, wish: Wish, caller: Caller, catalog: Catalog, changes: Changes) -> str:
+    """The id of the model that is to answer a row. Raises ModelAwayError if it cannot now."""
     operation = BY_ENDPOINT[batch.endpoint].operation
     try:
-        model = bound_model(batch.models, name, catalog, operation, caller.limits, changes)
+        model = bound_model(batch.models, wish.name, catalog, operation, caller.limits, changes)
     except ApiError as error:
-        raise ModelAwayError(name, error.message) if error.status == 503 else error from None
+        raise ModelAwayError(wish, error.message) if error.status == 503 else error from None
     is_usable = model.serving or (model.coming and (caller.may_swap or not model.needs_swap))
-    if not is_usable and catalog.find(model.id, caller.limits):
+    if not is_usable and catalog.by_ids.find(model.id, caller.limits):
         told = model_away(model).message if model.absence else ""
         cause = f"The model `{model.id}` is not available right now. {told}"
-        raise ModelAwayError(name, cause.strip())
+        raise ModelAwayError(wish, cause.strip(), is_planned=bool(model.absence))
+    if wish.whole_context and model.is_reduced:
+        cause = f"The model `{model.id}` has less memory than usual, so its longest rows wait."
+        raise ModelAwayError(wish, cause, is_planned=True)
     return model.id
 
 
@@ -140,19 +166,23 @@ def _seconds_to_afford(ticket: TicketSpec, left: Allowance) -> float | None:
     return min(waits, default=None)
 
 
+def _fields_of(row: Row) -> Json:
+    fields = parse_object(row.body)
+    extra = fields.pop("extra_body", None)
+    return fields | extra if isinstance(extra, dict) else fields  # as an SDK would merge it
+
+
 def _plan(batch: Batch, row: Row, caller: Caller, catalog: Catalog) -> Plan:
-    dialect, fields = BY_ENDPOINT[batch.endpoint], parse_object(row.body)
+    dialect, fields = BY_ENDPOINT[batch.endpoint], _fields_of(row)
     changes = Changes(batch.strict, dialect.names)
-    if isinstance(extra := fields.pop("extra_body", None), dict):  # as an SDK would merge it
-        fields |= extra
     for name in filter(fields.get, ("stream", "stream_options")):
         changes.note(name, "dropped: a batch has no streams")
     if not isinstance(name := fields.get("model") or "", str):
         raise invalid("model", "this must be a text")
-    fields["model"] = model_for(batch, name, caller, catalog, changes)
+    fields["model"] = model_for(batch, Wish(name), caller, catalog, changes)
     fields |= {"stream": None, "stream_options": None, "service_tier": "flex"}
     plan = plan_request(
-        dialect, fields, caller.limits, caller.salt, catalog, caller.config, changes
+        dialect, fields, caller.limits, caller.salt, catalog.by_ids, caller.config, changes
     )
     if plan.bulk_bytes > MAX_ANSWER_BYTES:
         raise ApiError(400, None, "This line's reply could be too large; ask for less in each.")

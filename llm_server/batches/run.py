@@ -126,13 +126,16 @@ class BatchRun:
         while not self._is_fed:
             self._look_for_an_end()
             now, done = time.time(), batch.completed + batch.failed
+            if progress and self.feeder.waits_for_operator:
+                batch.seconds_held += now - progress[-1][0]
             progress.append((now, done))
             since, before = progress[0]
             batch.expected_end = None
             if done > before and not batch.paused:
                 seconds_for_a_row = (now - since) / (done - before)
                 batch.expected_end = round(now + (batch.total - done) * seconds_for_a_row)
-            shown = done, batch.paused, bool(batch.expected_end), len(batch.models)
+            minutes_held = batch.seconds_held // 60
+            shown = done, batch.paused, bool(batch.expected_end), len(batch.models), minutes_held
             if shown != saved:
                 with suppress(OSError):
                     self._save()

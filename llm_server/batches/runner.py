@@ -33,6 +33,7 @@ RETRY_SECONDS = 2.0
 # The most batches of one owner that are started while they still have rows to submit. Only the
 # oldest of them submits rows. The others check their files and wait.
 AT_ONCE = 3
+MOST_BLOCKED = 20  # of one owner's that wait for a model that is away, and do not count among those
 
 _log = logging.getLogger(__name__)
 
@@ -127,7 +128,7 @@ class BatchRunner:
         A batch further back is started early only if it was cancelled, so that it can end. Those
         go one at a time for each owner, since each has a whole file to read.
         """
-        busy, closing = Counter[str](), set[str]()
+        busy, blocked, closing = Counter[str](), Counter[str](), set[str]()
         for identifier, owner in off_loop(self._folder.queued):
             run = self._runs.get(identifier)
             is_cancelled = (self._folder.root / owner / f"{identifier}.cancel").exists
@@ -135,8 +136,12 @@ class BatchRunner:
             if not run and not self._stopped and (busy[owner] < AT_ONCE or may_close):
                 run = self._start(identifier, owner)
             if run and run.batch.status not in FINAL:
+                blocked[owner] += run.feeder.stage is Stage.BLOCKED
+                is_aside = run.feeder.stage is Stage.DRAINING or (
+                    run.feeder.stage is Stage.BLOCKED and blocked[owner] <= MOST_BLOCKED
+                )
                 # A cancelled batch still has its error file to write, so it keeps its place.
-                busy[owner] += run.feeder.stage is not Stage.DRAINING or is_cancelled()
+                busy[owner] += not is_aside or is_cancelled()
                 if may_close:
                     closing.add(owner)
         self._hand_out_turns()

@@ -11,6 +11,8 @@ def check_costs(document: Document, fail: Fail) -> None:
     for name, model in models.items():
         if isinstance(cost := model.get("cost"), int | float):
             model["cost"] = {"input": cost, "output": cost}
+        if "price" in model and set(model["price"]) not in ({"input", "output"}, {"minute"}):
+            fail(("models", name, "price"), "give `input` and `output`, or for speech `minute`")
         for key in model.keys() & {"budget_per_month", "budget_per_member"}:
             if "price" not in model:
                 fail(("models", name, key), "a budget needs the model's `price`")

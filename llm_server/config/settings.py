@@ -49,6 +49,19 @@ class Rates:
 
 
 @dataclass(frozen=True)
+class Price(Rates):
+    """The money that a provider takes for a million tokens, and for a minute of speech."""
+
+    input: float = 0
+    output: float = 0
+    minute: float = 0
+
+    def money(self, prompt: float, output: float, audio_seconds: float) -> int:
+        """In millionths."""
+        return self.of(prompt, output) + math.ceil(round(self.minute * audio_seconds / 60e-6, 6))
+
+
+@dataclass(frozen=True)
 class ModelSettings:
     """One entry of `models:`."""
 
@@ -71,7 +84,7 @@ class ModelSettings:
     capabilities: Mapping[str, bool] = field(default_factory=dict)  # for the model list
     tokens_per_day: int | None = None  # of all members together
     cost: Rates | None = None  # in quotas; None counts each token once
-    price: Rates | None = None  # money for a million tokens
+    price: Price | None = None
     budget_per_month: float | None = None  # money, of all members together
     budget_per_member: float | None = None  # None: half of that
     fallback_only: bool = False  # members cannot ask for it by name
@@ -270,7 +283,7 @@ def engine_settings(name: str, document: Document) -> EngineSettings:
 
 
 def _model_settings(document: Document) -> ModelSettings:
-    values = _nested(_nested(document, "cost", Rates), "price", Rates)
+    values = _nested(_nested(document, "cost", Rates), "price", Price)
     return ModelSettings(**_nested(values, "adapter", Adapter))
 
 

@@ -150,10 +150,14 @@ class OpenAiEngine(Engine):
 
     def own_fields(self, job: Job) -> Json:
         """What is added to the job's body as it is sent."""
+        # The body has a salt if another of the model's engines takes one.
+        unknown: Json = {} if self.abilities.takes("cache_salt") else {"cache_salt": None}
         if not job.operation.generates:
-            return {}
+            return unknown
         limit = "max_completion_tokens" if "max_tokens" in job.withheld else "max_tokens"
         return {
+            **unknown,
+            **(_only_the_named_tool(job) if self.may_ignore_fields else {}),
             "stream": job.stream,
             limit: None if job.fills_context or job.max_tokens < 0 else job.max_tokens,
             "min_tokens": job.min_tokens or None,
@@ -331,3 +335,12 @@ def _status_of(chunk: Json) -> int:
         return int(error["code"])
     named = (_STATUSES.get(str(error.get(name))) for name in ("code", "type", "error_type"))
     return next(filter(None, named), 500)
+
+
+def _only_the_named_tool(job: Job) -> Json:
+    """Says a choice of one tool in another way, since llama.cpp silently reads that as `auto`."""
+    if not isinstance(choice := job.read("tool_choice").get("tool_choice"), dict):
+        return {}
+    name, tools = choice["function"]["name"], job.read("tools")["tools"]
+    named = [tool for tool in tools if tool["function"]["name"] == name]
+    return {"tools": named, "tool_choice": "required"}

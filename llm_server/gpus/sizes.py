@@ -46,6 +46,7 @@ class ModelSize(msgspec.Struct, frozen=True):
     window: int = 0
     state_cache: float = 0  # for a conversation, in the layers that keep a state instead
     is_measured: bool = False
+    task: str | None = None  # as its files suggest. It is kept here to be known before any start
 
     def splits_layers(self, width: int) -> bool:
         """Whether each card can take a part of every layer. Otherwise each takes whole layers."""

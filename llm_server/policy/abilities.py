@@ -7,7 +7,7 @@ from llm_server.protocol.events import Json
 
 # Leaving one of these out would answer another question than the one asked.
 ESSENTIAL = frozenset({"tools", "response_format", "structured_outputs", "echo", "suffix"})
-_ALWAYS_SENT = frozenset({"messages", "prompt", "input", "query", "tokens"})
+ALWAYS_SENT = frozenset({"messages", "prompt", "input", "query", "tokens"})
 # The values that ask for nothing. Any other field asks for nothing when it is false.
 _NEUTRAL: Json = {
     **dict.fromkeys(("n", "temperature", "top_p", "repetition_penalty"), (1,)),
@@ -29,7 +29,7 @@ def within_abilities(
             raise _unsupported(name, f"`{kind or name}`")
     if (taken := model.abilities.fields) is None:
         return fields
-    for name in sorted(fields.keys() - taken - _ALWAYS_SENT - used_by_us):
+    for name in sorted(fields.keys() - taken - ALWAYS_SENT - used_by_us):
         value = fields.pop(name)
         if name in ESSENTIAL and value:
             raise _unsupported(name, "this")

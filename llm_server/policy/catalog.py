@@ -1,8 +1,10 @@
 """The models: what the engines report now and have reported before, plus what the config adds."""
 
+import copy
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
 
 from llm_server.config.limits import Limits
 from llm_server.config.problems import Place, nearest
@@ -51,6 +53,13 @@ class Catalog:
             name.casefold(): model for name, model in reversed(self._by_name.items())
         }
         self._defaults: dict[Operation, list[Model | str]] = {}
+
+    @cached_property
+    def by_ids(self) -> "Catalog":
+        """For work that is bound to a model: its id means it, even if that is another's alias."""
+        catalog = copy.copy(self)
+        catalog._by_name = self._by_name | self._models
+        return catalog
 
     def meant_by(self, name: str, operation: Operation, limits: Sequence[Limits]) -> Model:
         """The model that a request with this name is for, whether or not an engine has it now."""
@@ -210,11 +219,12 @@ class Catalog:
         engines = [card for card in having if card.pool == pool]
         present = [card for card in engines if card.workers] or engines
         settings = self._config.models.get(name, ModelSettings())
+        former = self._former.get(name) if present[0].unheard else None
         whole_pool = len(engines) == sum(card.pool == pool for card in self.cards)
         return Model(
             name,
             settings,
-            settings.task or present[0].task,
+            settings.task or present[0].task or (former.task if former else None),
             self._kinds,
             present,
             pool,
@@ -232,7 +242,8 @@ class Catalog:
         for name, settings in self._config.models.items():
             if adapter := settings.adapter:
                 base = served.get(adapter.base) if adapter.base else usual_base
-                if base and base.abilities.adapters:
+                base = base and base.for_adapters
+                if base and base.engines:
                     most = tightest(settings.context_length, base.most_context)
                     settings = replace(settings, cost=settings.cost or base.settings.cost)
                     self._models[name] = replace(

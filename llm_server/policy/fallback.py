@@ -10,15 +10,18 @@ from llm_server.policy.plan import Plan
 from llm_server.protocol.errors import ApiError, engine_unavailable
 from llm_server.protocol.job import Operation
 
+TOO_LONG_A_WAIT = ("queue_timeout", "overloaded")
 # The errors which say that the model is away or too busy, and that the request was not at fault.
 _ABOUT_THE_MODEL = frozenset(
     {"engine_unavailable", "engine_error", "model_loading", "model_not_loaded"}
 )
 
 
-def may_move(error: ApiError, settings: ModelSettings | None) -> bool:
-    if error.code in ("queue_timeout", "overloaded"):
-        return bool(settings and settings.fallback_after_seconds is not None)
+def may_move(error: ApiError, settings: ModelSettings, max_wait: float | None) -> bool:
+    """A client's `max_wait` can end its request sooner, but cannot make it move sooner."""
+    if error.code in TOO_LONG_A_WAIT:
+        patience = settings.fallback_after_seconds
+        return patience is not None and (max_wait is None or max_wait >= patience)
     return error.code in _ABOUT_THE_MODEL
 
 

@@ -45,6 +45,8 @@ class Circumstances:
     cache_needed: int = 0  # see Grant in store/queue.py
     pause_seconds: float = 0
     cache_tokens: int = 0  # that its engine has for conversations
+    on_own_gpu: bool = True  # and not on a member's computer, or at a provider that charges for it
+    waited_elsewhere: float = 0  # seconds, which are counted for the model that it moved from
 
 
 def step_of(value: float) -> int:
@@ -65,7 +67,7 @@ def counts_of(receipt: Receipt, around: Circumstances) -> dict[str, float]:
     prompt, completion = receipt.prompt_tokens or 0, receipt.completion_tokens or 0
     cached, reread = receipt.cached_tokens or 0, receipt.reread_tokens or 0
     read = prompt + AUDIO_TOKENS_PER_SECOND * (receipt.audio_seconds or 0)
-    seconds = around.prices.seconds(read, cached, completion)
+    seconds = around.prices.seconds(read, cached, completion) if around.on_own_gpu else 0
     kind = "idle" if receipt.idle_lane else "light" if around.light else "heavy"
     counts: dict[str, float] = {
         "prompt": prompt,
@@ -82,21 +84,21 @@ def counts_of(receipt: Receipt, around: Circumstances) -> dict[str, float]:
     else:
         counts["idle_requests" if receipt.idle_lane else "requests"] = 1
     if not receipt.idle_lane:  # that lane waits on purpose
-        counts |= _times_of(receipt) | {"pause": around.pause_seconds}
-        if reread:
+        counts |= _times_of(receipt, around.waited_elsewhere) | {"pause": around.pause_seconds}
+        if reread and around.on_own_gpu:
             was_crowded = around.cache_needed > _NEARLY_FULL * around.cache_tokens > 0
             name = f"lost:{step_of(around.cache_needed)}" if was_crowded else "lost_with_room"
             counts[name] = around.prices.seconds(cached + reread, cached, 0)
     return {name: amount for name, amount in counts.items() if amount}
 
 
-def _times_of(receipt: Receipt) -> dict[str, float]:
+def _times_of(receipt: Receipt, waited_elsewhere: float) -> dict[str, float]:
     counts = {
         "reading": (receipt.reading_ms or 0) / 1000,
         "writing": (receipt.writing_ms or 0) / 1000,
     }
     if receipt.waited_for:
-        counts[f"wait:{receipt.waited_for}"] = receipt.queued_ms / 1000
+        counts[f"wait:{receipt.waited_for}"] = max(receipt.queued_ms / 1000 - waited_elsewhere, 0)
     if receipt.outcome == "ok" and receipt.reading_ms is not None:
         counts[f"first_token:{step_of((receipt.queued_ms + receipt.reading_ms) / 1000)}"] = 1
     if receipt.tokens_per_second:

@@ -42,6 +42,7 @@ class LaunchStatus(msgspec.Struct, frozen=True):
     gpu_memory: int = 0  # in bytes, on each
     token_bytes: int = 0  # of cache, for each token of a long conversation; 0 if not known
     short_of_memory: str = ""  # why it has less than that, if it has
+    is_reduced: bool = False  # it has less memory than usual, for that reason or for a loan
     lent: Absence | None = None  # the present or next loan for which it has no card
     needs_swap: bool = False  # to serve, it would have to take the GPU from another
     pending: Sequence[str] = ()  # the changed settings that a restart would apply
@@ -54,6 +55,7 @@ class LaunchStatus(msgspec.Struct, frozen=True):
     ram_unchecked: bool = False  # it takes no requests until its cache in RAM has passed a check
     ram_off_because: str = ""  # why it has none, though its config asks for one
     # What its model's files and its flags say. None or 0 where that is not known.
+    task: str | None = None
     model_type: str | None = None
     tools: bool | None = None
     reasoning: bool | None = None

@@ -74,6 +74,12 @@ class Model:
     def _on_own_engines(self) -> "Model":
         return self.without([one.id for one in self.engines if one.run_by])
 
+    @property
+    def for_adapters(self) -> "Model":
+        """Without the engines that take no adapter. A member's serves only its listed models."""
+        unfit = [one.id for one in self.engines if one.run_by or not self.kinds[one.kind].adapters]
+        return self.without(unfit)
+
     def limits_in(self, limits: Limits) -> dict[str, Limits]:
         """Those of a tier's `per_model` that apply to it, by the model that each counts."""
         by_name = {
@@ -120,6 +126,9 @@ class Model:
         """What all of its engines can do."""
         return reduce(and_, [self.kinds[one.kind] for one in self.engines] or [Abilities()])
 
+    def any_takes(self, name: str) -> bool:
+        return any(self.kinds[one.kind].takes(name) for one in self.engines)
+
     @cached_property
     def names(self) -> list[str]:
         return [self.id, *self.settings.aliases]
@@ -148,6 +157,11 @@ class Model:
     @property
     def leaving(self) -> bool:
         return all(engine.phase is Phase.LEAVING for engine in self.engines)
+
+    @property
+    def is_reduced(self) -> bool:
+        """For the time being, an engine has less memory than usual, and perhaps less context."""
+        return any(engine.launch and engine.launch.is_reduced for engine in self.engines)
 
     @property
     def absence(self) -> Absence | None:
@@ -206,15 +220,25 @@ class Model:
 
     @cached_property
     def operations(self) -> list[Operation]:
+        """Those that any of its engines serves."""
+        kinds = [self.kinds[one.kind] for one in self.engines] or [Abilities()]
+        return list(dict.fromkeys(chain.from_iterable(map(self.operations_on, kinds))))
+
+    def operations_on(self, kind: Abilities) -> list[Operation]:
         if self.task == "speech":
             return [Operation.TRANSCRIBE, Operation.TRANSLATE]
         operations = [Operation.CHAT, Operation.COMPLETIONS] if generates(self.task) else []
-        if self.task != "generate" and self.abilities.embeddings:
+        if self.task != "generate" and kind.embeddings:
             operations += [Operation.EMBEDDINGS] if self.task != "rerank" else []
             operations.append(Operation.RERANK)  # an embedding model ranks by likeness
-        if self.abilities.counts or self.settings.tokenizer:
+        if kind.counts or self.settings.tokenizer:
             operations += [Operation.COUNT, Operation.TOKENIZE, Operation.DETOKENIZE]
         return operations
+
+    @property
+    def task_is_unknown(self) -> bool:
+        """Nothing tells yet what it does, and only a request may start its engine."""
+        return not self.task and all(one.unheard for one in self.engines)
 
 
 def generates(task: str | None) -> bool:

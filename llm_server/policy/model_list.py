@@ -6,6 +6,7 @@ from dataclasses import asdict
 from llm_server.config.limits import Limits
 from llm_server.config.settings import Rates
 from llm_server.policy.model import Model, tightest
+from llm_server.policy.validation import pick
 from llm_server.protocol.events import Json
 from llm_server.protocol.job import Operation
 
@@ -48,6 +49,7 @@ def limits_and_capabilities(model: Model, limits: Sequence[Limits]) -> Json:
     limits, settings = model.with_own_limits(limits), model.settings
     most = tightest(*(own.max_output_tokens for own in limits), context) if can["chat"] else None
     inputs = ["audio"] if can["transcription"] else ["text", *["image"] * can.get("images", False)]
+    priced = ["minute"] if can["transcription"] else ["input", "output"]
     mistrals = {"completion_chat": "chat", "function_calling": "tools", "vision": "images"}
     litellms = {"function_calling": "tools", "vision": "images", "reasoning": "reasoning"}
     return {
@@ -57,7 +59,7 @@ def limits_and_capabilities(model: Model, limits: Sequence[Limits]) -> Json:
         "capabilities": can | {name: can[ours] for name, ours in mistrals.items() if ours in can},
         **{f"supports_{name}": can[ours] for name, ours in litellms.items() if ours in can},
         "cost": asdict(settings.cost or Rates()),
-        **({"price": asdict(settings.price)} if settings.price else {}),
+        **({"price": pick(asdict(settings.price), *priced)} if settings.price else {}),
         # OpenRouter's names, which most editors read.
         "top_provider": {"context_length": context, "max_completion_tokens": most},
         "architecture": {

@@ -32,6 +32,7 @@ STEPS_FOR_TEXT = (
     output.set_length,
     output.shape_reply,
     output.set_choices,
+    placing.choose_by_fields,
     engine.fit_to_engine,
     cost.bound_grammars,
     inputs.drop_oldest_turns,
@@ -41,12 +42,14 @@ STEPS_FOR_TEXT = (
     engine.write_job,
 )
 STEPS_FOR_OTHERS = (  # embeddings, ranking and counting
+    placing.choose_by_route,
     search.refuse_foreign_ids,
     search.fill_blanks,
     search.read_instruction,
     search.lower_caps,
     search.cut_long_documents,
     inputs.read_input,
+    placing.choose_by_fields,
     engine.fit_to_engine,
     cost.measure_prompt,
     placing.choose_by_size,
@@ -131,7 +134,8 @@ def _model_for(
     dialect: Dialect, name: str, limits: Sequence[Limits], catalog: Catalog, changes: Changes
 ) -> Model:
     model = catalog.resolve(name, dialect.operation, limits)
-    if dialect.operation not in model.operations:
+    may_serve = model.task_is_unknown and name in model.names
+    if dialect.operation not in model.operations and not may_serve:
         routes = ", ".join(known.path for known in DIALECTS if known.operation in model.operations)
         raise invalid("model", f"`{model.id}` does not serve {dialect.path}; it serves {routes}")
     if name and name not in model.names:

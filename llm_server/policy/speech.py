@@ -13,7 +13,7 @@ from llm_server.policy.languages import language_code
 from llm_server.policy.prompt_size import likely_tokens
 from llm_server.policy.steps.draft import Draft
 from llm_server.policy.validation import pick
-from llm_server.protocol.errors import ApiError, invalid
+from llm_server.protocol.errors import ApiError, engine_unavailable, invalid
 from llm_server.protocol.words import size_text
 
 MAX_AUDIO_BYTES = 25 * MIB
@@ -31,6 +31,9 @@ _CONTAINERS = re.compile(
 
 def read_recording(draft: Draft) -> None:
     body, job, changes = draft.body, draft.job, draft.changes
+    if (price := draft.model.settings.price) and (price.input or price.output):
+        # Else its budget would count nothing, since speech is not metered in tokens.
+        raise engine_unavailable("The operator must give this model a `price` for a `minute`.")
     job.audio, job.audio_seconds = body["file"], _seconds_of(body["file"])
     wanted = draft.reply.echo["response_format"] = body.get("response_format", "json")
     job.stream = body.get("stream", False)

@@ -52,7 +52,7 @@ def bill(
         idle_tokens=tokens if idle_lane else 0,
         prompt_was_read=prompt_was_read,
         cached_is_known=cached_is_known,
-        money=ticket.price_rates.of(prompt, completion) if ticket.price_rates else 0,
+        money=ticket.price_rates.money(prompt, completion, audio) if ticket.price_rates else 0,
         engine=calls[-1].engine if calls else "",
     )
 

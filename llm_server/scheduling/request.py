@@ -11,7 +11,6 @@ from msgspec import structs
 
 from llm_server.engines.control import (
     Cancellation,
-    ClientGoneError,
     EngineFaultError,
     Events,
     StoppedError,
@@ -29,6 +28,7 @@ from llm_server.protocol.events import Delta, Usage, join_choices
 from llm_server.protocol.job import Job
 from llm_server.protocol.receipt import Receipt, free_receipt
 from llm_server.scheduling.billing import EngineCall, bill, estimate_left
+from llm_server.scheduling.calls import Calls
 from llm_server.scheduling.deadline import WaitDeadline, wait_limit
 from llm_server.scheduling.granted_job import granted_job
 from llm_server.scheduling.host import Host
@@ -38,7 +38,7 @@ from llm_server.scheduling.retries import Retries, engines_to_avoid, lacking
 from llm_server.scheduling.slices import Slices
 from llm_server.scheduling.tickets import Ticket
 from llm_server.scheduling.timing import Timing
-from llm_server.scheduling.waiting import Waiting
+from llm_server.scheduling.waiting import CheckCaller, Waiting
 from llm_server.store.connection import StoreUnavailableError
 from llm_server.store.queue import (
     Admission,
@@ -46,6 +46,7 @@ from llm_server.store.queue import (
     Ending,
     Grant,
     NextSlice,
+    Place,
     Settlement,
     TicketSpec,
 )
@@ -75,6 +76,7 @@ class QueuedRequest:
         self._ticket = Ticket(spec, cancellation)
         self._timing = Timing(time.monotonic())
         self._admission = Admission()
+        self._wait_before_move: tuple[str | None, float] = None, 0  # its cause, and its seconds
         self.usage = self._ticket.usage  # the present call's; the whole request's once it is done
         self.receipt: Receipt | None = None
         self._begin_with(plan, _slices_for(plan, spec))
@@ -87,8 +89,7 @@ class QueuedRequest:
         self._waiting = Waiting(host, self._ticket, self._timing, deadline, terms.may_swap)
         self._retries = Retries(plan.model.abilities, plan.new_images)
         self._lacks: list[tuple[str, Quirk]] = []  # of the engines that have handed it on
-        self._finished: list[EngineCall] = []
-        self._running: EngineCall | None = None
+        self._calls = Calls(plan.job.stream)
         self._unsent: list[Delta] = []  # of a plain reply's finished slices
         self._sent_of_call = False
         self._last_grant = Grant()
@@ -100,7 +101,7 @@ class QueuedRequest:
 
     @property
     def is_in_a_call(self) -> bool:
-        return self._running is not None
+        return self._calls.running is not None
 
     @property
     def busy_answers(self) -> int:
@@ -150,12 +151,22 @@ class QueuedRequest:
         if not self._terms.may_swap and plan.model.needs_swap:
             return False
         slices, weight = _slices_for(plan, spec), self._host.config.queue.cached_token_weight
+        spec.wait_limit = wait_limit(self._host.config.queue, plan.job.stream)
+        cause, own = self._cause_of_waiting(), self._ticket.spec.model
         admission = self._tickets.move(self._ticket, spec, weight)
         if not admission.refused:
+            self._book_wait_before_move(own, cause)
             self._timing.end_call(time.monotonic(), next_slice=True)
             self._begin_with(plan, slices)
             self._note_admission(admission)
         return not admission.refused
+
+    def _book_wait_before_move(self, model: str, cause: str | None) -> None:
+        """The wait counts for the model that caused it, or `capacity` would miss the longest."""
+        earlier_cause, earlier_seconds = self._wait_before_move
+        self._wait_before_move = cause or earlier_cause, (seconds := self.queued_seconds)
+        if cause:
+            self._host.counters.add_to_history(model, {f"wait:{cause}": seconds - earlier_seconds})
 
     def _note_admission(self, admission: Admission) -> None:
         self._admission, job, spec = admission, self._slices.job, self._ticket.spec
@@ -167,12 +178,17 @@ class QueuedRequest:
             what = f"lowered to {admission.output}, to fit your tokens left"
             self.plan.changes.note(self.plan.limit_field or "max_tokens", what)
 
-    def place(self) -> tuple[int, float] | None:
+    def place(self) -> Place | None:
         with suppress(StoreUnavailableError):
             return self._tickets.queue.place(self._ticket.spec.id)
         return None
 
-    def events(self, check_caller: Callable[[], object], on_piece: OnPiece | None = None) -> Events:
+    def is_at_own_limit(self) -> bool:
+        """Whether it waits for its user's other requests, which is no fault of its model."""
+        place = self.place()
+        return bool(place and place.is_at_own_limit)
+
+    def events(self, check_caller: CheckCaller, on_piece: OnPiece | None = None) -> Events:
         """A stream's pieces as they come; a plain reply's whole choices, once.
 
         `on_piece` gets each piece of a plain reply before it is put aside.
@@ -183,18 +199,23 @@ class QueuedRequest:
                 break
             except StoppedError:  # its ticket is back in line already, and the call costs nothing
                 self._ticket.cancellation.resume()
-                self._running, self._waiting.cause = None, "turn"
+                self._calls.drop(was_stopped=True)
+                self._waiting.cause = "turn"
                 self._retries.start_over()
                 self._timing.end_call(time.monotonic(), next_slice=True)
         if self._unsent:
             yield self._unsent
 
-    def _run_slices(self, check_caller: Callable[[], object], on_piece: OnPiece | None) -> Events:
+    def _run_slices(self, check_caller: CheckCaller, on_piece: OnPiece | None) -> Events:
         ticket, job = self._ticket, None
         while True:
             grant = ticket.grant if job else (yield from self._waiting.for_grant(check_caller))
             assert grant
             self._last_grant, self._engine = grant, self._host.card(grant.engine)
+            if self._is_borrowed and self._waiting.has_opted_out:
+                ticket.spec.avoided = [*(ticket.spec.avoided or ()), grant.engine]
+                self._tickets.requeue(ticket)
+                continue
             job = job or self._job_for(grant)
             pieces, unbegun = self._begin_call(job, grant)
             first_index = self._slices.done * job.n
@@ -225,7 +246,13 @@ class QueuedRequest:
 
     def bill(self, error: Exception | None) -> Settlement:
         """The settlement for this request if it ended now with `error` (None for success)."""
-        return self._bill(*self._ending(error))
+        spec, calls = self._ticket.spec, self._calls
+        settlement = self._bill(*calls.ending(error, self._waiting.fault, bool(spec.sequences)))
+        if spec.price_rates:
+            was_stopped = self._ticket.cancellation.reason is not None
+            whole = self._bill(settlement.end, calls.worked_on(was_stopped))
+            settlement.money, settlement.engine = whole.money, whole.engine
+        return settlement
 
     def settle(self, error: Exception | None, receipt: Receipt) -> Allowance:
         """Bills the request, and stores its receipt. Returns what is left of the limits."""
@@ -248,7 +275,7 @@ class QueuedRequest:
         receipt = structs.replace(
             with_bill(receipt, settlement, grant),
             expected_wait_ms=None if forecast is None else round(forecast * 1000),
-            waited_for=self._waiting.cause or self._cause_of_giving_up(),
+            waited_for=self._cause_of_waiting() or self._wait_before_move[0],
             idle_lane=self.idle_lane,
             engine=self._engine and self._engine.name,
         )
@@ -256,13 +283,19 @@ class QueuedRequest:
         if spec.width:  # else it only counted tokens
             room = self._engine.conversation_tokens if self._engine else 0
             facts = grant.light, grant.cache_needed, grant.pause_seconds, room
-            around = Circumstances(spec.account, prices, *facts)
+            around = Circumstances(
+                spec.account,
+                prices,
+                *facts,
+                on_own_gpu=not (self._is_borrowed or spec.price_rates),
+                waited_elsewhere=self._wait_before_move[1],
+            )
             self._host.counters.add_to_history(spec.model, counts_of(receipt, around))
         return receipt
 
-    def _cause_of_giving_up(self) -> str | None:
+    def _cause_of_waiting(self) -> str | None:
         """A request that was never granted has only the cause that it had at its admission."""
-        return self._admission.waits_for if self.waiting else None
+        return self._waiting.cause or (self._admission.waits_for if self.waiting else None)
 
     def _job_for(self, grant: Grant) -> Job:
         job, is_row = self._slices.next(grant.parts), bool(self._ticket.spec.in_batch)
@@ -275,7 +308,7 @@ class QueuedRequest:
         self._timing.begin_call(time.monotonic())
         rate, limit = self._admission.token_rate * job.sequences, job.max_tokens * job.sequences
         engine = self._engine.name if self._engine else ""
-        self._running = EngineCall(
+        self._calls.running = EngineCall(
             self.usage, job.prompt_estimate, grant.cached, rate, limit, job.audio_seconds, engine
         )
         return [], set(range(0, job.sequences, job.n)) if job.stream else set()
@@ -311,22 +344,19 @@ class QueuedRequest:
     def _finish_call(self, job: Job) -> bool:
         """Returns whether the request is complete. If not, it goes back in line."""
         self._confirm_quirks()
-        slices, call, self._running = self._slices, self._running, None
+        slices, calls = self._slices, self._calls
         slices.done += job.prompts
         is_complete = slices.done >= slices.job.prompts
-        if call and job.operation.uses_model:
-            # Where there are several slices, `usage` is used again, so each keeps a copy.
-            is_only = is_complete and not self._finished
-            self._finished.append(call if is_only else replace(call, usage=replace(self.usage)))
+        calls.finish(is_complete, is_billed=job.operation.uses_model)
         if is_complete:
-            for earlier in self._finished[:-1]:
+            for earlier in calls.finished[:-1]:
                 self.usage.add(earlier.usage)
             return True
-        if self._delivered():
+        if calls.delivered:
             self._waiting.cost_so_far = "You were charged only for the prompts that were answered."
         self._retries.start_over()
         self._timing.end_call(time.monotonic(), next_slice=True)
-        counts = self._bill("done", self._finished)
+        counts = self._bill("done", calls.finished)
         self._tickets.requeue(self._ticket, NextSlice(counts, slices.parts, slices.size))
         return False
 
@@ -364,31 +394,9 @@ class QueuedRequest:
         return True
 
     def _end_failed_call(self, reached: bool) -> None:
-        self._running = None
+        self._calls.drop(was_stopped=False)
         self._retries.start_over()
         self._timing.end_call(time.monotonic(), reached=reached)
-
-    def _delivered(self) -> list[EngineCall]:
-        """The slices that the client has in full, whatever happens to the rest."""
-        return self._finished if self.plan.job.stream else []
-
-    def _ending(self, error: Exception | None) -> tuple[Ending, list[EngineCall]]:
-        """How the request ended, and the calls that its user pays for."""
-        running = [self._running] if self._running and self._ticket.spec.sequences else []
-        if error is None:
-            return "done", self._finished
-        if isinstance(error, ClientGoneError):
-            if running and self.usage.stalled:
-                return "aborted" if self._finished else "failed", self._finished
-            return "aborted", self._finished + running
-        if isinstance(error, ApiError) and error.status < 500:
-            paid = self._finished + (running if self.usage.completion else [])
-            return "aborted" if paid else "refused", paid
-        if self._delivered():
-            return "aborted", self._delivered()
-        # A request that fails on a healthy engine still pays for its slot time in fair order.
-        fault = self._waiting.fault
-        return "refused" if fault and fault.engine_is_well else "failed", []
 
     def _bill(self, end: Ending, calls: list[EngineCall]) -> Settlement:
         spec, weight = self._ticket.spec, self._host.config.queue.cached_token_weight

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Generator
 from contextlib import suppress
+from typing import Protocol
 
 from llm_server.engines.control import TICK_SECONDS, EngineBusyError, EngineFaultError
 from llm_server.policy.model import Model
@@ -15,6 +16,16 @@ from llm_server.scheduling.tickets import Ticket
 from llm_server.scheduling.timing import Timing
 from llm_server.store.connection import StoreUnavailableError
 from llm_server.store.queue import Grant
+
+
+class Borrower(Protocol):
+    """A caller, as far as a wait needs to know them."""
+
+    @property
+    def may_borrow(self) -> bool: ...
+
+
+CheckCaller = Callable[[], Borrower]  # reads them anew, and raises if they have lost their access
 
 
 class Waiting:
@@ -33,17 +44,18 @@ class Waiting:
         self.fault: EngineFaultError | None = None  # of its last call
         self.cost_so_far = "You were not charged."
         self.busy_answers = 0
+        self.has_opted_out = False  # of members' computers, as it was at its last grant
 
     @property
     def model(self) -> Model | None:
         """The ticket's model as it is now, with the engines that can serve this request."""
         spec = self._ticket.spec
-        model = self._host.catalog.find(spec.model, ())
-        if not model or model.id != spec.model:  # its id may have become another's alias
+        model = self._host.catalog.by_ids.find(spec.model, ())
+        if not model or model.id != spec.model:  # it is gone, and its id is another's alias
             return None
         return model.without(spec.avoided or ())
 
-    def for_grant(self, check_caller: Callable[[], object]) -> Generator[list[Delta], None, Grant]:
+    def for_grant(self, check_caller: CheckCaller) -> Generator[list[Delta], None, Grant]:
         ticket, waited, loads, looked_at = self._ticket, False, False, time.monotonic()
         ticket.cancellation.interrupt = ticket.granted.set
         while ticket.grant is None:
@@ -66,7 +78,8 @@ class Waiting:
             if self.cause != "loading":
                 self.cause = ticket.grant.waited_for or self.cause
             with suppress(StoreUnavailableError):
-                check_caller()  # a ban must also stop a backlog
+                # A ban must also stop a backlog.
+                self.has_opted_out = not check_caller().may_borrow
             ticket.cancellation.check()  # the queue may have stopped it meanwhile
         return ticket.grant
 

@@ -11,6 +11,7 @@ import orjson
 
 from llm_server.protocol.events import Json
 from llm_server.store.accounts import Invite, Key, as_user, encode_record, id_of_hash
+from llm_server.store.batches import BatchBooks
 from llm_server.store.connection import Command
 from llm_server.store.core import FORMAT_VERSION, READABLE_FORMATS, Store, StoreFormatError, as_dict
 from llm_server.store.ledger import Ledger
@@ -42,6 +43,7 @@ def export_accounts(store: Store) -> Json:
         "invites": records("invites"),
         "invite_uses": {name: int(used) for name, used in store.scan_hash("invite_uses").items()},
         "spending": {name: int(tokens) for name, tokens in store.scan_hash("spending").items()},
+        "paid_rows": BatchBooks(store).paid_rows(),
         "audit": list(map(orjson.loads, store.call("LRANGE", f"{store.prefix}audit", 0, -1))),
     }
 
@@ -62,6 +64,7 @@ def check(backup: Json, usage: Usage) -> None:
         len(backup["users"])
         sum(1 for _ in _account_writes("", backup))
         sum(1 for _ in _usage_writes("", "", usage))
+        sum(1 for _ in _paid_row_writes("", backup))
     except (KeyError, TypeError, ValueError, AttributeError) as error:
         raise StoreFormatError(f"The backup is damaged: {error!r}") from None
 
@@ -74,6 +77,7 @@ def restore(store: Store, backup: Json, usage: Usage) -> None:
     _replace_accounts(store, draft, backup["keys"])
     _send(store, _usage_writes(prefix, draft, usage))
     _drop_other_usage(store, f"{draft}usage_index")
+    _send(store, _paid_row_writes(prefix, backup))
 
 
 def _send(store: Store, commands: Iterable[Command]) -> None:
@@ -158,3 +162,9 @@ def _usage_writes(prefix: str, draft: str, usage: Usage) -> Iterator[Command]:
                 yield "HSET", f"{prefix}{kind}:{name}", *fields
         yield "ZADD", f"{prefix}usage_index", *days
         yield "ZADD", f"{draft}usage_index", *days
+
+
+def _paid_row_writes(prefix: str, backup: Json) -> Iterator[Command]:
+    """The usage has these rows, so a batch that goes on must not be charged for them again."""
+    for batch, bits in backup.get("paid_rows", {}).items():
+        yield "SET", f"{prefix}batch_paid:{batch}", bytes.fromhex(bits)

@@ -18,6 +18,15 @@ class BatchBooks:
         bits = bits.ljust(max(lines, default=0) // 8 + 1, b"\0")
         return [line for line in lines if not bits[line // 8] & (128 >> line % 8)]
 
+    def paid_rows(self) -> dict[str, str]:
+        """For each unfinished batch, a bit for each row, in hexadecimal."""
+        store, found = self._store, {}
+        for name in sorted(store.keys_starting("batch_paid:")):
+            is_unfinished = store.call("TTL", store.prefix + name) == -1
+            if is_unfinished and (bits := store.call("GET", store.prefix + name)):
+                found[name.partition(":")[2]] = bits.hex()
+        return found
+
     def forget(self, batch: str) -> None:
         # Not at once: after a power cut, the batch may not be as finished on disk as it seemed.
         self._store.call("EXPIRE", f"{self._store.prefix}batch_paid:{batch}", 7 * 86400)

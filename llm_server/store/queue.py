@@ -2,12 +2,12 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import msgspec
 import orjson
 
-from llm_server.config.settings import Rates
+from llm_server.config.settings import Price, Rates
 from llm_server.protocol.events import Json
 from llm_server.store.core import Store, without_none
 from llm_server.store.ledger import person_in
@@ -77,7 +77,7 @@ class TicketSpec:
     audio_seconds: int | None = None  # as estimated
     details: str | None = None  # what its usage is booked under; see store/ledger.py
     rates: Rates | None = None  # what its tokens count as in quotas; None is once each
-    price_rates: Rates | None = None  # and in millionths of money
+    price_rates: Price | None = None  # and in millionths of money
     may_borrow: bool | None = None  # it may run on an engine that a member runs
 
     @property
@@ -174,6 +174,14 @@ class NextSlice:
     counts: Settlement  # of all its slices so far
     parts: int
     size: int
+
+
+class Place(NamedTuple):
+    """Where a waiting ticket stands."""
+
+    place: int  # in its user's line, from 1
+    seconds: float  # the expected wait
+    is_at_own_limit: bool  # its user has as many running as they may
 
 
 class Queue:
@@ -304,9 +312,9 @@ class Queue:
         result = self.run("heartbeat", {"live": live, **times})
         return list(result["missing"]), result["engines_version"] or None
 
-    def place(self, ticket_id: str) -> tuple[int, float] | None:
+    def place(self, ticket_id: str) -> Place | None:
         result = self.run("place", {"id": ticket_id})
-        return (result["place"], result["seconds"]) if result else None
+        return Place(**result) if result else None
 
     def allowance(
         self,

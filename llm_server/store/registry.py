@@ -136,6 +136,7 @@ class Registry:
                 told["launch"] = msgspec.structs.replace(launch, restarting=restarting)
                 if not told["models"]:
                     told |= {"models": dict.fromkeys(launch.models), "unheard": True}
+                    told["task"] = launch.task
             cards.append(
                 EngineCard(
                     **pick(record, *_READ_BY_SCRIPTS),

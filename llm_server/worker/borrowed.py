@@ -82,6 +82,8 @@ def _cut(delta: Delta, room: int) -> None:
 
 def _bound_counts(job: Job, usage: Usage, characters: int) -> None:
     most_prompt = MOST_PROMPT_FACTOR * job.prompt_estimate + TEMPLATE_TOKENS * job.prompts
+    if not job.operation.uses_model:  # we make no estimate for a count, but a token has a byte
+        most_prompt += len(job.body)
     if usage.prompt:
         usage.prompt = min(max(usage.prompt, job.prompt_estimate // 4, 1), most_prompt)
     usage.cached = min(max(usage.cached, 0), usage.prompt)

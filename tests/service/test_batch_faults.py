@@ -10,7 +10,7 @@ from contextlib import suppress
 import psutil
 import pytest
 
-from tests.support.batches import charged, done, ended, lines, results, start, state, used
+from tests.support.batches import charged, done, ended, line, lines, results, start, state, used
 from tests.support.client import chat_body, script
 from tests.support.processes import alive, wait_for
 
@@ -86,3 +86,26 @@ def test_a_disk_that_fills_in_the_middle_of_a_line(stack, member):
     assert member(server).chat().ok and 0 < done(client, batch) < 500
     web.rlimit(resource.RLIMIT_FSIZE, (resource.RLIM_INFINITY, resource.RLIM_INFINITY))
     check_once_each(server, client, batch, 500)
+
+
+def test_a_batch_that_goes_on_after_a_restore_into_a_new_redis_is_charged_once(
+    stack, member, tmp_path
+):
+    server = stack.server(stack.engine(), batches={}, slots=2)
+    client = member(server, "ann")
+    batch = start(client, lines(60, BODY))
+    wait_for(lambda: done(client, batch) > 5)
+    server.stop()
+    server.cli("backup", backup := tmp_path / "backup.json")
+    stack.redis.client.flushall()
+    server.cli("restore", backup)
+    server.start()
+    check_once_each(server, client, batch, 60)
+
+
+def test_a_row_that_crashes_the_engine_takes_no_other_with_it(stack, member):
+    engine = stack.engine()
+    client = member(stack.server(engine, batches={}))
+    rows = lines(4, chat_body(script(pause=0.2))) + line("bad", chat_body(script(crashes=True)))
+    output, errors = results(client, ended(client, start(client, rows), 90))
+    assert (len(output), [one["custom_id"] for one in errors]) == (4, ["bad"])

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.client import error_of, script, streamed_text
+from tests.support.client import chat_body, error_of, script, streamed_text
 from tests.support.processes import ROOT, Process, free_port, wait_for
 
 pytestmark = pytest.mark.slow
@@ -62,6 +62,30 @@ def test_a_waiting_request_does_not_go_to_one_that_comes_up_later(lab, member, b
         server.wait_for_engines("up", "up")
         assert member(server, tier="trusting").chat().ok and not waiting.done()
     assert waiting.result().ok and "private" not in str(borrowed.bodies)
+
+
+def test_opting_out_also_holds_for_a_request_that_waits(lab, member, background):
+    server, borrowed = lab(options={"slots": 1})
+    client = member(server, tier="trusting")
+    with member(server).hold():
+        server.wait_for_queue(1)
+        with member(server, tier="trusting").hold():
+            server.wait_for_queue(2)
+            waiting = background.submit(client.chat, "private")
+            server.wait_for_queue(2, 1)
+            assert client.post("/member/api/borrowed", {"allow": False}).ok
+        server.wait_for_queue(1, 1)
+    assert waiting.result().ok and "private" not in str(borrowed.bodies)
+
+
+def test_its_work_is_not_the_labs_gpu_time_and_it_may_count_a_long_prompt(lab, member):
+    server, _ = lab(with_own=False)
+    client = member(server, tier="trusting")
+    counted = client.post("/v1/messages/count_tokens", chat_body("word " * 900))
+    assert counted.json()["input_tokens"] > 800
+    assert client.chat(script(prompt_tokens=20)).ok
+    (hour,) = wait_for(lambda: server.admin("history"), 20)
+    assert hour["requests"] == 1 and not hour["gpu_seconds"]
 
 
 def test_it_offers_only_its_listed_models_and_only_to_those_tiers(lab, member):

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import time
 
 import pytest
 
@@ -157,3 +158,28 @@ def test_a_fallback_only_model_is_paid_for_only_as_a_fallback(lab, member):
     receipt = client.usage()["recent"][0]
     assert (receipt["charged_tokens"], receipt["money"]) == (42, 0.05)
     assert client.chat(model="small").status_code == 503  # their half is spent
+
+
+def test_a_budget_counts_what_a_provider_bills_for_a_reply_that_fails(lab, member):
+    server = lab({"big": PAID | {"budget_per_month": 10}})
+    client = member(server)
+    assert "error" in client.chat(script(cut_after=3), model="big", stream=True, max_tokens=9).text
+    (receipt,) = wait_for(lambda: client.usage()["recent"])
+    assert receipt["charged_tokens"] == 0 and receipt["money"] > 0.03
+    left = client.usage()["per_model"]["big"]["money_per_month"]["remaining"]
+    assert left == pytest.approx(5 - receipt["money"])
+    (row,) = server.admin("usage", by=["model"])
+    assert (row["requests"], row["money"]) == (0, receipt["money"])
+
+
+def test_no_member_can_send_their_own_requests_to_the_paid_fallback(lab, member, background):
+    small = {"fallback": "big", "fallback_after_seconds": 0.3}
+    tier = {"per_model": {"small": {"concurrent": 1}}}
+    server = lab({"small": small, "big": PAID | {"fallback_only": True}}, tier)
+    client = member(server)
+    with client.hold(model="small"):
+        server.wait_for_queue(1)
+        assert client.chat(model="small", headers={"X-Max-Wait": "0"}).status_code == 503
+        second = background.submit(client.chat, model="small")
+        time.sleep(1.5)  # for a move that should not come
+    assert second.result().json()["model"] == "small"

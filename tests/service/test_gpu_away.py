@@ -62,6 +62,15 @@ def test_a_request_moves_after_its_wait_and_pays_once(site, member, path):
         assert first.get("message", first)["model"] == "paid"
     (receipt,) = client.usage()["recent"]
     assert (receipt["model"], receipt["completion_tokens"]) == ("paid", 4)
+    assert receipt["waited_for"] == "slots"
+
+    def waits():
+        return {
+            row["model"]: row["wait_seconds"].get("slots", 0) for row in server.admin("history")
+        }
+
+    wait_for(lambda: waits().get("tiny", 0) >= 1, 20, waits)
+    assert waits().get("paid", 0) < 0.5
 
 
 def test_a_stream_that_has_begun_is_not_moved(site, member):

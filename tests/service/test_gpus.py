@@ -210,6 +210,46 @@ def test_a_model_moves_for_a_loan_and_back_with_no_request_lost(host, stack, mem
     wait_for(lambda: all(host.last_start(name)["tokens"] > 250_000 for name in "ab"), 30)
 
 
+def test_rows_that_need_the_usual_context_wait_for_the_end_of_a_loan(host, stack, member):
+    engines = {name: host.engine(name, 8, {"context": 200_000}) for name in "ab"}
+    server = host.serve(stack, engines, batches={})
+    wait_until(server, a="up", b="up")
+    client = member(server)
+
+    def context():
+        return client.get("/v1/models/a").json().get("context_length")
+
+    assert context() == 200_000
+    server.cli("gpus", "lend", "1")
+    wait_for(lambda: context() < 150_000 and statuses(server) == {"a": "up", "b": "up"}, 60)
+    bodies = [chat_body(text, model="a") for text in ("word " * 128_000, "Hello")]
+    batch = batches.start(client, "\n".join(map(batches.line, "12", bodies)))
+    wait_for(lambda: "less memory" in (batches.state(client, batch)["paused"] or ""))
+    wait_for(lambda: batches.done(client, batch) == 1)
+    server.cli("gpus", "reclaim", "1")
+    assert batches.ended(client, batch, 60)["request_counts"]["completed"] == 2
+
+
+def test_what_a_model_does_is_known_before_its_first_start(host, stack, member):
+    whisper = {"architectures": ["WhisperForConditionalGeneration"], "model_type": "whisper"}
+    engines = {
+        "chat": host.engine("chat", 8, on_demand=True),
+        "embed": host.engine("embed", 1, ENCODER, on_demand=True),
+        "speech": host.engine("speech", 1, whisper | {"context": 448}, on_demand=True),
+    }
+    client = member(host.serve(stack, engines))
+
+    def can():
+        listed = client.get("/v1/models").json()["data"]
+        kinds = ("chat", "embeddings", "transcription")
+        return {one["id"]: [kind for kind in kinds if one["capabilities"][kind]] for one in listed}
+
+    expected = {"chat": ["chat"], "embed": ["embeddings"], "speech": ["transcription"]}
+    wait_for(lambda: can() == expected, 30, can)
+    assert not host.events()
+    assert client.post("/v1/embeddings", {"input": "a"}).json()["model"] == "embed"
+
+
 def test_an_engine_that_was_removed_while_serve_was_stopped_is_forgotten(stack):
     engines = {"one": {"launch": launch("a")}, "two": {"launch": launch("b")}}
     server = stack.server(engines=engines)

@@ -176,3 +176,47 @@ def test_a_declared_model_that_was_never_seen_is_away_and_not_unknown(stack, mem
         "pc": {"url": f"http://127.0.0.1:{free_port()}", "optional": True, "models": ["small"]},
     }
     assert member(stack.server(engines=engines)).chat(model="small").status_code == 503
+
+
+def test_an_engine_of_a_plainer_kind_takes_nothing_from_the_others(stack, member):
+    own, plain = stack.engine(), stack.engine()
+    engines = {"plain": {"url": plain.url, "kind": "openai", "slots": 4}, "own": {"url": own.url}}
+    server = stack.server(engines=engines, tiers={"default": {"concurrent": 16}})
+    server.wait_for_engines("up", "up")
+    client = member(server)
+    for fields in ({"top_k": 5}, {"n": 8}, {"min_tokens": 2}):
+        reply = client.chat(**fields)
+        assert reply.ok and "X-Changed-Fields" not in reply.headers
+        assert own.bodies[-1].items() >= fields.items()
+    assert client.post("/tokenize", {"prompt": "a b"}).ok
+    server.admin("engines/pause", engine="plain")
+    wait_for(lambda: client.chat("salted").ok and "salted" in str(own.bodies[-1]))
+    assert own.bodies[-1]["cache_salt"]
+    server.admin("engines/resume", engine="plain")
+    server.admin("engines/pause", engine="own")
+    wait_for(lambda: "top_k" in client.chat(top_k=5).headers.get("X-Changed-Fields", ""))
+    assert not plain.bodies[-1].keys() & {"cache_salt", "top_k"}
+
+
+def test_a_choice_of_one_tool_reaches_a_plain_engine_in_a_form_that_all_obey(stack, member):
+    engine = stack.engine()
+    server = stack.server(engines={"main": {"url": engine.url, "kind": "openai"}})
+    tools = [{"type": "function", "function": {"name": name}} for name in ("read", "remove")]
+    assert member(server).chat(tools=tools, tool_choice=tools[0]).ok
+    assert (engine.bodies[-1]["tools"], engine.bodies[-1]["tool_choice"]) == (tools[:1], "required")
+
+
+def test_batches_that_wait_for_one_model_hold_up_none_for_another(stack, member):
+    engines = {name: {"url": stack.engine("--model", name).url} for name in "ab"}
+    server = stack.server(engines=engines, batches={})
+    server.wait_for_engines("up", "up")
+    client = member(server)
+    server.admin("engines/pause", engine="a")
+    wait_for(lambda: client.chat(model="a", service_tier="flex").status_code == 503)
+    waiting = [batches.start(client, batches.lines(1, chat_body(model="a"))) for _ in range(4)]
+    other = batches.start(client, batches.lines(1, chat_body(model="b")))
+    assert batches.ended(client, other)["request_counts"]["completed"] == 1
+    server.admin("engines/resume", engine="a")
+    # The time for which the operator kept their model away is added to their window.
+    first = batches.ended(client, waiting[0])
+    assert first["status"] == "completed" and first["expires_at"] > first["created_at"] + 86400

@@ -7,6 +7,7 @@ import openai
 import pytest
 
 from tests.support.client import error_of
+from tests.support.processes import wait_for
 
 TIERS = {"default": {}, "brief": {"audio_seconds_per_day": 5}}
 
@@ -93,3 +94,13 @@ def test_bad_audio_never_reaches_the_engine(server, whisper, member):
 def test_a_header_that_lies_does_not_make_a_recording_cheap(server, member):
     reply = transcribe(member(server, tier="brief"), recording(1) + bytes(4_000_000))
     assert reply.status_code in (400, 429) and "11" in reply.text
+
+
+def test_a_budget_counts_minutes_of_speech(stack, member, whisper):
+    models = {"whisper": {"price": {"minute": 6}, "budget_per_month": 1.4}}
+    server = stack.server(engines={"ears": {"url": whisper.url}}, models=models)
+    client = member(server)
+    assert [transcribe(client, recording(3)).status_code for _ in range(3)] == [200, 200, 429]
+    assert client.usage()["recent"][1]["money"] == 0.3
+    server.write(models={"whisper": {"price": {"input": 1, "output": 1}}})
+    wait_for(lambda: "for a `minute`" in transcribe(client, recording(3)).text)

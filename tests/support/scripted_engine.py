@@ -36,6 +36,7 @@ SETTINGS = {
     "prompt_tokens": None,
     "cached": 0,
     "cut_after": None,  # close the connection after this many tokens
+    "crashes": False,  # after its first token, every open reply is cut off
     "hang_after": None,
     "error_after": None,
     "stream_error": None,  # a stream's only event, as tabbyAPI sends it
@@ -105,6 +106,7 @@ class Engine:
         self.settings = {**SETTINGS, **orjson.loads(options.settings)}
         self.requests = deque(maxlen=2000)
         self.adapters = {}
+        self.crashes = 0
         self.counts = dict.fromkeys(
             ("running", "peak", "aborted", "served", "tokens", "loads", "listings"), 0
         )

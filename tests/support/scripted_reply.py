@@ -49,6 +49,7 @@ class Generation:
 
     async def run(self):
         script, indexes = self.script, range(len(self.prompts) * self.n)
+        crashes = self.engine.crashes
         if self.stream:
             self.peer.begin_stream()
         due = time.monotonic() + script["first"] + script["prefill"] * sum(self.sizes)
@@ -60,7 +61,8 @@ class Generation:
             if due > time.monotonic():
                 await asyncio.sleep(due - time.monotonic())
             due += script["pause"]
-            if made == script["cut_after"]:
+            self.engine.crashes += bool(made and script["crashes"])
+            if made == script["cut_after"] or self.engine.crashes > crashes:
                 return self.peer.transport.close()
             if made == script["error_after"]:
                 await self.peer.event(Refusal("EngineCore died", status=500).body)

@@ -1,6 +1,6 @@
 import pytest
 
-from llm_server.config.settings import Rates
+from llm_server.config.settings import Price, Rates
 from llm_server.protocol.events import Usage
 from llm_server.scheduling.billing import EngineCall, bill
 from llm_server.store.queue import TicketSpec
@@ -38,5 +38,5 @@ def test_batches_add_up_and_the_idle_lane_is_billed_apart():
 
 def test_a_cost_weighs_tokens_in_quotas_and_a_price_has_no_discount_for_the_cache():
     call = EngineCall(Usage(130, 7, cached=30, cached_is_known=True))
-    one = settled(call, rates=Rates(2, 8), price_rates=Rates(0.4, 1.6))
+    one = settled(call, rates=Rates(2, 8), price_rates=Price(0.4, 1.6))
     assert (one.prompt, one.completion, one.charged, one.money) == (130, 7, 206 + 56, 64)

@@ -122,3 +122,12 @@ def test_a_template_that_refuses_or_leaves_its_sandbox_gives_a_400(template):
 def test_an_adapter_may_have_a_shorter_context():
     config = {"models": {"poet": {"adapter": {"hub": "a/b"}, "context_length": 100}}}
     assert chat(config, model="poet", max_tokens=300).job.max_tokens == 100
+
+
+@pytest.mark.parametrize("other", [{"kind": "vllm", "run_by": "Ada"}, {"kind": "openai"}])
+def test_an_adapter_runs_only_on_our_own_engines_that_take_adapters(other):
+    alike = {"slots": 8, "reserved": 1, "pool": "m", "models": {"m": 4096}, "workers": ["w"]}
+    cards = [EngineCard("1", "main", "vllm", **alike), EngineCard("2", "pc", **other, **alike)]
+    config = from_document({"data_dir": "", "models": {"poet": {"adapter": {"hub": "a/b"}}}})
+    adapter = Catalog(config, cards, ABILITIES).find("poet", ())
+    assert ([one.name for one in adapter.engines], adapter.avoided) == (["main"], ["2"])

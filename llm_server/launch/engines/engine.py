@@ -56,6 +56,7 @@ _WELL_AFTER_SECONDS = 3.0  # longer than the watch for alerts takes to look
 # By default Linux gives outgoing connections no port in this range, so an engine's port stays free
 # while the engine is not running.
 _PORTS = range(61000, 65536)
+_FLAGS_FOR_ANOTHER_TASK = ("--runner", "--convert", "--hf-overrides", "--config")
 
 # What a traceback has, if the engine died in one of our guesses. The first that fits is blamed.
 _DIED_IN = {
@@ -127,6 +128,13 @@ class LaunchedEngine:
             "window": model.window,
             "window_layers": model.window_layers,
         }
+
+    @property
+    def likely_task(self) -> str | None:
+        """By its model's files, unless a flag makes vLLM serve it in another way."""
+        if any(self.launch.values_of(flag) for flag in _FLAGS_FOR_ANOTHER_TASK):
+            return None
+        return self.state.model.task or (self.state.size.task if self.state.size else None)
 
     def pending(self, config: Config) -> list[str]:
         """What a restart would change."""
@@ -320,7 +328,9 @@ class LaunchedEngine:
         cause, remedy = diagnose(self.child.output())
         cause, most = cause or f"It ended with status {status}.", most_sequences(cause)
         is_ours_to_set = self.launch.is_vllm and not self.launch.values_of("--max-num-seqs")
-        untried = suspects(state.guesses, state.has_served_with, cause, status == -signal.SIGKILL)
+        # The kernel kills what takes too much RAM. We kill too, after a failure that vLLM told of.
+        was_killed = status == -signal.SIGKILL and not remedy
+        untried = suspects(state.guesses, state.has_served_with, cause, was_killed)
         names = [] if is_passing(cause) else to_give_up(untried, cause, bool(remedy))
         if most and is_ours_to_set and most < (state.most_sequences or math.inf):
             _log.warning("%s is started again with --max-num-seqs %s", self.child.name, most)

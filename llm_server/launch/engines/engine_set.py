@@ -326,6 +326,7 @@ class EngineSet:
             if size and size.weights
             else 0,
             short_of_memory=state.shortage.words if state.shortage and is_running else "",
+            is_reduced=state.is_reduced,
             lent=self._placement.absence(state.name),
             needs_swap=state.wanted is Wanted.ASLEEP and turns.would_displace(engine),
             pending=[] if state.replaced else engine.pending(self._config),
@@ -337,5 +338,6 @@ class EngineSet:
             most_sequences=state.most_sequences,
             ram_unchecked=state.ram.unchecked,
             ram_off_because=state.ram.off_because,
+            task=engine.likely_task,
             **engine.published_traits(),
         )

@@ -84,6 +84,12 @@ class EngineState(msgspec.Struct):
     def phase(self) -> Phase:
         return phase_of(self.wanted, self.observed, self.trouble)
 
+    @property
+    def is_reduced(self) -> bool:
+        """Whether it has less memory than while no card is lent, and no other program holds any."""
+        usual, now = (len(one.gpus) * one.memory if one else 0 for one in (self.home, self.place))
+        return bool(self.shortage) or 0 < now < usual
+
     def fail(self, cause: str, trouble: Trouble | None = None) -> None:
         """Without `trouble`, it is only told of, and the engine is no worse for it."""
         self.failure, self.failed_at = cause, time.monotonic()

@@ -62,6 +62,7 @@ class ModelTraits(msgspec.Struct, frozen=True):
     """What a model's files say about it. It has the defaults if they cannot be read."""
 
     model_type: str = ""
+    task: str | None = None  # as in a model's settings
     generates_text: bool = True  # else it is an encoder, which must read each prompt whole
     sees_images: bool = False
     tool_parser: str | None = None
@@ -73,15 +74,20 @@ class ModelTraits(msgspec.Struct, frozen=True):
 def traits_of(config: Json, template: str, embeds: bool = False) -> ModelTraits:
     """`embeds` says that it is an embedding model, whatever its architecture."""
     kind, text = str(config.get("model_type", "")), config.get("text_config") or config
-    is_decoder = (config.get("architectures") or _DECODERS)[0].endswith(_DECODERS)
-    if embeds or not is_decoder or kind == "whisper":
-        return ModelTraits(kind, generates_text=False)
+    architecture = (config.get("architectures") or _DECODERS)[0]
+    if kind == "whisper":
+        return ModelTraits(kind, "speech", generates_text=False)
+    if embeds or not architecture.endswith(_DECODERS):
+        task = "rerank" if architecture.endswith("ForSequenceClassification") else "embed"
+        return ModelTraits(kind, task, generates_text=False)
     layers = text.get("layer_types") or []
     sliding, full = layers.count("sliding_attention"), layers.count("full_attention")
     if not layers and kind.startswith("gemma3"):  # its first configs leave the pattern out
         sliding, full = text.get("sliding_window_pattern", 6) - 1, 1
     return ModelTraits(
         kind,
+        # Other speech models have a decoder too, and only their engine can tell them apart.
+        "generate" if config and "audio_config" not in config else None,
         sees_images="vision_config" in config,
         tool_parser=_choose(TOOL_PARSERS, kind, template),
         reasoning_parser=_choose(REASONING_PARSERS, kind, template),

@@ -80,10 +80,11 @@ def _estimate(launch: Launch, offline: bool) -> ModelSize:
         is_quantized = "quantization_config" in config
         if not is_quantized and any(launch.values_of(flag) for flag in _SHRINKS_WEIGHTS):
             weights = 0
-        generates = traits_of(config, "", bool(embedding_modules)).generates_text
-        generates = generates and launch.values_of("--runner") != ["pooling"]
+        traits = traits_of(config, "", bool(embedding_modules))
+        generates = traits.generates_text and launch.values_of("--runner") != ["pooling"]
         has_small_cache = "".join(launch.values_of("--kv-cache-dtype") or ()).startswith("fp8")
         if config:
             size = estimate(config, weights, generates, 1 if has_small_cache else 2)
-            return msgspec.convert(msgspec.structs.asdict(size), ModelSize)  # checks the types
+            fields = msgspec.structs.asdict(size) | {"task": traits.task}
+            return msgspec.convert(fields, ModelSize)  # checks the types
     return ModelSize()

@@ -20,7 +20,7 @@ def bound_grammars(draft: Draft) -> None:
     """vLLM stops all its streams while it reads a grammar, and reads it anew for each prompt."""
     if _MAY_HAVE_GRAMMARS.isdisjoint(draft.fields):
         return
-    if not draft.model.abilities.takes("structured_outputs"):  # the estimates are vLLM's
+    if not draft.model.any_takes("structured_outputs"):  # the estimates are vLLM's
         return
     factor = max([one.grammar_factor for one in draft.limits if isinstance(one, Tier)] or [1])
     job, each = draft.job, tools.grammar_reading_ms(draft.fields, factor)

@@ -40,7 +40,7 @@ def fit_to_engine(draft: Draft) -> None:
 
 def write_job(draft: Draft) -> None:
     job, model, fields, echo = draft.job, draft.model, draft.fields, draft.reply.echo
-    if model.abilities.takes("cache_salt") and job.operation.uses_model and not job.audio:
+    if model.any_takes("cache_salt") and job.operation.uses_model and not job.audio:
         fields["cache_salt"] = draft.salt
     if adapter := model.settings.adapter:
         job.adapter = adapter.path or adapter.hub

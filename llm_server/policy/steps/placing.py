@@ -3,10 +3,15 @@
 from collections.abc import Callable
 from functools import partial
 
-from llm_server.policy.abilities import ESSENTIAL
+from llm_server.policy.abilities import ALWAYS_SENT, ESSENTIAL
 from llm_server.policy.engine_card import EngineCard
 from llm_server.policy.quirks import images_in
 from llm_server.policy.steps.draft import Draft
+
+
+def choose_by_route(draft: Draft) -> None:
+    model, operation = draft.model, draft.job.operation
+    _keep(draft, lambda one: operation in model.operations_on(model.kinds[one.kind]))
 
 
 def choose_by_ability(draft: Draft) -> None:
@@ -23,6 +28,18 @@ def choose_by_ability(draft: Draft) -> None:
         needs.append("images")
     for need in needs:
         _keep(draft, partial(model.can, need=need))
+    if (choices := draft.body.get("n", 1)) > 1:
+        _keep(draft, lambda one: model.kinds[one.kind].lists)
+        _keep(draft, lambda one: one.slots - one.reserved >= choices)
+    if draft.body.get("min_tokens"):
+        _prefer(draft, partial(model.can, need="min_tokens"))
+
+
+def choose_by_fields(draft: Draft) -> None:
+    """So a field is dropped only if no engine that takes it is there."""
+    if len((model := draft.model).engines) > 1:
+        for name in sorted(draft.fields.keys() - ALWAYS_SENT - {"n"}):
+            _prefer(draft, partial(model.can, need=name))
 
 
 def choose_by_size(draft: Draft) -> None:
@@ -41,6 +58,12 @@ def choose_by_size(draft: Draft) -> None:
         return prompt + reply <= context
 
     _keep(draft, has_room)
+
+
+def _prefer(draft: Draft, suits: Callable[[EngineCard], bool]) -> None:
+    """For what a request can do without: it does not wait for an engine that is away."""
+    if any(engine.serving and suits(engine) for engine in draft.model.engines):
+        _keep(draft, suits)
 
 
 def _keep(draft: Draft, suits: Callable[[EngineCard], bool]) -> None:

@@ -20,7 +20,13 @@ from llm_server.accounts.values import name_of
 from llm_server.engines.control import Cancellation
 from llm_server.policy.changes import Changes
 from llm_server.policy.dialects.base import Dialect
-from llm_server.policy.fallback import fallback_failure, fallback_of, has_room, may_move
+from llm_server.policy.fallback import (
+    TOO_LONG_A_WAIT,
+    fallback_failure,
+    fallback_of,
+    has_room,
+    may_move,
+)
 from llm_server.policy.grammar_cost import QUICK_READING_MS
 from llm_server.policy.model import Model
 from llm_server.policy.plan import Plan
@@ -111,11 +117,12 @@ class Admitter:
             self.planner = Planner(service, dialect, self._environ, caller, self.body)
             self.changes, self._home = self.planner.changes, None
 
-    def check_caller(self) -> None:
-        """Raises if their key, or the person that it names, has lost its access."""
+    def check_caller(self) -> Caller:
+        """The caller as they are now. Raises if their key, or the person, has lost its access."""
         authenticator, before = self._service.authenticator, self.planner.caller
         caller = authenticator.identify(self._environ)
-        authenticator.as_person(caller, self._environ, {"user": before.who.actor and before.person})
+        named = {"user": before.who.actor and before.person}
+        return authenticator.as_person(caller, self._environ, named)
 
     def move_if_due(self, request: QueuedRequest) -> bool:
         """Moves a request whose model is down, turns it away, or has let it wait too long."""
@@ -124,22 +131,25 @@ class Admitter:
         settings, model = request.plan.model.settings, request.model
         patience = settings.fallback_after_seconds
         is_late = patience is not None and request.queued_seconds >= patience
-        is_due = is_late or request.busy_answers >= BUSY_ANSWERS_TO_MOVE or not model or model.down
+        is_unserved = request.busy_answers >= BUSY_ANSWERS_TO_MOVE or not model or model.down
+        is_due = is_late or is_unserved
         if not (is_due and settings.fallback) or time.monotonic() < self._move_from:
             return False
         self._move_from = time.monotonic() + MOVE_AGAIN_SECONDS
-        return self._move_away(request)
+        return (is_unserved or not request.is_at_own_limit()) and self._move_away(request)
 
     def move_after(self, request: QueuedRequest, error: ApiError) -> None:
         """Moves a request that has failed where it is, or else raises the error for its client."""
         if self.cancellation.reason or isinstance(error, StoreUnavailableError):
             raise error
         if self.state is State.AT_HOME:
-            if may_move(error, request.plan.model.settings) and self._move_away(request):
+            is_own_doing = error.code in TOO_LONG_A_WAIT and request.is_at_own_limit()
+            is_due = may_move(error, request.plan.model.settings, self._max_wait())
+            if is_due and not is_own_doing and self._move_away(request):
                 return
         elif self.state is State.AWAY and error.status in (400, 502, 503):
             home, self.state = self._home, State.FIXED
-            model = home and self._service.catalog.find(home.model.id, ())
+            model = home and self._service.catalog.by_ids.find(home.model.id, ())
             if home and model and not model.down and self._move(request, home):
                 return
             raise fallback_failure(error, home)
@@ -153,7 +163,7 @@ class Admitter:
             request = request or self._enter(plan, planner.caller.tier.over_quota)
         except ApiError as error:
             meant = planner.meant_model()
-            is_about_it = meant and may_move(error, meant.settings)
+            is_about_it = meant and may_move(error, meant.settings, self._max_wait())
             if not (request := self._admit_to_fallback(raw) if is_about_it else None):
                 raise
         if self.state is State.NEW:

@@ -325,7 +325,7 @@ def _status(request: QueuedRequest) -> str:
         return f"queued, {turn}loading the model"
     place = request.place()
     return (
-        f"queued, place {place[0]} in your line, expected wait {duration_text(place[1])}"
+        f"queued, place {place.place} in your line, expected wait {duration_text(place.seconds)}"
         if place
         else "queued"
     )

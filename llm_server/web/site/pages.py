@@ -135,6 +135,7 @@ def _cost_text(settings: ModelSettings) -> str:
     words = [cost_text(settings.cost)] if settings.cost else []
     if price := settings.price:
         each = f"{price.input:g} for a million tokens read, and {price.output:g} written"
+        each = f"{price.minute:g} for a minute of speech" if price.minute else each
         words.append(f"It costs the operator money: {each}.")
     return " ".join(words)
 

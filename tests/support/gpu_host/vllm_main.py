@@ -65,4 +65,5 @@ take(cache + truth["activations"])
 note("up", context=context, tokens=tokens)
 sys.stdout.flush()
 engine = ["-m", "tests.support.scripted_engine", "--model", name, "--context", str(context)]
+engine += [] if truth["token"] else ["--embed"]
 os.execv(sys.executable, [sys.executable, *engine, "--port", flag("--port")])

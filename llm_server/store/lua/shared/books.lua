@@ -26,7 +26,7 @@ local function add_to(key, row, bill, with_audio)
       fields[measure .. row] = (fields[measure .. row] or 0) + amount
     end
   end
-  add('requests', 1)
+  add('requests', bill.has_failed and 0 or 1)
   for name, measure in pairs(MEASURES) do
     add(measure, bill[name])
   end

@@ -3,7 +3,7 @@
 
 local cost = {}
 
-local EACH_ONCE, ROUNDING = { input = 1, output = 1 }, 1e-6
+local EACH_ONCE, ROUNDING, MILLION = { input = 1, output = 1 }, 1e-6, 1e6
 
 -- A budget counts in millionths of money. All other limits count tokens.
 function cost.rates(ticket, kind)
@@ -13,6 +13,7 @@ end
 -- With this many tokens in each of its replies.
 function cost.of(ticket, rates, output)
   local exact = ticket.prompt * rates.input + output * ticket.sequences * rates.output
+  exact = exact + (ticket.audio_seconds or 0) * (rates.minute or 0) * MILLION / 60
   return exact > 0 and math.ceil(exact - ROUNDING) or 0
 end
 

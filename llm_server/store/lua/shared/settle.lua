@@ -93,7 +93,11 @@ return function(args, receipt)
     -- retrying.
     tickets.charge(ticket, ticket.blocked_share / 2 * (call.now - ticket.blocking_since) / 1000)
   end
-  if counts and user_exists and (reached or args.prompt > 0) then books.add_usage(ticket, args) end
+  if counts and user_exists and (reached or args.prompt > 0) then
+    books.add_usage(ticket, args)
+  elseif user_exists and (args.money or 0) > 0 then
+    books.add_usage(ticket, { money = args.money, engine = args.engine, has_failed = true })
+  end
   tickets.withdraw(ticket, pays and ticket.service or 0)
   -- A request that the engine refused still counts against the request limit. Otherwise such
   -- prompts could be sent without end.

@@ -4,7 +4,7 @@
 local call = require('call')
 local version, prefix = {}, call.prefix
 
-local VERSION = '2'
+local VERSION = '3'
 local LIVE_KEYS = 'tickets pools engines processes heartbeat owned done job line ready held fresh '
   .. 'chat light chatting debtors conversations cached evicted evicted_due'
 
