@@ -36,9 +36,9 @@ def rows(group: click.Group, path: str = "") -> Iterator[str]:
             yield from rows(command, f"{path}{name} ")
             continue
         arguments = [one for one in command.params if isinstance(one, click.Argument)]
-        options = [one.opts[-1] for one in command.params if one not in arguments]
+        options = [name for one in command.params if one not in arguments for name in one.opts]
         usage = " ".join([path + name, *(one.human_readable_name for one in arguments)])
-        shown = " ".join(f"`{one}`" for one in options if one not in COMMON)
+        shown = " ".join(f"`{one}`" for one in options if one[1] == "-" and one not in COMMON)
         yield f"| `{usage}` | {command.get_short_help_str(200)} | {shown} |"
 
 
