@@ -6,7 +6,7 @@ same bytes on every turn, and the engine's prefix cache holds.
 
 import re
 from hashlib import sha256
-from itertools import accumulate
+from itertools import accumulate, pairwise
 
 import orjson
 
@@ -21,7 +21,7 @@ from llm_server.policy.content import (
     text_part,
 )
 from llm_server.policy.images import MAX_REQUEST_PIXELS, pixels_of
-from llm_server.policy.quirks import images_in, without_images
+from llm_server.policy.quirks import images_in, images_to_keep, without_images
 from llm_server.policy.validation import note_dropped
 from llm_server.protocol.errors import invalid, shorten
 from llm_server.protocol.events import Json, tool_name
@@ -33,6 +33,7 @@ MAX_CALL_ID = 512
 _PLAIN_ROLES = ("system", "user", "assistant")
 _ROLES = (*_PLAIN_ROLES, "tool", "function")
 _PART_KEYS = frozenset({"type", "text", "refusal", "image_url"})
+_CALL_KEYS = frozenset({"id", "type", "index", "function", "custom"})
 _MESSAGE_KEYS = frozenset(
     {"role", "content", "name", "tool_call_id", "tool_calls", "function_call"}
     | {"reasoning", "reasoning_content", "refusal", "prefix", "is_error", "status"}
@@ -170,6 +171,7 @@ class Conversation:
                 ]
 
     def _call(self, index: int, at: int, call: Json) -> Json:
+        note_dropped(call, _CALL_KEYS, "messages[].tool_calls[]", self._changes)
         function, custom = call.get("function") or {}, call.get("custom")
         if custom:
             function = {**custom, "arguments": {"input": custom.get("input") or ""}}
@@ -216,17 +218,28 @@ class Conversation:
             raise invalid("messages", "there is nothing to answer")
 
     def _order_results(self) -> None:
-        """Puts each result directly after its call. One with no call becomes user text."""
+        """Puts each result directly after its call. One with no call becomes user text.
+
+        So does one that comes after the model has gone on, since moving it would rewrite history.
+        """
         turns: list[list[Json]] = []  # each message, with the results of its calls
         turn_of_call: dict[str, list[Json]] = {}
         unanswered: list[str] = []  # of the last message that made calls, the first one last
         answered = {message.get("tool_call_id") for message in self.messages}
-        for message in self.messages:
+        closed: set[str] = set()  # the calls that have a result, or that the model has left behind
+        still_open: list[str] = []
+        for before, message in pairwise([{"role": ""}, *self.messages]):
+            is_reply = message["role"] == "assistant" and before["role"] != "assistant"
+            if is_reply and "tool_calls" not in message:
+                closed.update(still_open)
+                still_open = []
             if message["role"] != "tool":
                 turns.append([message])
                 if calls := message.get("tool_calls"):
                     turn_of_call |= {call["id"]: turns[-1] for call in calls}
-                    unanswered = [one["id"] for one in reversed(calls) if one["id"] not in answered]
+                    still_open += (ids := [call["id"] for call in calls])
+                    closed.difference_update(ids)  # some clients use the same ids in each turn
+                    unanswered = [one for one in reversed(ids) if one not in answered]
                 continue
             follows_calls = bool(turns) and "tool_calls" in turns[-1][0]
             if not message["tool_call_id"] and follows_calls and unanswered:
@@ -235,10 +248,12 @@ class Conversation:
             turn = turn_of_call.get(message["tool_call_id"])
             if turn is None and follows_calls and message["tool_call_id"]:
                 turn = turns[-1]
-            if turn is None:
-                self._changes.change("messages", "a tool result that has no call sent as user text")
+            if turn is None or (turn is not turns[-1] and message["tool_call_id"] in closed):
+                what = "came late" if turn else "has no call"
+                self._changes.change("messages", f"a tool result that {what} sent as user text")
                 turns.append([_as_user_text(message)])
                 continue
+            closed.add(message["tool_call_id"])
             if turn is not turns[-1]:
                 self._changes.change("messages", "a tool result moved up to its call")
             turn.append(message)
@@ -252,6 +267,7 @@ class Conversation:
             most = f"{MAX_IMAGES} images, with {MAX_REQUEST_PIXELS:,} pixels in all"
             raise invalid("messages", f"a request may hold at most {most}")
         if self.images > kept:
+            kept = max(images_to_keep(self.images, kept), self.new_images)
             self._changes.change("messages[].content", f"all but {kept} images replaced by a note")
             self.messages, self.images = without_images(self.messages, kept), kept
 

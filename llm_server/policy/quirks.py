@@ -5,6 +5,7 @@ takes it after the change. From then on the change is made at once, until that e
 Those here are about messages; field_quirks.py has those about single fields.
 """
 
+import math
 from collections.abc import Iterator
 from enum import StrEnum
 
@@ -42,9 +43,9 @@ def adapt(quirk: Quirk, fields: Json, new_images: int, most_images: int = 0) -> 
     if quirk is Quirk.NO_IMAGES and new_images:
         raise invalid("messages", "this model takes text only, and your last message has an image")
     if quirk in (Quirk.NO_IMAGES, Quirk.OLD_IMAGES):
-        kept = max(new_images, most_images)
-        too_many = sum(1 for _ in images_in(messages)) > kept
-        return {"messages": without_images(messages, kept)} if too_many else {}
+        count = sum(1 for _ in images_in(messages))
+        kept = max(new_images, images_to_keep(count, most_images))
+        return {"messages": without_images(messages, kept)} if count > kept else {}
     first = 1 if quirk is Quirk.ONE_SYSTEM else 0
     if any(message["role"] == "system" for message in messages[first:]):
         return {"messages": _recast(messages, keep_first=quirk is Quirk.ONE_SYSTEM)}
@@ -59,6 +60,12 @@ def images_in(messages: list[Json]) -> Iterator[Json]:
     for message in messages:
         if isinstance(message["content"], list):
             yield from (part for part in message["content"] if part["type"] == "image_url")
+
+
+def images_to_keep(count: int, most: int) -> int:
+    """Old images go many at a time, since each change costs the engine's cache of all after it."""
+    step = max(most // 2, 1)
+    return count - math.ceil(max(count - most, 0) / step) * step
 
 
 def without_images(messages: list[Json], keep_last: int) -> list[Json]:
@@ -89,10 +96,10 @@ def _recast(messages: list[Json], keep_first: bool) -> list[Json]:
             groups[-1][1].append(message)
         else:
             groups.append((new_role, [message]))
-    return [{**group[0], "role": role, "content": _joined(group)} for role, group in groups]
+    return [{**group[0], "role": role, "content": joined_content(group)} for role, group in groups]
 
 
-def _joined(messages: list[Json]) -> str | list[Json]:
+def joined_content(messages: list[Json]) -> str | list[Json]:
     contents = [message["content"] for message in messages]
     if all(isinstance(content, str) for content in contents):
         return "\n\n".join(contents)

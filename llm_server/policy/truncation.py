@@ -11,6 +11,7 @@ import orjson
 
 from llm_server.policy.images import UNKNOWN_RULE, ImageRule
 from llm_server.policy.prompt_size import PromptSizes, likely_tokens
+from llm_server.policy.quirks import joined_content
 from llm_server.protocol.events import Json
 
 TRUNCATED = "without its oldest turns, as `truncation` allows"
@@ -44,12 +45,17 @@ def without_oldest(
 def _cuts(messages: list[Json], first: int, rule: ImageRule) -> Iterator[_Cut]:
     before = task_tokens = 0
     task: list[Json] = []
+    opening: list[Json] = []  # the message that set the task
     for at, message in enumerate(messages[first:], first):
         size = _tokens_of(message, rule)
-        if message["role"] == "user":
+        if message["role"] == "user" and opening and messages[at - 1]["role"] == "tool":
+            # A reminder, or a remark on the task. It joins the task, and does not replace it.
+            task = [{**message, "content": joined_content([*opening, message])}]
+            task_tokens = _tokens_of(task[0], rule)
+        elif message["role"] == "user":
             if before:
                 yield _Cut(at, [], before)
-            task, task_tokens = [message], size
+            task, opening, task_tokens = [message], [message], size
         elif message["role"] == "assistant" and before > task_tokens:
             yield _Cut(at, task, before - task_tokens)
         before += size

@@ -373,11 +373,11 @@ def test_a_namespaced_tool_can_be_chosen(choice):
     assert [tool["function"]["name"] for tool in sent["tools"]] == ["n__f"]
 
 
-def test_only_the_newest_256_images_of_a_history_are_sent():
+def test_at_most_256_images_of_a_history_are_sent():
     image = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
     many = [{"role": "user", "content": [image] * 300}]
     parts = send(CHAT, [*many, *ANSWER, *HELLO]).sent["messages"][0]["content"]
-    assert [part["type"] for part in parts] == ["text"] * 44 + ["image_url"] * 256
+    assert [part["type"] for part in parts] == ["text"] * 128 + ["image_url"] * 172
     assert "at most 256 images" in refusal(CHAT, many).message
 
 

@@ -4,9 +4,10 @@ from collections.abc import Iterator
 from types import MappingProxyType
 
 from llm_server.policy.changes import Changes
-from llm_server.policy.content import as_parts, string
+from llm_server.policy.content import as_parts, string, text_part
 from llm_server.policy.dialects.base import PASSED_ON, Transcript, last_with_role
 from llm_server.policy.dialects.tool_list import ToolList
+from llm_server.policy.messages import has_failed
 from llm_server.policy.tools import drop_built_in
 from llm_server.policy.validation import note_dropped, pick
 from llm_server.protocol.errors import invalid, shorten
@@ -23,13 +24,17 @@ NAMES = MappingProxyType(
         "thinking_token_budget": "thinking.budget_tokens",
     }
 )
-_ABOUT_TOOLS = ("tool_addition", "tool_removal", "tool_reference")
+_ABOUT_TOOLS = ("tool_addition", "tool_removal", "tool_reference", "tool_use")
 _HOLDS_BLOCKS = {"tool_result": "content", "compaction": "tool_changes"}
 _TOOL_KEYS = frozenset({"type", "name", "description", "strict", "input_schema", "defer_loading"})
 _CHOICES = {"auto": "auto", "any": "required", "none": "none"}
 
 
 def to_chat(body: Json, reply: ReplyOptions, changes: Changes) -> Json:
+    if thread := body.get("thread"):
+        if thread.get("previous_message_id"):
+            raise invalid("thread", "this server keeps no threads; send the whole conversation")
+        changes.change("thread", "dropped: this server keeps no threads")
     if body.get("mcp_servers"):
         changes.change("mcp_servers", "dropped: server-side tools are not offered")
     chat = pick(body, "stream", "service_tier", "max_tokens", "temperature", "top_p", "top_k")
@@ -75,6 +80,9 @@ def _tools(body: Json, changes: Changes) -> list[Json]:
         if function := _function(f"tools[{index}]", tool, changes):
             tools.declare(function, is_deferred=can_be_found and tool.get("defer_loading") is True)
     for block in _blocks_about_tools(body["messages"]):
+        if block["type"] == "tool_use":
+            tools.note_call(string(block.get("name")))
+            continue
         tool = {} if block["type"] == "tool_reference" else block["tool"]
         name = string(block.get("tool_name") or tool.get("name"))
         if block["type"] == "tool_removal":
@@ -124,8 +132,10 @@ def _messages(body: Json) -> list[Json]:
         for block in blocks:
             if block["type"] == "tool_result":
                 # Claude Code puts a file that its tool has read beside the result, not inside it.
-                past, failed = True, bool(block.get("is_error"))
-                transcript.add_result(block["tool_use_id"], as_parts(block.get("content")), failed)
+                past, result = True, as_parts(block.get("content"))
+                if block.get("status") == "running":
+                    result = [text_part("[The tool is still running]"), *result]
+                transcript.add_result(block["tool_use_id"], result, has_failed(block))
             elif block["type"] == "tool_use":
                 transcript.add_call(block["id"], block["name"], block["input"])
             elif block["type"] == "thinking":

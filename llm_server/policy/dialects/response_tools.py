@@ -7,11 +7,14 @@ from llm_server.policy.changes import Changes
 from llm_server.policy.content import string
 from llm_server.policy.dialects.tool_list import ToolList
 from llm_server.policy.tools import custom_as_function, drop_built_in
-from llm_server.policy.validation import pick
+from llm_server.policy.validation import note_dropped, pick
 from llm_server.protocol.events import Json
 from llm_server.protocol.replies.base import ReplyOptions
 
 SEARCH = "tool_search"
+_TOOL_KEYS = frozenset(
+    {"type", "name", "description", "parameters", "strict", "format", "defer_loading"}
+)
 
 
 def flat_name(space: str | None, name: str) -> str:
@@ -26,8 +29,9 @@ class ResponseTools:
         self._changes = changes
         self._tools = ToolList()
         self._by_namespace: dict[str, list[str]] = {}
+        self._descriptions: dict[str, str] = {}  # by namespace
 
-    def for_chat(self, given: list[Json], items: list[Json]) -> list[Json]:
+    def for_chat(self, given: list[Json], items: list[Json], choice: object) -> list[Json]:
         # OpenAI's server would search the deferred ones. Nobody here can, so they are all offered.
         is_searched_there = any(one["type"] == SEARCH and not _is_clients(one) for one in given)
         self._declare(given, may_defer=not is_searched_there)
@@ -37,7 +41,20 @@ class ResponseTools:
                 self._declare(item["tools"])
             elif item.get("type") == "configuration_update" and item.get("tools"):
                 self._update(item["tools"])
-        return self._tools.for_chat()
+            elif item.get("type") in ("function_call", "custom_tool_call"):
+                self._tools.note_call(flat_name(item.get("namespace"), item["name"]))
+        for name in self._names(choice) if isinstance(choice, dict) else ():
+            self._tools.note_call(name)
+        return list(map(self._with_namespace_described, self._tools.for_chat()))
+
+    def _with_namespace_described(self, tool: Json) -> Json:
+        """Chat has no namespaces, so what one says of itself goes with its first tool on offer."""
+        function = tool["function"]
+        space = self._reply.tools[function["name"]].get("namespace", "")
+        if not (about := self._descriptions.pop(space, None)):
+            return tool
+        text = f"About all tools named {space}__*: {about}\n\n{string(function.get('description'))}"
+        return {"function": function | {"description": text.strip()}}
 
     def choice(self, choice: Json) -> Json:
         """`tool_choice`, with the names that the engine sees."""
@@ -62,12 +79,20 @@ class ResponseTools:
         kind, name = reference.get("type"), string(reference.get("name"))
         if kind == "namespace":
             return self._by_namespace.get(name, [])
-        return [SEARCH if kind == SEARCH else flat_name(string(reference.get("namespace")), name)]
+        if kind == SEARCH:
+            return [SEARCH]
+        flat = flat_name(string(reference.get("namespace")), name)
+        if flat not in self._reply.tools:  # a `tool_choice` has no field for the namespace
+            tools = self._reply.tools.items()
+            alike = [one for one, shown in tools if shown.get("name") == flat]
+            return alike if len(alike) == 1 else [flat]
+        return [flat]
 
     def _declare(self, tools: list[Json], space: str = "", may_defer: bool = False) -> None:
         for tool in tools:
             kind = tool["type"]
             if kind == "namespace" and not space:
+                self._descriptions[tool["name"]] = string(tool.get("description"))
                 self._declare(tool["tools"], tool["name"], may_defer)
             elif kind in ("function", "custom"):
                 self._declare_function(tool, space, may_defer and tool.get("defer_loading") is True)
@@ -86,6 +111,7 @@ class ResponseTools:
             flat_name(space, tool["name"]),
             pick(tool, "description", "parameters", "strict"),
         )
+        note_dropped(tool, _TOOL_KEYS, "tools[]", self._changes)
         if name not in self._reply.tools:
             self._by_namespace.setdefault(space, []).append(name)
         self._reply.tools[name] = {"namespace": space, "name": tool["name"]} if space else {}

@@ -71,7 +71,7 @@ def to_chat(body: Json, reply: ReplyOptions, changes: Changes) -> Json:
             raise invalid("text.format", "only one output format can apply")
         chat.setdefault("response_format", {"type": wanted["type"], "json_schema": wanted})
     tools, in_effect = body.get("tools", []), ResponseTools(reply, changes)
-    if functions := in_effect.for_chat(tools, items):
+    if functions := in_effect.for_chat(tools, items, body.get("tool_choice")):
         chat["tools"] = functions
     if choice := body.get("tool_choice"):
         chat["tool_choice"] = choice if isinstance(choice, str) else in_effect.choice(choice)
@@ -105,6 +105,7 @@ def is_reference(item: Json) -> bool:
 
 def _messages(instructions: str | None, items: list[Json], changes: Changes) -> list[Json]:
     transcript, latest = Transcript(), last_with_role(items, "user")
+    searches: set[str] = set()  # the ids of the client's own
     if instructions:
         transcript.add("system", as_parts(instructions))
     for index, item in enumerate(items):
@@ -117,7 +118,10 @@ def _messages(instructions: str | None, items: list[Json], changes: Changes) -> 
             note_dropped(item, _MESSAGE_KEYS, "input[]", changes)
             transcript.add(_role(index, item), as_parts(item.get("content")), index != latest)
         elif kind == "reasoning":
-            for part in as_parts(item.get("content") or item.get("summary")):
+            parts = as_parts(item.get("content") or item.get("summary"))
+            if item.get("encrypted_content") and not parts:
+                changes.change("input[].encrypted_content", "dropped: only its maker can read it")
+            for part in parts:
                 transcript.add_reasoning(string(part.get("text")))
         elif kind in ("function_call", "custom_tool_call"):
             arguments = (
@@ -128,10 +132,11 @@ def _messages(instructions: str | None, items: list[Json], changes: Changes) -> 
             _add_output(transcript, item, call_id)
         elif kind == "tool_search_call" and call_id and item.get("execution") == "client":
             arguments = item.get("arguments")
+            searches.add(call_id)
             transcript.add_call(
                 call_id, SEARCH, arguments if isinstance(arguments, str | dict) else {}
             )
-        elif kind == "tool_search_output" and call_id and item.get("execution") == "client":
+        elif kind == "tool_search_output" and call_id in searches:
             transcript.add_result(call_id, as_parts(_found(item.get("tools") or [])))
         elif kind not in ("additional_tools", "configuration_update"):
             changes.change("input", _add_other(transcript, item, kind, call_id))

@@ -15,6 +15,7 @@ class ToolList:
     def __init__(self) -> None:
         self._known: dict[str, Json] = {}
         self._offered: dict[str, None] = {}
+        self._ever_offered: set[str] = set()
 
     def declare(self, function: Json, is_deferred: bool = False) -> None:
         self._known[function["name"]] = function
@@ -26,6 +27,12 @@ class ToolList:
     def load(self, name: str) -> None:
         if name in self._known:
             self._offered[name] = None
+            self._ever_offered.add(name)
+
+    def note_call(self, name: str) -> None:
+        """A deferred tool that was called, as after a forced choice, was on offer and stays so."""
+        if name not in self._ever_offered:
+            self.load(name)
 
     def withdraw(self, name: str) -> None:
         self._offered.pop(name, None)
