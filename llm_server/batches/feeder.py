@@ -86,6 +86,8 @@ class Feeder:
         self._failures = Counter[int]()
         self._rest_until = 0.0
         self._away: set[Wish] = set()  # what this pass has found that no model can give now
+        self._too_long: set[int] = set()  # the rows that wait for their model's usual context
+        self._has_rows_to_retry = False
         self.waits_for_operator = False  # it is BLOCKED by an absence that the operator has planned
 
     def stop(self) -> None:
@@ -126,33 +128,41 @@ class Feeder:
 
     def _make_a_pass(self) -> None:
         self.stage, self._away, self.waits_for_operator = Stage.FEEDING, set(), False
+        self._has_rows_to_retry = False
         for rows in self.unanswered():
             for row in rows:
+                if row.index in self._too_long and self._waits_for_context(row):
+                    continue
                 while self._wait_for_room(row) and not self._start(row):
                     self._rest_until = time.monotonic() + PAUSE_SECONDS
             if self._is_stopped:
                 return
 
     def _wait_for_the_next_pass(self) -> None:
-        while not self._is_stopped and (self.open or self._are_all_still_away()):
+        while not self._is_stopped and (self.open or self._is_blocked()):
             self.stage = Stage.BLOCKED if self._away else Stage.DRAINING
             self._changed.clear()
             self._changed.wait(PAUSE_SECONDS)
 
-    def _are_all_still_away(self) -> bool:
+    def _is_blocked(self) -> bool:
+        """Whether another pass would find all the rows that are left still without their model."""
         if self._has_disk_failed:
             self._write()
+        if self._has_rows_to_retry:
+            return False
+        absences = []
         for wish in self._away:
             try:
                 self._model_for(wish)
             except ModelAwayError as away:
                 self._batch.paused = str(away)
-                self.waits_for_operator = self.waits_for_operator or away.is_planned
+                absences.append(away)
                 continue
             except ApiError:
                 pass  # the next pass will meet this too, and deal with it
             return False
-        return bool(self._away)
+        self.waits_for_operator = any(one.is_planned for one in absences)
+        return bool(absences)
 
     def _model_for(self, wish: Wish) -> str:
         return model_for(self._batch, wish, self._caller(False), self._process.catalog, Changes())
@@ -163,6 +173,7 @@ class Feeder:
             self._model_for(wish_for_context(row))
         except ModelAwayError as away:
             self._away.add(away.wish)
+            self._too_long.add(row.index)
             return True
         except ApiError:
             pass  # then the row's own error stands
@@ -240,8 +251,10 @@ class Feeder:
             self._failures[row.index] += error.status in (500, 502)
             if error.status < 500 or self._failures[row.index] >= MOST_TRIES:
                 self._refuse(row, error)
-            elif error.code != "queue_timeout":
-                self._rest_until = time.monotonic() + PAUSE_SECONDS
+            else:
+                self._has_rows_to_retry = True
+                if error.code != "queue_timeout":
+                    self._rest_until = time.monotonic() + PAUSE_SECONDS
         finally:
             request.settle_quietly(bill)
             del self.open[row.index]

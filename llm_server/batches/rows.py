@@ -66,18 +66,11 @@ class AdmittedRow:
     ticket: TicketSpec
     request: QueuedRequest
     cancellation: Cancellation
+    was_cut_by_context: bool = False  # it lost turns, or a reply ended where the context did
 
     @property
     def bytes(self) -> int:
         return 2 * len(self.row.body) + self.request.plan.bulk_bytes
-
-    @property
-    def was_cut_by_context(self) -> bool:
-        """Whether it lost turns, or its reply ended where the context did."""
-        plan, usage, model = self.request.plan, self.request.usage, self.request.model
-        context = model.context if model and plan.job.operation.generates else None
-        is_full = context and usage.prompt + usage.completion >= context * plan.job.prompts - 1
-        return bool(is_full) or TRUNCATED in plan.changes.fields.values()
 
     def run(self, batch: Batch, check_caller: CheckCaller) -> Answer:
         """Waits for the row's turn, runs it on an engine, and returns its answer.
@@ -89,7 +82,11 @@ class AdmittedRow:
         reply = dialect.reply(self.ticket.id, int(time.time()), plan.reply, request.usage)
         on_piece = bulk.compact if plan.bulk_bytes else None
         with closing(request.events(check_caller, on_piece)) as events:
-            body = reply.whole([choice for choices in events for choice in choices])
+            choices = [choice for some in events for choice in some]
+        is_below_limit = request.usage.completion < plan.job.max_tokens * plan.job.sequences
+        is_cut = is_below_limit and any(choice.finish == "length" for choice in choices)
+        self.was_cut_by_context = is_cut or TRUNCATED in plan.changes.fields.values()
+        body = reply.whole(choices)
         response = {"status_code": 200, "request_id": self.ticket.id, "body": body}
         changed = {"changed_fields": plan.changes.fields} if plan.changes.fields else {}
         answer = answer_of(batch.id, self.row, response | changed)

@@ -41,7 +41,11 @@ def within_abilities(
 def _asks_for(name: str, kind: str, value: object) -> bool:
     if kind:
         return isinstance(value, dict) and value.get("type") == kind
-    return value not in _NEUTRAL[name] if name in _NEUTRAL else value is not False
+    return not is_neutral(name, value)
+
+
+def is_neutral(name: str, value: object) -> bool:
+    return value in _NEUTRAL[name] if name in _NEUTRAL else value is False
 
 
 def _unsupported(name: str, what: str) -> ApiError:

@@ -224,7 +224,7 @@ class Catalog:
         return Model(
             name,
             settings,
-            settings.task or present[0].task or (former.task if former else None),
+            settings.task or (former and former.task) or present[0].task,
             self._kinds,
             present,
             pool,

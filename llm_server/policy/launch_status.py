@@ -42,7 +42,9 @@ class LaunchStatus(msgspec.Struct, frozen=True):
     gpu_memory: int = 0  # in bytes, on each
     token_bytes: int = 0  # of cache, for each token of a long conversation; 0 if not known
     short_of_memory: str = ""  # why it has less than that, if it has
-    is_reduced: bool = False  # it has less memory than usual, for that reason or for a loan
+    # Set while it has less memory than usual, for that reason or for a loan: the most context that
+    # it would take, if memory allowed.
+    wanted_context: int | None = None
     lent: Absence | None = None  # the present or next loan for which it has no card
     needs_swap: bool = False  # to serve, it would have to take the GPU from another
     pending: Sequence[str] = ()  # the changed settings that a restart would apply

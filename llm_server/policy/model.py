@@ -160,8 +160,10 @@ class Model:
 
     @property
     def is_reduced(self) -> bool:
-        """For the time being, an engine has less memory than usual, and perhaps less context."""
-        return any(engine.launch and engine.launch.is_reduced for engine in self.engines)
+        """For the time being, it has a shorter context, because an engine lacks memory."""
+        wanted = [one.launch.wanted_context for one in self.engines if one.launch]
+        usual = tightest(self.most_context, max(filter(None, wanted), default=None))
+        return any(wanted) and (self.context or 0) < (usual or 0)
 
     @property
     def absence(self) -> Absence | None:

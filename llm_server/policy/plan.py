@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import orjson
 
 from llm_server.config.limits import Limits
-from llm_server.config.settings import Config
+from llm_server.config.settings import Config, Price
 from llm_server.policy import speech
 from llm_server.policy.catalog import Catalog
 from llm_server.policy.changes import Changes
@@ -70,6 +70,7 @@ class Plan:
     width: int  # the slots that one of its prompts takes
     idle_lane: bool
     limit_field: str | None  # the field that set the output limit, if the client did
+    price: Price | None = None
     sizes: Sequence[int] = ()  # each prompt's likely tokens
     exact_sizes: bool = False  # the prompts are token ids
     prefix_hashes: str | None = None
@@ -158,6 +159,7 @@ def _plan_of(draft: Draft) -> Plan:
         width=(draft.width or job.n) if job.operation.uses_model else 0,
         idle_lane=draft.body.get("service_tier") == "flex",
         limit_field=draft.limit_field,
+        price=speech.price_of(draft) if job.audio else model.settings.price,
         sizes=[min(size, model.context or size) for size in sizes.likely],
         exact_sizes=sizes.exact,
         prefix_hashes=hashes,

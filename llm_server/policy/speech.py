@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from tinytag import TinyTag
 
-from llm_server.config.settings import MIB
+from llm_server.config.settings import MIB, Price
 from llm_server.policy.costs import AUDIO_TOKENS_PER_SECOND
 from llm_server.policy.languages import language_code
 from llm_server.policy.prompt_size import likely_tokens
@@ -31,9 +31,6 @@ _CONTAINERS = re.compile(
 
 def read_recording(draft: Draft) -> None:
     body, job, changes = draft.body, draft.job, draft.changes
-    if (price := draft.model.settings.price) and (price.input or price.output):
-        # Else its budget would count nothing, since speech is not metered in tokens.
-        raise engine_unavailable("The operator must give this model a `price` for a `minute`.")
     job.audio, job.audio_seconds = body["file"], _seconds_of(body["file"])
     wanted = draft.reply.echo["response_format"] = body.get("response_format", "json")
     job.stream = body.get("stream", False)
@@ -54,6 +51,16 @@ def read_recording(draft: Draft) -> None:
     draft.reply.echo["task"] = str(job.operation)
     draft.sizes.likely = [min(job.audio_seconds, CLIP_SECONDS) * AUDIO_TOKENS_PER_SECOND]
     draft.width = min(math.ceil(job.audio_seconds / CLIP_SECONDS), max(draft.model.widest // 2, 1))
+
+
+def price_of(draft: Draft) -> Price | None:
+    if not (price := draft.model.settings.price):
+        return None
+    if price.input or price.output:
+        # Its budget would count nothing, since speech is not metered in tokens.
+        raise engine_unavailable("The operator must give this model a `price` for a `minute`.")
+    is_sent_twice = draft.fields["response_format"] == "verbose_json"  # see engines/transcripts.py
+    return Price(minute=2 * price.minute) if is_sent_twice else price
 
 
 def _language(draft: Draft) -> str | None:

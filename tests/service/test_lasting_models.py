@@ -198,6 +198,15 @@ def test_an_engine_of_a_plainer_kind_takes_nothing_from_the_others(stack, member
     assert not plain.bodies[-1].keys() & {"cache_salt", "top_k"}
 
 
+def test_a_field_is_dropped_sooner_than_a_prompt_is_refused(stack, member):
+    large = stack.engine("--context", "50000")
+    engines = {"own": {"url": stack.engine().url}, "large": {"url": large.url, "kind": "openai"}}
+    server = stack.server(engines=engines)
+    server.wait_for_engines("up", "up")
+    reply = member(server).chat("word " * 9000, top_k=5)
+    assert reply.ok and "top_k" in reply.headers["X-Changed-Fields"]
+
+
 def test_a_choice_of_one_tool_reaches_a_plain_engine_in_a_form_that_all_obey(stack, member):
     engine = stack.engine()
     server = stack.server(engines={"main": {"url": engine.url, "kind": "openai"}})

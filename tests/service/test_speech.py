@@ -102,5 +102,8 @@ def test_a_budget_counts_minutes_of_speech(stack, member, whisper):
     client = member(server)
     assert [transcribe(client, recording(3)).status_code for _ in range(3)] == [200, 200, 429]
     assert client.usage()["recent"][1]["money"] == 0.3
+    other = member(server)  # for subtitles, the provider gets the recording twice
+    assert transcribe(other, recording(3), response_format="srt").ok
+    assert other.usage()["recent"][0]["money"] == 0.6
     server.write(models={"whisper": {"price": {"input": 1, "output": 1}}})
     wait_for(lambda: "for a `minute`" in transcribe(client, recording(3)).text)

@@ -136,6 +136,11 @@ class LaunchedEngine:
             return None
         return self.state.model.task or (self.state.size.task if self.state.size else None)
 
+    @property
+    def longest_context(self) -> int | None:
+        size = self.state.size
+        return self.launch.number_of("--max-model-len") or (size.context if size else None)
+
     def pending(self, config: Config) -> list[str]:
         """What a restart would change."""
         running = self.state.document["launch"]

@@ -326,7 +326,7 @@ class EngineSet:
             if size and size.weights
             else 0,
             short_of_memory=state.shortage.words if state.shortage and is_running else "",
-            is_reduced=state.is_reduced,
+            wanted_context=engine.longest_context if state.is_reduced else None,
             lent=self._placement.absence(state.name),
             needs_swap=state.wanted is Wanted.ASLEEP and turns.would_displace(engine),
             pending=[] if state.replaced else engine.pending(self._config),

@@ -78,7 +78,9 @@ def traits_of(config: Json, template: str, embeds: bool = False) -> ModelTraits:
     if kind == "whisper":
         return ModelTraits(kind, "speech", generates_text=False)
     if embeds or not architecture.endswith(_DECODERS):
-        task = "rerank" if architecture.endswith("ForSequenceClassification") else "embed"
+        # Some chat models have odd names, such as ChatGLMModel, so a name alone proves nothing.
+        task = "embed" if embeds or "bert" in kind else None
+        task = "rerank" if architecture.endswith("ForSequenceClassification") else task
         return ModelTraits(kind, task, generates_text=False)
     layers = text.get("layer_types") or []
     sliding, full = layers.count("sliding_attention"), layers.count("full_attention")

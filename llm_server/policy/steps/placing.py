@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 
-from llm_server.policy.abilities import ALWAYS_SENT, ESSENTIAL
+from llm_server.policy.abilities import ALWAYS_SENT, ESSENTIAL, is_neutral
 from llm_server.policy.engine_card import EngineCard
 from llm_server.policy.quirks import images_in
 from llm_server.policy.steps.draft import Draft
@@ -37,8 +37,10 @@ def choose_by_ability(draft: Draft) -> None:
 
 def choose_by_fields(draft: Draft) -> None:
     """So a field is dropped only if no engine that takes it is there."""
-    if len((model := draft.model).engines) > 1:
-        for name in sorted(draft.fields.keys() - ALWAYS_SENT - {"n"}):
+    if len((model := draft.model).engines) == 1:
+        return
+    for name in sorted(draft.fields.keys() - ALWAYS_SENT - {"n", draft.job.operation.input_field}):
+        if not is_neutral(name, draft.fields[name]):
             _prefer(draft, partial(model.can, need=name))
 
 
@@ -61,8 +63,10 @@ def choose_by_size(draft: Draft) -> None:
 
 
 def _prefer(draft: Draft, suits: Callable[[EngineCard], bool]) -> None:
-    """For what a request can do without: it does not wait for an engine that is away."""
-    if any(engine.serving and suits(engine) for engine in draft.model.engines):
+    """For what a request can do without: it gives up no context, and waits for no engine."""
+    model = draft.model
+    whole = (one for one in model.engines if model.context_of(one) in (None, model.context))
+    if any(engine.serving and suits(engine) for engine in whole):
         _keep(draft, suits)
 
 
