@@ -85,12 +85,25 @@ class Caller:
         return self.tier.may_swap and (self.person_tier or self.tier).may_swap
 
     @property
+    def person_scope(self) -> str | None:
+        """The id of a front end's person. All requests that name nobody have one together."""
+        return self.scopes[-1].id if self.person else None
+
+    @property
     def may_borrow(self) -> bool:
         return all(one.borrowed_engines for one in self.limits)
 
     @property
     def meter(self) -> str:
         return self.key.meter if self.key else self.who.payer
+
+
+class PersonRefusedError(ApiError):
+    """A person behind a front end has no access. It says who, so the front end is not blamed."""
+
+    def __init__(self, error: ApiError, name: str, who: Who) -> None:
+        super().__init__(error.status, error.code, error.message)
+        self.name, self.who = name, who
 
 
 class Maker(Protocol):
@@ -153,10 +166,14 @@ class Callers:
             self._accounts, caller.account, named or Named(name), caller.key.people_tier, now
         )
         member = self._accounts.user(person.joined_to)[0] if person.joined_to else None
-        refuse_if_banned(account := member or person, now)
-        refuse_if_lapsed(account, config, now)
-        standing = standing_of(account, config, now, set_tier_of(config, account))
+        account = member or person
         who = Who.behind(payer, name, account.id)
+        try:
+            refuse_if_banned(account, now)
+            refuse_if_lapsed(account, config, now)
+        except ApiError as error:
+            raise PersonRefusedError(error, name, who) from None
+        standing = standing_of(account, config, now, set_tier_of(config, account))
         numbers = standing.tier.numbers
         at_a_time, shared = split_at_a_time(numbers)
         scopes = [*caller.scopes, *(one for one in standing.scopes if one not in caller.scopes)]
@@ -217,7 +234,7 @@ class Callers:
 
 def ticket_for(request_id: str, caller: Caller, plan: Plan, in_batch: bool = False) -> TicketSpec:
     job, scopes = plan.job, caller.scopes
-    person = scopes[-1].id if caller.person else None
+    person = caller.person_scope
     if person and not (job.operation.generates or job.audio or in_batch):
         # One upload makes a front end send dozens of embedding calls. They must not use up the
         # person's limits for chat, so they get a budget of their own, of the same size.
@@ -251,9 +268,9 @@ def ticket_for(request_id: str, caller: Caller, plan: Plan, in_batch: bool = Fal
         audio_seconds=job.audio_seconds or None,
         details=caller.details,
         person=person,
-        actor=caller.who.person,
+        actor=caller.person_scope,
         in_batch=in_batch or None,
         rates=plan.model.settings.cost,
-        price_rates=plan.model.settings.price,
+        price_rates=plan.price,
         may_borrow=(caller.may_borrow and not plan.model.settings.adapter) or None,
     )

@@ -17,11 +17,12 @@ def delete_account(accounts: Accounts, belongings: Belongings, config: Config, u
         raise invalid("user", f"this person is joined to the member {found.name}. {choice}")
     if declared_keys(config, found.name):
         raise invalid("user", "the config file declares a key of this user; remove it there first")
+    on_models = belongings.scopes_on_models()
     # The account itself goes first, so that its key can name no new person meanwhile.
-    belongings.delete(found, scope_of_person(found))
+    belongings.delete(found, scope_of_person(found), on_models[found.id])
     people = [one for one in accounts.users() if found.id in (one.front_end, one.joined_to)]
     for person in people:
-        belongings.delete(person, scope_of_person(person))
+        belongings.delete(person, scope_of_person(person), on_models[person.id])
     for front_end in filter(None, (found.front_end, *found.front_ends)):
         belongings.rebook_person(front_end, found.id)
     accounts.announce(found.id)

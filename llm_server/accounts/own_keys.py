@@ -36,7 +36,7 @@ _ARGUMENTS = {
     "keys/create": [LABEL, EXPIRES, KEY_LIMITS],
     "keys/update": [_KEY_ID, LABEL, KEY_LIMITS],
     "keys/rotate": [_KEY_ID, flag("leaked"), flag("keep_sign_in")],
-    "keys/revoke": [_KEY_ID],
+    "keys/revoke": [_KEY_ID, flag("leaked"), flag("keep_sign_in")],
 }
 
 
@@ -142,7 +142,9 @@ class OwnKeys:
         if name == "keys/revoke":
             if found.admin:
                 raise _forbidden("Revoke an admin key on the admin page.")
-            return self._keys.revoke(found.id)
+            if leaked := arguments.get("leaked") is True:
+                refuse_if_staff(found, self._config, "revoked as leaked")
+            return self._keys.revoke(found.id, leaked, arguments.get("keep_sign_in") is True)
         if not (found.own or is_usable(found, now=self._clock())):
             raise _forbidden("The operator gave that key its end. Make a new key instead.")
         if found.own and not is_usable(found, now=self._clock()):

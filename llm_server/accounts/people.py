@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from llm_server.accounts.naming import Named
 from llm_server.accounts.standing import with_ban_of
-from llm_server.accounts.users import Users, change_existing, describe_user
+from llm_server.accounts.users import Users, change_existing, describe_user, scope_of_person
 from llm_server.accounts.values import Clock
 from llm_server.accounts.who import person_hash
 from llm_server.config.settings import Config
@@ -38,7 +38,13 @@ def find_person(accounts: Accounts, front_end: User, named: Named, tier: str, no
         person = change_existing(
             accounts, person.id, lambda found: replace(found, label=named.label)
         )
-    return person if person.tier_is_set else replace(person, tier=tier)
+    if person.tier != tier and not person.tier_is_set:  # the front end's key has another now
+
+        def follow_key(found: User) -> User:
+            return found if found.tier_is_set else replace(found, tier=tier)
+
+        person = change_existing(accounts, person.id, follow_key)
+    return person
 
 
 class People:
@@ -75,6 +81,8 @@ class People:
         joined = change_existing(self._accounts, member.id, take_in)
         change_existing(self._accounts, one.id, lambda found: replace(found, joined_to=member.id))
         self._belongings.rebook_person(front_end, one.id, member.id)
+        if not one.joined_to and (scope := scope_of_person(one)):
+            self._belongings.move_use_of_today(scope, member.id)
         self._belongings.move_spending_on_models(one.id, member.id)
         self._belongings.hand_files_over(one.id, member.id)
         result = describe_user(joined, self._config, now=now)

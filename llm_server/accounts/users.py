@@ -314,8 +314,9 @@ class Users:
         def lift(found: User) -> User:
             return replace(found, banned=False, banned_until=None, ban_reason="")
 
-        if (named := self.existing(user, as_joined=False)).joined_to:
-            change_existing(self._accounts, named.id, lift)
+        # Else the ban of a person who was joined to them would come back when they are unlinked.
+        for person in joined_people(self._accounts, self.existing(user)):
+            change_existing(self._accounts, person.id, lift)
         return self._change(user, lift)
 
     def _change(self, name: str, edit: Callable[[User], User], keys: Sequence[Key] = ()) -> Json:

@@ -22,7 +22,10 @@ from llm_server.accounts.users import (
 )
 from llm_server.accounts.values import Clock, Rows, missing, time_text
 from llm_server.accounts.who import Who
+from llm_server.config.limits import Tier
 from llm_server.config.settings import Config
+from llm_server.engines import ABILITIES
+from llm_server.policy.catalog import Catalog
 from llm_server.policy.validation import pick
 from llm_server.protocol.errors import invalid
 from llm_server.protocol.events import Json
@@ -41,6 +44,8 @@ from llm_server.store.ledger import (
     usage_rows,
 )
 from llm_server.store.queue import Queue, Scope
+from llm_server.store.registry import Registry
+from llm_server.store.scopes import scopes_of_model, scopes_on_model
 
 USAGE_DAYS = 30
 SLOW_MILLISECONDS = 1000
@@ -204,6 +209,7 @@ class Profiles:
                 if one.joined_to == found.id
             ],
             "summary": explain_recent(usage["recent"]),
+            "per_model": self._left_by_model(found, standing.tier),
             **usage,
         }
 
@@ -221,6 +227,17 @@ class Profiles:
     def receipts_of(self, user: str, offset: int = 0, limit: int = RECEIPTS_A_PAGE) -> Rows:
         found = Users(self._accounts, self._config, self._clock).existing(user)
         return self.receipts(receipt_scopes(self._accounts, found), offset, limit)
+
+    def _left_by_model(self, user: User, tier: Tier) -> Json:
+        """For each model that has limits or a budget of its own."""
+        catalog = Catalog(self._config, Registry(self._queue).read()[0], ABILITIES)
+        payer, left = user.front_end or user.id, {}
+        sender = scope_of_person(user) or user.id
+        for model in filter(None, (catalog.find(name, [tier]) for name in catalog.names())):
+            own = scopes_on_model(model, tier, user.id, sender, is_payer=payer == user.id)
+            if scopes := [one for one in (*own, *scopes_of_model(model, user.id)) if one.limits]:
+                left[model.id] = self.left_on_model(payer, scopes)
+        return left
 
     def left_on_model(self, user: str, scopes: Sequence[Scope]) -> Json:
         """What is left of the limits that one model has of its own."""

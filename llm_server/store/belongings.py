@@ -4,6 +4,8 @@ Files are on the hosts' disks. So Redis keeps a log of whose files are to go whe
 works through it (batches/handovers.py).
 """
 
+from collections import defaultdict
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from llm_server.store.accounts import User
@@ -25,9 +27,10 @@ class Belongings:
         self._store = store
         self._prefix = store.prefix
 
-    def delete(self, user: User, scope: str | None = None) -> None:
-        """`scope` is that of a front end's person."""
-        self._store.run("delete_user", without_none({"user": user.id, "scope": scope}))
+    def delete(self, user: User, scope: str | None, on_models: Sequence[str]) -> None:
+        """`scope` is that of a front end's person. `on_models` are from `scopes_on_models`."""
+        arguments = {"user": user.id, "scope": scope, "on_models": on_models}
+        self._store.run("delete_user", without_none(arguments))
         # Afterwards, since nothing more is booked for an account that is gone.
         self._rebook(user.id, tier=user.tier, group=user.group)
 
@@ -38,14 +41,28 @@ class Belongings:
         """Moves a person's part of their front end's usage to a member, or else to nobody."""
         self._rebook(front_end, person=person, heir=heir)
 
-    def move_spending_on_models(self, person: str, member: str) -> None:
-        """What counts against `per_model` limits and budgets. scopes.py gives their ids."""
-        today = {key.removeprefix("state:") for key in self._store.keys_starting("state:use:")}
+    def scopes_on_models(self) -> dict[str, list[str]]:
+        """By account, those of `per_model` limits and budgets. scopes.py gives their ids."""
+        states = self._store.keys_starting("state:use:") | self._store.keys_starting(
+            "state:budget:"
+        )
+        today = {key.removeprefix("state:") for key in states}
         earlier = {field.partition(" ")[2] for field in self._store.scan_hash("spending")}
+        found = defaultdict[str, list[str]](list)
         for scope in today | earlier:
-            if scope.startswith(("use:", "budget:")) and person in scope.split(":"):
-                heirs = scope.replace(f":{person}", f":{member}")
-                self._store.run("move_spending", {"from": scope, "to": heirs})
+            match scope.split(":"):
+                case ["use", account, _] | ["budget", _, account]:
+                    found[account].append(scope)
+        return found
+
+    def move_spending_on_models(self, person: str, member: str) -> None:
+        for scope in self.scopes_on_models()[person]:
+            heirs = scope.replace(f":{person}", f":{member}")
+            self._store.run("move_spending", {"from": scope, "to": heirs, "with_tokens": True})
+
+    def move_use_of_today(self, scope: str, member: str) -> None:
+        """Requests, speech and the idle lane's tokens. `rebook_person` moves the other tokens."""
+        self._store.run("move_spending", {"from": scope, "to": member})
 
     def handovers_after(self, moment: int) -> list[Handover]:
         for user in self._store.call("SMEMBERS", f"{self._prefix}batches:deleted"):  # of format 1

@@ -103,3 +103,17 @@ def test_a_paused_batch_says_why_and_a_moderator_cancels_it(browser, server):
     browser.check_looks("admin-batches")
     browser.act("Cancel", row(batch))
     browser.soon(lambda: state(client, batch)["status"] == "cancelled")
+
+
+@pytest.mark.slow
+def test_deleting_the_only_file_of_the_last_page_shows_the_page_before(browser, server, member):
+    owner = member(server)
+    for _ in range(21):
+        assert batches.upload(owner, batches.lines(1)).ok
+    browser.sign_in(f"{server.url}/member", owner.key)
+    browser.find("#batch-list summary").click()
+    browser.shows("1 to 20 of 21")
+    browser.press("Next", "//details")
+    browser.shows("21 to 21 of 21")
+    browser.act("Delete", "//*[@id='files']")
+    browser.shows("1 to 20 of 20")

@@ -137,3 +137,72 @@ def test_a_persons_embeddings_have_a_budget_of_their_own(server, person):
     server.admin("users/tier", user="webui/hal", tier="thrifty")
     statuses = [hal.post("/v1/embeddings", {"input": "x" * 2400}).status_code for _ in range(2)]
     assert statuses == [200, 429] and hal.chat("x" * 2400).ok
+
+
+def test_a_banned_persons_refusals_are_their_own(server, person):
+    assert person("pest").chat().ok
+    server.admin("users/ban", user="webui/pest")
+    wait_for(lambda: person("pest").chat().status_code == 403)
+    receipt = server.admin("users/show", user="webui/pest")["recent"][0]
+    assert (receipt["outcome"], receipt["person"]) == ("account_suspended", "pest")
+
+
+def test_requests_that_name_nobody_have_their_receipts(server, person):
+    bare = Client(server.url, person("x").key)
+    assert bare.chat().ok
+    wait_for(lambda: server.admin("users/show", user="webui/(unnamed)")["recent"])
+    assert bare.get("/v1/usage/receipts").json()["data"]
+
+
+def test_a_ban_that_was_lifted_does_not_come_back_with_an_unlink(server, person, member):
+    assert person("dee").chat().ok and member(server, "deedee")
+    server.admin("users/ban", user="webui/dee")
+    server.admin("users/join", person="webui/dee", user="deedee")
+    server.admin("users/unban", user="deedee")
+    server.admin("users/unlink", user="webui/dee")
+    assert server.admin("users/show", user="webui/dee")["status"] == "active"
+
+
+@pytest.fixture
+def counted(stack):
+    """A site with limits by the day and by model, and a front end's client for each name."""
+    limits = {"requests_per_day": 2, "per_model": {"tiny": {"tokens_per_month": 5000}}}
+    server = stack.server(stack.engine(), tiers={"default": limits, "site": {}})
+    made = server.cli("keys", "create", "--user", "webui", "--tier", "site", "--front-end")
+    return server, lambda name: Client(server.url, made.stdout.strip(), {"X-End-User": name})
+
+
+def test_a_join_brings_the_days_requests_along_and_staff_see_limits_by_model(counted, member):
+    server, person = counted
+    own = member(server, "eve")
+    assert person("e").chat().ok and person("e").chat().ok
+    server.admin("users/join", person="webui/e", user="eve")
+    assert own.chat().status_code == 429
+    left = server.admin("users/show", user="eve")["per_model"]["tiny"]["tokens_per_month"]
+    assert 0 < left["remaining"] < left["limit"]
+
+
+def test_a_deleted_person_leaves_no_receipt_and_no_count(counted, stack, background):
+    server, person = counted
+    assert person("ada@x").chat().ok and person("bob").chat().ok
+    spending = f"{server.settings.redis_prefix}spending"
+    before = set(stack.redis.client.hkeys(spending))
+    running = background.submit(person("ada@x").chat, script(pause=0.4))
+    server.wait_for_queue(1)
+    server.admin("users/delete", user="webui/ada@x")
+    gone = before - set(stack.redis.client.hkeys(spending))
+    assert any(b" use:" in field for field in gone)
+    running.result()
+    server.wait_for_queue(0)
+    assert [one["person"] for one in server.admin("users/show", user="webui")["recent"]] == ["bob"]
+    people = {row["person"] for row in server.admin("usage", by=["person"])}
+    assert people - {None, ""} == {"webui/bob"}
+
+
+def test_a_persons_page_follows_the_tier_of_the_front_ends_key(counted):
+    server, person = counted
+    assert person("fay").chat().ok
+    server.admin("users/unban", user="webui/fay")  # any change by staff makes the account lasting
+    server.admin("keys/update", key=person("fay").key, people_tier="site")
+    assert person("fay").chat().ok
+    assert server.admin("users/show", user="webui/fay")["tier"] == "site"

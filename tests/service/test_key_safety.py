@@ -110,3 +110,11 @@ def test_a_spreadsheet_from_excel(server, tmp_path):
     assert "UTF-8" in server.cli("keys", "import", file, check=False).stderr
     assert "José" in server.cli("keys", "import", file, "--encoding", "cp1252").stdout
     assert server.key("\u0639\u0644\u06cc\u200c\u0631\u0636\u0627")  # Persian, with a half-space
+
+
+def test_a_member_can_revoke_a_key_as_leaked(server, member):
+    owner = member(server)
+    stolen = owner.post("/member/api/keys/create", {}).json()
+    made = Client(server.url, stolen["key"]).post("/member/api/keys/create", {}).json()
+    assert owner.post("/member/api/keys/revoke", {"key": stolen["id"], "leaked": True}).ok
+    assert Client(server.url, made["key"]).chat().status_code == 401 and owner.chat().ok

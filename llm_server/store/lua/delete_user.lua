@@ -1,6 +1,6 @@
 -- Deletes an account with its names, identity, keys, receipts, networks, kept responses and
 -- counters, and has every host delete its files. rebook_usage.lua then takes its usage.
--- In:  user (id); and scope, if it is a front end's person
+-- In:  user (id); on_models (the ids of its scopes there); and scope, if it is a front end's person
 -- Its limit counters stay while a request of its own is live, and then expire.
 
 local call = require('call')
@@ -51,6 +51,10 @@ for _, hash in ipairs({ 'sign_in_tokens', 'users', 'versions' }) do
 end
 redis.call('ZREM', prefix .. 'rechecks', args.user)
 redis.call('DEL', prefix .. 'user_keys:' .. args.user, prefix .. 'responses_evicted:' .. args.user)
+if args.scope then require('receipts').remove_person(record.front_end, args.scope) end
+for _, id in ipairs(args.on_models) do
+  delete_scope(id)
+end
 for _, id in ipairs({ args.user, args.scope, args.scope and args.scope .. ':search' }) do
   delete_scope(id)
 end

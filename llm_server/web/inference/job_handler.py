@@ -8,7 +8,7 @@ from wsgiref.types import WSGIApplication, WSGIEnvironment
 from flask import Response
 from msgspec import structs
 
-from llm_server.accounts.callers import Caller
+from llm_server.accounts.callers import Caller, PersonRefusedError
 from llm_server.config.settings import MIB
 from llm_server.engines.control import ClientGoneError, Events
 from llm_server.policy.dialects.base import Dialect
@@ -263,13 +263,16 @@ class JobHandler:
         Returns False if the cached caller was out of date, so that the request must be judged
         again.
         """
-        receipt, queue = self._receipt(error).encode(), self._service.queue
         sender = self._admitter.planner.caller if self._admitter else caller  # or its person
         if sender.who.actor is None:  # it was refused before its body named anybody
             with suppress(ApiError):
                 named = self._service.authenticator.as_person(caller, self._environ, {})
                 sender = named if named.who.actor else sender
-        who = {"actor": sender.who.person, "account": sender.account and sender.account.id}
+        who = {"actor": sender.person_scope, "account": sender.account and sender.account.id}
+        if isinstance(error, PersonRefusedError):
+            self._context.person = error.name
+            who = {"actor": error.who.actor, "account": error.who.owner}
+        receipt, queue = self._receipt(error).encode(), self._service.queue
         if not self._context.braked:
             key_limits = sender.key_limits and sender.key_limits.numbers
             limits: Json = {

@@ -7,6 +7,7 @@ from wsgiref.types import WSGIApplication
 import gevent
 from flask import Blueprint, Response, request
 
+from llm_server.accounts.callers import Caller
 from llm_server.accounts.values import time_text
 from llm_server.config.limits import Limits
 from llm_server.policy.catalog import not_found
@@ -85,16 +86,13 @@ def api_routes(service: Service) -> Blueprint:
 
     @routes.get("/v1/usage")
     def usage() -> Response:
-        caller, environ = service.caller(request.environ), request.environ
-        person = service.authenticator.as_person(caller, environ, {})
-        caller = person if person.who.actor else caller
-        return json_response(service.usage(caller), headers=[("Cache-Control", "no-store")])
+        return json_response(
+            service.usage(_sender(service)), headers=[("Cache-Control", "no-store")]
+        )
 
     @routes.get("/v1/usage/receipts")
     def receipts() -> Response:
-        caller = service.authenticator.as_person(
-            service.caller(request.environ), request.environ, {}
-        )
+        caller = _sender(service)
         offset, limit = _whole_number("offset", 0, 10**6), _whole_number("limit", 50, 1000)
         page = service.profiles().receipts(service.receipt_scopes(caller), offset, max(limit, 1))
         body = {"object": "list", "data": list(page), "total": page.total}
@@ -136,3 +134,10 @@ def api_routes(service: Service) -> Blueprint:
         return Response(events(), headers={"X-Accel-Buffering": "no"}, mimetype="text/event-stream")
 
     return routes
+
+
+def _sender(service: Service) -> Caller:
+    """The person whom a front end names, or else the key's own user."""
+    caller = service.caller(request.environ)
+    person = service.authenticator.as_person(caller, request.environ, {})
+    return person if person.who.actor else caller

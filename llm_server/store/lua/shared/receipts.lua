@@ -7,6 +7,7 @@ local receipts = {}
 
 local FEWEST, MOST, KEPT_SECONDS = 50, 20000, 2 * 86400
 local TRIMMED_EVERY = 16 -- receipts, so that most requests pay nothing for it
+local NAME = '"person":"([^"]*)'
 
 local function trim(key, length)
   if length > MOST then return redis.call('LTRIM', key, 0, MOST - 1) end
@@ -34,6 +35,23 @@ function receipts.add(user_id, receipt, actor)
     trim(key, redis.call('LPUSH', key, receipt))
     call.renew(key, '604800')
   end
+end
+
+-- Takes a person's receipts out of their front end's list. Their own list tells their name there.
+function receipts.remove_person(front_end, actor)
+  local key, own = prefix .. 'receipts:' .. front_end, prefix .. 'receipts:' .. actor
+  local latest = redis.call('LINDEX', own, 0)
+  local person = latest and cjson.decode(latest).person
+  if not person then return end
+  local all, ends_in = redis.call('LRANGE', key, 0, -1), redis.call('PTTL', key)
+  local start = latest:match(NAME)
+  redis.call('DEL', key)
+  for _, receipt in ipairs(all) do
+    -- Decoding each of them would hold Redis for long, so the start of the name is compared first.
+    local is_theirs = receipt:match(NAME) == start and cjson.decode(receipt).person == person
+    if not is_theirs then redis.call('RPUSH', key, receipt) end
+  end
+  if ends_in > 0 then redis.call('PEXPIRE', key, ends_in) end
 end
 
 local versions = {} -- by user; the requests of one call often have the same

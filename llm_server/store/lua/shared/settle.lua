@@ -62,6 +62,18 @@ local function learn(ticket, args)
   conversations.remember(ticket, engine, args.prompt, args.completion)
 end
 
+-- Nothing may be written under the name of a front end's person who was deleted meanwhile. Returns
+-- whether that is so. Their usage then counts for the front end alone.
+local function forget_deleted_person(ticket)
+  if not (ticket.actor and ticket.details) then return false end
+  local others, person = ticket.details:match('^(.*\t)([^\t]*)$')
+  for _, hash in ipairs({ 'people', 'users' }) do
+    if redis.call('HEXISTS', call.prefix .. hash, person) == 1 then return false end
+  end
+  ticket.details = others
+  return true
+end
+
 return function(args, receipt)
   local ticket = records.find_ticket(args.id)
   if not ticket then
@@ -77,6 +89,7 @@ return function(args, receipt)
   local pool, standing = records.pool(ticket.pool), records.standing_of(ticket)
   local counts = args['end'] == 'done' or args['end'] == 'aborted'
   local user_exists = not ticket.version or receipts.version_of(ticket.user)
+  if forget_deleted_person(ticket) then receipt = '' end
   local reached = ticket.engine ~= nil
   local pays = reached and ticket.width > 0 and args['end'] ~= 'failed'
   if pays then

@@ -9,7 +9,7 @@ import { Pager } from "../lib/pager.js";
 export function audit() {
   const table = new Table("audit", {
     Time: (entry) => el("span.nowrap", moment(entry.time)), Who: (entry) => entry.by, What: (entry) => capital(withLocalTimes(entry.text)),
-  }, { key: (entry) => entry.number, empty: "Nothing yet." });
+  }, { key: (entry) => entry.number, empty: "No entries." });
   const pager = new Pager(50, () => refresh().catch(showProblem));
 
   const search = fields.text("search", "Find", { type: "search", maxLength: 128, placeholder: "A name, or a word" });
@@ -22,5 +22,5 @@ export function audit() {
     pager.show(total);
   }
 
-  return { content: [heading("h1", "Audit trail"), el("p.muted", "Entries are kept for 400 days."), el("div.filters", search.node), table.node, pager.node], refresh, seconds: 30 };
+  return { content: [heading("h1", "Audit trail"), el("p.muted", "Entries are kept for 400 days. Find looks at the latest 100,000."), el("div.filters", search.node), table.node, pager.node], refresh, seconds: 30 };
 }

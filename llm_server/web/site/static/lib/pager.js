@@ -30,6 +30,11 @@ export class Pager {
   }
 
   show(total) {
+    if (this.offset > 0 && this.offset >= total) {
+      // The last row of this page has gone, so the page before it is shown.
+      this.offset = Math.max(0, Math.ceil(total / this.limit) - 1) * this.limit;
+      setTimeout(this.#onMove);
+    }
     const last = Math.min(this.offset + this.limit, total);
     this.#words.textContent = `${number(Math.min(this.offset + 1, total))} to ${number(last)} of ${number(total)}`;
     this.#back.disabled = this.offset === 0;

@@ -113,13 +113,15 @@ export class Keys {
     });
   }
 
-  #revoke(key) {
+  async #revoke(key) {
+    const made = await call(`/member/api/keys/${key.id}/made`);
     const lastWayIn = key.in_use && !this.#account.identity && !this.#account.keys.some((one) => !one.in_use && one.status === "active" && !Object.keys(one.limits).length);
     ask({
       title: `Revoke the key ${nameOf(key)}`, verb: "Revoke", danger: true,
       text: lastWayIn ? "Without it, only the operator can give you a new one. If it has leaked, replace it instead." : "It stops working at once.",
-      act: async () => {
-        await call("/member/api/keys/revoke", { key: key.id });
+      fields: [made.data.length > 0 && fields.leaked(made.data)],
+      act: async (values) => {
+        await call("/member/api/keys/revoke", { key: key.id, ...values });
         if (key.in_use) signOut("You have revoked the key that you were signed in with.");
         else this.#showChange();
       },
