@@ -144,14 +144,18 @@ class OwnKeys:
                 raise _forbidden("Revoke an admin key on the admin page.")
             if leaked := arguments.get("leaked") is True:
                 refuse_if_staff(found, self._config, "revoked as leaked")
+                self._check_lifetime(found)
             return self._keys.revoke(found.id, leaked, arguments.get("keep_sign_in") is True)
         if not (found.own or is_usable(found, now=self._clock())):
             raise _forbidden("The operator gave that key its end. Make a new key instead.")
         if found.own and not is_usable(found, now=self._clock()):
             self._check_count(found.user)
-        if (self._end() or _NEVER) < (found.expires or _NEVER):
-            raise _forbidden("That key lasts longer than the one that you signed in with.")
+        self._check_lifetime(found)
         return self.rotate(found, secret, arguments)
+
+    def _check_lifetime(self, other: Key) -> None:
+        if (self._end() or _NEVER) < (other.expires or _NEVER):
+            raise _forbidden("That key lasts longer than the one that you signed in with.")
 
     def rotate(self, key: Key, secret: str | None, wishes: Json) -> Json:
         leaked, keep_sign_in = (wishes.get(name) is True for name in ("leaked", "keep_sign_in"))

@@ -267,7 +267,7 @@ class Conversation:
             most = f"{MAX_IMAGES} images, with {MAX_REQUEST_PIXELS:,} pixels in all"
             raise invalid("messages", f"a request may hold at most {most}")
         if self.images > kept:
-            kept = max(images_to_keep(self.images, kept), self.new_images)
+            kept = max(images_to_keep(self.messages, kept), self.new_images)
             self._changes.change("messages[].content", f"all but {kept} images replaced by a note")
             self.messages, self.images = without_images(self.messages, kept), kept
 

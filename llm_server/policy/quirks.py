@@ -8,6 +8,7 @@ Those here are about messages; field_quirks.py has those about single fields.
 import math
 from collections.abc import Iterator
 from enum import StrEnum
+from itertools import takewhile
 
 from llm_server.policy.changes import Changes
 from llm_server.policy.content import as_parts, note_for
@@ -44,7 +45,7 @@ def adapt(quirk: Quirk, fields: Json, new_images: int, most_images: int = 0) -> 
         raise invalid("messages", "this model takes text only, and your last message has an image")
     if quirk in (Quirk.NO_IMAGES, Quirk.OLD_IMAGES):
         count = sum(1 for _ in images_in(messages))
-        kept = max(new_images, images_to_keep(count, most_images))
+        kept = max(new_images, images_to_keep(messages, most_images))
         return {"messages": without_images(messages, kept)} if count > kept else {}
     first = 1 if quirk is Quirk.ONE_SYSTEM else 0
     if any(message["role"] == "system" for message in messages[first:]):
@@ -62,10 +63,15 @@ def images_in(messages: list[Json]) -> Iterator[Json]:
             yield from (part for part in message["content"] if part["type"] == "image_url")
 
 
-def images_to_keep(count: int, most: int) -> int:
-    """Old images go many at a time, since each change costs the engine's cache of all after it."""
-    step = max(most // 2, 1)
-    return count - math.ceil(max(count - most, 0) / step) * step
+def images_to_keep(messages: list[Json], most: int) -> int:
+    """Old images go many at a time, since each change costs the engine's cache of all after it.
+
+    Those that the model has not seen yet stay, as far as they fit.
+    """
+    count, step = sum(1 for _ in images_in(messages)), max(most // 2, 1)
+    unseen = list(takewhile(lambda one: one["role"] != "assistant", reversed(messages)))
+    dropped = math.ceil(max(count - most, 0) / step) * step
+    return max(count - dropped, min(sum(1 for _ in images_in(unseen)), most))
 
 
 def without_images(messages: list[Json], keep_last: int) -> list[Json]:

@@ -39,23 +39,22 @@ def without_oldest(
         return None
     wanted = -(-tokens // step) * step
     cut = next((one for one in cuts if one.dropped >= wanted), cuts[-1])
-    return [*messages[:first], *cut.task, *messages[cut.at :]]
+    task = [{**cut.task[0], "content": joined_content(cut.task)}] if cut.task else []
+    return [*messages[:first], *task, *messages[cut.at :]]
 
 
 def _cuts(messages: list[Json], first: int, rule: ImageRule) -> Iterator[_Cut]:
-    before = task_tokens = 0
+    before = task_tokens = opening_tokens = 0
     task: list[Json] = []
-    opening: list[Json] = []  # the message that set the task
     for at, message in enumerate(messages[first:], first):
         size = _tokens_of(message, rule)
-        if message["role"] == "user" and opening and messages[at - 1]["role"] == "tool":
+        if message["role"] == "user" and task and messages[at - 1]["role"] == "tool":
             # A reminder, or a remark on the task. It joins the task, and does not replace it.
-            task = [{**message, "content": joined_content([*opening, message])}]
-            task_tokens = _tokens_of(task[0], rule)
+            task, task_tokens = [task[0], message], opening_tokens + size
         elif message["role"] == "user":
             if before:
                 yield _Cut(at, [], before)
-            task, opening, task_tokens = [message], [message], size
+            task, task_tokens, opening_tokens = [message], size, size
         elif message["role"] == "assistant" and before > task_tokens:
             yield _Cut(at, task, before - task_tokens)
         before += size

@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from tests.support import batches
 from tests.support.batches import line, lines, start, state
 from tests.support.browser import HOSTILE, row
 from tests.support.client import Client, chat_body, script

@@ -189,6 +189,7 @@ def test_a_deleted_person_leaves_no_receipt_and_no_count(counted, stack, backgro
     before = set(stack.redis.client.hkeys(spending))
     running = background.submit(person("ada@x").chat, script(pause=0.4))
     server.wait_for_queue(1)
+    assert person("ada@x").request("POST", "/v1/chat/completions", data="{").status_code == 400
     server.admin("users/delete", user="webui/ada@x")
     gone = before - set(stack.redis.client.hkeys(spending))
     assert any(b" use:" in field for field in gone)

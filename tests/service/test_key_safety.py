@@ -116,5 +116,10 @@ def test_a_member_can_revoke_a_key_as_leaked(server, member):
     owner = member(server)
     stolen = owner.post("/member/api/keys/create", {}).json()
     made = Client(server.url, stolen["key"]).post("/member/api/keys/create", {}).json()
-    assert owner.post("/member/api/keys/revoke", {"key": stolen["id"], "leaked": True}).ok
+    brief = Client(
+        server.url, owner.post("/member/api/keys/create", {"expires": "1d"}).json()["key"]
+    )
+    as_leaked = {"key": stolen["id"], "leaked": True}
+    assert brief.post("/member/api/keys/revoke", as_leaked).status_code == 403
+    assert owner.post("/member/api/keys/revoke", as_leaked).ok
     assert Client(server.url, made["key"]).chat().status_code == 401 and owner.chat().ok

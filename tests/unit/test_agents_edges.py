@@ -138,7 +138,13 @@ def test_a_results_status_reaches_the_model(status, start):
 
 
 def test_old_images_go_many_at_a_time():
-    assert [count - images_to_keep(count, 8) for count in range(8, 14)] == [0, 4, 4, 4, 4, 8]
+    def dropped(old, new):
+        image = {"type": "image_url"}
+        messages = [said("tool", [image] * old), said("assistant", ""), said("tool", [image] * new)]
+        return old + new - images_to_keep(messages, 8)
+
+    assert [dropped(old, 1) for old in range(7, 13)] == [0, 4, 4, 4, 4, 8]
+    assert dropped(1, 8) == 1
 
 
 def test_a_tool_in_a_namespace_can_be_chosen_and_its_namespace_is_described():

@@ -29,6 +29,7 @@ class ResponseTools:
         self._changes = changes
         self._tools = ToolList()
         self._by_namespace: dict[str, list[str]] = {}
+        self._by_short_name: dict[str, list[str]] = {}
         self._descriptions: dict[str, str] = {}  # by namespace
 
     def for_chat(self, given: list[Json], items: list[Json], choice: object) -> list[Json]:
@@ -82,11 +83,9 @@ class ResponseTools:
         if kind == SEARCH:
             return [SEARCH]
         flat = flat_name(string(reference.get("namespace")), name)
-        if flat not in self._reply.tools:  # a `tool_choice` has no field for the namespace
-            tools = self._reply.tools.items()
-            alike = [one for one, shown in tools if shown.get("name") == flat]
-            return alike if len(alike) == 1 else [flat]
-        return [flat]
+        # A `tool_choice` has no field for the namespace.
+        alike = [] if flat in self._reply.tools else self._by_short_name.get(flat, [])
+        return alike if len(alike) == 1 else [flat]
 
     def _declare(self, tools: list[Json], space: str = "", may_defer: bool = False) -> None:
         for tool in tools:
@@ -114,6 +113,7 @@ class ResponseTools:
         note_dropped(tool, _TOOL_KEYS, "tools[]", self._changes)
         if name not in self._reply.tools:
             self._by_namespace.setdefault(space, []).append(name)
+            self._by_short_name.setdefault(tool["name"], []).append(name)
         self._reply.tools[name] = {"namespace": space, "name": tool["name"]} if space else {}
         if tool["type"] == "custom":
             self._reply.tools[name]["type"] = "custom_tool_call"

@@ -40,7 +40,11 @@ def choose_by_fields(draft: Draft) -> None:
     if len((model := draft.model).engines) == 1:
         return
     for name in sorted(draft.fields.keys() - ALWAYS_SENT - {"n", draft.job.operation.input_field}):
-        if not is_neutral(name, draft.fields[name]):
+        if is_neutral(name, draft.fields[name]):
+            continue
+        if name in model.unsupported_fields:  # such a field is refused, and not dropped
+            _keep(draft, partial(model.can, need=name))
+        else:
             _prefer(draft, partial(model.can, need=name))
 
 

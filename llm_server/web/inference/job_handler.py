@@ -269,6 +269,7 @@ class JobHandler:
                 named = self._service.authenticator.as_person(caller, self._environ, {})
                 sender = named if named.who.actor else sender
         who = {"actor": sender.person_scope, "account": sender.account and sender.account.id}
+        self._context.person = sender.person
         if isinstance(error, PersonRefusedError):
             self._context.person = error.name
             who = {"actor": error.who.actor, "account": error.who.owner}
