@@ -125,7 +125,7 @@ def test_the_forecast_learns_how_often_newcomers_pass_a_heavy_user(make_queue):
         queue.advance(1)
         queue.serve(1)
     ticket, admission = queue.ask("heavy")
-    place, _ = queue.queue.place(ticket)
+    place = queue.queue.place(ticket).place
     assert admission.forecast == pytest.approx(4 * place, rel=0.2)
     queue.serve(len(queue.tickets))
     queue.advance(60)

@@ -95,7 +95,7 @@ def test_every_script_changes_nothing_the_second_time(make_queue, monkeypatch):
     queue.queue.run("remember_quirk", {"engine": "one", "entry": "no_images m"})
     Belongings(store).hand_files_over(user.id, "heir")
     queue.queue.run("move_spending", {"from": "ann", "to": "heir"})
-    Belongings(store).delete(user)
+    Belongings(store).delete(user, None, [f"use:{user.id}:model"])
     Ledger(store).add_counts({"requests": 1})
     with LoadedAdapters(store, "one").locked():
         pass

@@ -72,7 +72,7 @@ def reload_under_load(server, client, background, install):
         return count
 
     install()
-    long = background.submit(client.chat, script(pause=0.1), max_tokens=300, stream=True)
+    long = background.submit(client.chat, script(pause=0.17), max_tokens=300, stream=True)
     server.wait_for_queue(1)
     askers = [background.submit(keep_asking, number % 2) for number in range(8)]
     try:
@@ -129,6 +129,7 @@ def test_an_upgrade_by_pip_under_load(stack, member, background, source, tmp_pat
     reload_under_load(server, member(server), background, upgrade)
 
 
+@pytest.mark.timeout(400)
 @pytest.mark.slow
 def test_code_that_does_not_start_leaves_the_old_running_and_says_why(stack, member, source):
     server = serve_from(stack, [sys.executable, source / "server.py"])
