@@ -33,6 +33,7 @@ MAX_CALL_ID = 512
 _PLAIN_ROLES = ("system", "user", "assistant")
 _ROLES = (*_PLAIN_ROLES, "tool", "function")
 _PART_KEYS = frozenset({"type", "text", "refusal", "image_url"})
+_PLAIN_RESULT = frozenset({"role", "content", "tool_call_id"})
 _CALL_KEYS = frozenset({"id", "type", "index", "function", "custom"})
 _MESSAGE_KEYS = frozenset(
     {"role", "content", "name", "tool_call_id", "tool_calls", "function_call"}
@@ -67,7 +68,7 @@ class Conversation:
             messages[-1].get("prefix") is True and self.messages[-1]["role"] == "assistant"
         )
         self._strip_billing_lines()
-        if self._has_tools:
+        if self._has_tools and not _are_results_in_place(self.messages):
             self._order_results()
         if self.images:
             self._drop_oldest_images()
@@ -90,6 +91,9 @@ class Conversation:
         role, content = source["role"], source.get("content")
         if len(source) == 2 and isinstance(content, str) and role in _PLAIN_ROLES:
             return {"role": role, "content": content}  # most messages need nothing more
+        if role == "tool" and source.keys() == _PLAIN_RESULT and isinstance(content, str):
+            self._has_tools, call_id = True, self._id(source["tool_call_id"])
+            return {"role": role, "content": content, "tool_call_id": call_id}
         if role not in _ROLES:
             role = self._role(index, role)
         if content is None and role in ("system", "user"):
@@ -270,6 +274,17 @@ class Conversation:
             kept = max(images_to_keep(self.messages, kept), self.new_images)
             self._changes.change("messages[].content", f"all but {kept} images replaced by a note")
             self.messages, self.images = without_images(self.messages, kept), kept
+
+
+def _are_results_in_place(messages: list[Json]) -> bool:
+    """Nearly always they are, and finding that out costs less than ordering them."""
+    ids: set[str] = set()
+    for message in messages:
+        if message["role"] != "tool":
+            ids = {call["id"] for call in message.get("tool_calls", ())}
+        elif message["tool_call_id"] not in ids:
+            return False
+    return True
 
 
 def _latest_user_message(messages: list[Json]) -> int | None:
