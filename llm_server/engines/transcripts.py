@@ -50,8 +50,11 @@ def _all_words(segments: list[Json], plain_text: str) -> Iterator[tuple[int | No
     numbers = [number for number, _ in timed]
     plain = _WORD.findall(f" {plain_text.strip()}")
     matcher = SequenceMatcher(None, [_bare(word) for _, word in timed], list(map(_bare, plain)))
-    for _, start, end, plain_start, plain_end in matcher.get_opcodes():
+    for kind, start, end, plain_start, plain_end in matcher.get_opcodes():
         own, others = timed[start:end], plain[plain_start:plain_end]
+        if kind == "equal":
+            yield from own
+            continue
         cut = _longest_pause(segments, numbers, start, end)
         if len(others) > len(own):
             untimed = [None] * (len(others) - len(own))

@@ -44,9 +44,9 @@ def adapt(quirk: Quirk, fields: Json, new_images: int, most_images: int = 0) -> 
     if quirk is Quirk.NO_IMAGES and new_images:
         raise invalid("messages", "this model takes text only, and your last message has an image")
     if quirk in (Quirk.NO_IMAGES, Quirk.OLD_IMAGES):
-        count = sum(1 for _ in images_in(messages))
         kept = max(new_images, images_to_keep(messages, most_images))
-        return {"messages": without_images(messages, kept)} if count > kept else {}
+        too_many = _count_images(messages) > kept
+        return {"messages": without_images(messages, kept)} if too_many else {}
     first = 1 if quirk is Quirk.ONE_SYSTEM else 0
     if any(message["role"] == "system" for message in messages[first:]):
         return {"messages": _recast(messages, keep_first=quirk is Quirk.ONE_SYSTEM)}
@@ -63,15 +63,19 @@ def images_in(messages: list[Json]) -> Iterator[Json]:
             yield from (part for part in message["content"] if part["type"] == "image_url")
 
 
+def _count_images(messages: list[Json]) -> int:
+    return sum(1 for _ in images_in(messages))
+
+
 def images_to_keep(messages: list[Json], most: int) -> int:
     """Old images go many at a time, since each change costs the engine's cache of all after it.
 
     Those that the model has not seen yet stay, as far as they fit.
     """
-    count, step = sum(1 for _ in images_in(messages)), max(most // 2, 1)
+    count, step = _count_images(messages), max(most // 2, 1)
     unseen = list(takewhile(lambda one: one["role"] != "assistant", reversed(messages)))
     dropped = math.ceil(max(count - most, 0) / step) * step
-    return max(count - dropped, min(sum(1 for _ in images_in(unseen)), most))
+    return max(count - dropped, min(_count_images(unseen), most))
 
 
 def without_images(messages: list[Json], keep_last: int) -> list[Json]:

@@ -233,7 +233,8 @@ class Profiles:
         catalog = Catalog(self._config, Registry(self._queue).read()[0], ABILITIES)
         payer, left = user.front_end or user.id, {}
         sender = scope_of_person(user) or user.id
-        for model in filter(None, (catalog.find(name, [tier]) for name in catalog.names())):
+        named = filter(None, (catalog.find(name, [tier]) for name in catalog.names()))
+        for model in {one.id: one for one in named}.values():  # once, however many aliases it has
             own = scopes_on_model(model, tier, user.id, sender, is_payer=payer == user.id)
             if scopes := [one for one in (*own, *scopes_of_model(model, user.id)) if one.limits]:
                 left[model.id] = self.left_on_model(payer, scopes)

@@ -43,10 +43,7 @@ class Belongings:
 
     def scopes_on_models(self) -> dict[str, list[str]]:
         """By account, those of `per_model` limits and budgets. scopes.py gives their ids."""
-        states = self._store.keys_starting("state:use:") | self._store.keys_starting(
-            "state:budget:"
-        )
-        today = {key.removeprefix("state:") for key in states}
+        today = {key.removeprefix("state:") for key in self._store.keys_starting("state:")}
         earlier = {field.partition(" ")[2] for field in self._store.scan_hash("spending")}
         found = defaultdict[str, list[str]](list)
         for scope in today | earlier:
